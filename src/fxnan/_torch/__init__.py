@@ -1,0 +1,1 @@
+"""Every use of private PyTorch API, and every version difference."""

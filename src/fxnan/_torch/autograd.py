@@ -1,0 +1,90 @@
+"""The autograd engine's inner state, and the identity and versions of tensors."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+Storage = StorageWeakRef
+
+
+def storage_of(tensor: torch.Tensor) -> Storage:
+    """A key for the tensor's memory that keeps no data alive and is never reused."""
+    if tensor.layout == torch.sparse_coo:
+        tensor = tensor._values()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.values()
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def next_sequence_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def sequence_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node() -> Node | None:
+    """The autograd node whose backward is running, if any."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+def running_backward() -> int:
+    """A number that names the current call of `backward()`."""
+    return int(torch._C._current_graph_task_id())
+
+
+def graph_is_retained() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` as the last thing in the current `backward()`, after DDP's own callback."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: engine.queue_callback(callback))
+
+
+def walk_graph(tensors: Iterable[torch.Tensor], *, since: int = 0) -> Iterator[Node]:
+    """The autograd nodes behind `tensors` whose sequence number is at least `since`."""
+    pending = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and sequence_number(node) >= since:
+            seen.add(node)
+            yield node
+            pending.extend(following for following, _ in node.next_functions)
+
+
+@contextlib.contextmanager
+def eager_only() -> Iterator[None]:
+    """Run compiled callables as plain Python, without importing Dynamo to say so."""
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
+        yield
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Turn autocast off for every device."""
+    guard: contextlib.AbstractContextManager[Any] = torch._C._DisableAutocast()
+    return guard

@@ -1,0 +1,105 @@
+"""What the dispatcher knows about an op: its name, what it writes, and how it decomposes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+Op = OpOverload
+outside_modes = _disable_current_modes
+
+# These write their running statistics in training, although their schemas say otherwise.
+_BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@cache
+def qualified_name(target: Any) -> str:
+    """`aten::add` for `aten.add`, `aten.add.Tensor` and `aten.add_.Tensor`."""
+    if isinstance(target, OpOverload):
+        target = target.overloadpacket
+    if not isinstance(target, OpOverloadPacket):
+        return str(getattr(target, "__name__", target))
+    name = str(target._qualified_op_name)
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def short_name(target: Any) -> str:
+    """The op as users call it: `softmax` for `aten._softmax.default`, `batch_norm` for its many kernels."""
+    namespace, _, name = qualified_name(target).rpartition("::")
+    if namespace not in ("aten", "prims", ""):
+        return f"{namespace}::{name}"
+    if "batch_norm" in name:
+        return "batch_norm"
+    return name.strip("_").removeprefix("native_").removesuffix("_forward")
+
+
+def is_random(target: Any) -> bool:
+    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def is_collective(target: Any) -> bool:
+    return isinstance(target, OpOverload) and "c10d" in target.namespace
+
+
+@cache
+def _written_parameters(op: OpOverload) -> tuple[tuple[int, str], ...]:
+    if torch.Tag.inplace_view in op.tags:  # changes the shape, not the data
+        return ()
+    parameters = enumerate(op._schema.arguments)
+    return tuple((i, p.name) for i, p in parameters if p.alias_info is not None and p.alias_info.is_write)
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors whose data this call overwrites."""
+    if not isinstance(op, OpOverload):
+        return []
+    if qualified_name(op) in _BATCH_NORMS:
+        found = list(args[3:5]) if args[5] else []
+    else:
+        found = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_parameters(op)]
+    flat = [item for each in found for item in (each if isinstance(each, list | tuple) else [each])]
+    return [tensor for tensor in flat if isinstance(tensor, torch.Tensor)]
+
+
+def changes_in_place(op: Any) -> bool:
+    """Whether the op changes the data or the shape of an argument."""
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch itself runs the op as a sequence of other ops."""
+    implicit = torch._C.DispatchKey.CompositeImplicitAutograd
+    return bool(torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(implicit))
+
+
+def run_composite(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run the C++ body of a composite op, so that an active mode sees its parts."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@cache
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """PyTorch's definition of the op, or of its out-of-place twin, in terms of simpler ops."""
+    from torch._decomp import decomposition_table
+
+    if is_random(op):  # running it beside the real kernel would draw twice
+        return None
+    if changes_in_place(op):
+        namespace, _, name = qualified_name(op).partition("::")
+        twin = getattr(getattr(getattr(torch.ops, namespace), name, None), op._overloadname, None)
+        if twin is None or changes_in_place(twin):
+            return None
+        op = twin
+    return decomposition_table.get(op)

@@ -1,0 +1,137 @@
+"""The plain data that users see: where a fault is, what was found, and what happened."""
+
+import linecache
+import os
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+Severity = Literal["error", "warning", "note"]
+Phase = Literal["forward", "backward"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """One line of a Python stack."""
+
+    file: str
+    line: int
+    function: str
+    span: tuple[int, int, int, int] | None = field(default=None, repr=False)
+    """The expression being run, where known: first line, last line, first and last UTF-8 column."""
+
+    @property
+    def source(self) -> str:
+        """The text of the line, or "" if the file cannot be read."""
+        return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def in_torch(self) -> bool:
+        return self.file.startswith(_TORCH)
+
+    @property
+    def in_library(self) -> bool:
+        """Whether the line belongs to an installed package rather than to the user."""
+        return self.in_torch or self.file.startswith(_STANDARD_LIBRARY) or any(p in self.file for p in _INSTALLED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """Where an op was called: the stack, outermost frame first, and the path of the module."""
+
+    stack: tuple[Frame, ...] = field(default=(), repr=False)
+    module: str = ""
+
+    @property
+    def frame(self) -> Frame | None:
+        """The innermost frame outside torch and fxnan."""
+        return next((frame for frame in reversed(self.stack) if not frame.in_torch), None)
+
+    @property
+    def file(self) -> str | None:
+        return self.frame.file if self.frame else None
+
+    @property
+    def line(self) -> int | None:
+        return self.frame.line if self.frame else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link(Site):
+    """One step in the chain of lines that allows a fault."""
+
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unchecked(Site):
+    """A place about which the analysis proves nothing."""
+
+    op: str
+    reason: Literal["no rule", "python value", "argument check"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Witness:
+    """Arguments on which the model was seen to fail: `model(*args, **kwargs)`, then the loss against `target`."""
+
+    description: str
+    args: tuple[Any, ...] = field(repr=False)
+    kwargs: Mapping[str, Any] = field(repr=False)
+    target: Any = field(repr=False)
+    state: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
+    """The entries of the state dict that had to change."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding(Site):
+    """One op on one line that can make Inf or NaN. `module` is the first of `modules`."""
+
+    severity: Severity
+    kind: str
+    phase: Phase
+    op: str
+    cause: str
+    fix: str
+    modules: tuple[str, ...] = ()
+    chain: tuple[Link, ...] = ()
+    reaches: str = ""
+    witness: Witness | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operand:
+    """An operand of the op that failed. `low` and `high` leave NaN out."""
+
+    shape: tuple[int, ...]
+    low: float
+    high: float
+    value: float | None
+    """The operand at the failing element, if the op works element by element."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event(Site):
+    """A fault that a guard caught, at the place where the value was born."""
+
+    kind: str
+    phase: Phase
+    op: str
+    cause: str
+    fix: str
+    reaches: str
+    operands: tuple[Operand, ...] = ()
+    index: tuple[int, ...] | None = None
+    """The first failing element of the op's result."""
+    source: str | None = None
+    """The name of the input, weight or buffer, if the value arrived in one."""
+    replayed: bool = True
+    """False if running the step again did not fail, so that the event rests on the flags alone."""

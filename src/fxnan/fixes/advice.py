@@ -1,0 +1,69 @@
+"""Word the fix for a fault, with the user's own expression and a constant that works in its dtype."""
+
+import math
+
+import torch
+
+from fxnan import kinds
+from fxnan.fixes.expressions import operand_text
+from fxnan.graph.step import info
+from fxnan.hazards.faults import Fault
+from fxnan.ranges.elements import element
+from fxnan.ranges.floats import format_of
+from fxnan.ranges.value import Value
+
+# The margin that survives beside 0, and the one that survives beside 1.
+_MARGINS = {torch.float16: ("1e-3", "1e-3"), torch.bfloat16: ("1e-6", "1e-2"), torch.float64: ("1e-12", "1e-12")}
+_NEAR_ONE = {
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), kinds.INVERSE_DOMAIN.fix),
+    "acosh": "use {x}.clamp_min(1 + {eps}) as the operand",
+    "logit": "write torch.logit({x}, eps={eps})",
+    "log1p": "use {x}.clamp_min(-1 + {eps}) as the operand",
+}
+_STABLE_LOGS = {"aten::_softmax": "log_softmax", "aten::sigmoid": "F.logsigmoid"}
+_DIVISIONS = ("div", "reciprocal", "remainder", "floor_divide")
+_SIGNED = "divide by torch.where({x}.abs() < {eps}, {eps}, {x}), or by {x}.clamp_min({eps}) if it is never negative"
+_POLES = (kinds.LOG_DOMAIN, kinds.ZERO_DENOMINATOR, kinds.INFINITE_GRADIENT, kinds.INVERSE_DOMAIN)
+
+
+def advice(fault: Fault, subject: Value | None = None) -> str:
+    place = info(fault.node)
+    dtype = place.float_dtype
+    margins = _MARGINS.get(dtype, ("1e-6", "1e-6"))
+    is_second = place.op in _DIVISIONS[:1] + _DIVISIONS[2:] or (place.op == "pow" and fault.kind is kinds.EXP_OVERFLOW)
+    frame = place.site.stack[-1] if place.site.stack else None
+    written = operand_text(frame, place.op, int(is_second)) if frame is not None and not frame.in_torch else None
+    text = _template(fault, subject).format(
+        x=written or "x",
+        eps=margins[place.op in _NEAR_ONE],
+        limit=f"{math.floor(math.log(format_of(dtype).largest) * 0.9):d}",
+        wider="float64" if dtype in (torch.float32, torch.bfloat16) else "float32",
+    )
+    if fault.kind is kinds.INFINITE_GRADIENT and (place.op in _DIVISIONS or place.op.startswith("log")):
+        text += "; masking the result does not protect the gradient"
+    if frame is not None and frame.in_library and "{x}" in _template(fault, subject):
+        text += "; the line is a library's, so do that to the argument from which the operand comes"
+    return text
+
+
+def _template(fault: Fault, subject: Value | None) -> str:
+    op = info(fault.node).op
+    if fault.source is not None and fault.source.role == "gradient":
+        return "the fault lies after the compiled code, most often in the loss: compile that too, or use fxnan.analyze"
+    if fault.kind not in _POLES:
+        return fault.kind.fix
+    if op in _NEAR_ONE:
+        return _NEAR_ONE[op]
+    if op in _DIVISIONS:
+        operand = subject.range if subject is not None else fault.operand
+        return _SIGNED if operand is not None and operand.low < 0 else kinds.ZERO_DENOMINATOR.fix
+    if op == "atan2":
+        return "move both operands to {eps} where they are smaller than that, with torch.where"
+    if op == "log" and subject is not None and (stable := _stable_log(subject)):
+        return f"use {stable}, which does not underflow to 0 first"
+    return kinds.LOG_DOMAIN.fix if op.startswith("log") else kinds.NEGATIVE_ROOT.fix
+
+
+def _stable_log(operand: Value) -> str | None:
+    made = element(operand)
+    return "logsumexp" if made.op == "aten::sum" and made.reduced().op == "aten::exp" else _STABLE_LOGS.get(made.op)

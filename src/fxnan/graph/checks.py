@@ -1,0 +1,40 @@
+"""Go on past PyTorch's own domain checks, so that a failing example still gives a whole graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxnan._torch.ops import Op, qualified_name
+
+
+def _unit(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.nan_to_num().clamp(0, 1)
+
+
+# For each op that raises outside its domain: the same call with its operands moved inside.
+_RETRIES: dict[str, Callable[..., Any]] = {
+    "aten::binary_cross_entropy": lambda op, x, y, *rest, **named: op(_unit(x), _unit(y), *rest, **named),
+    "aten::bernoulli": lambda op, p, *rest, **named: op(_unit(p), *rest, **named),
+    "aten::multinomial": lambda op, p, *rest, **named: op(torch.ones_like(p), *rest, **named),
+    "aten::poisson": lambda op, rate, *rest, **named: op(_unit(rate), *rest, **named),
+    "aten::normal": lambda op, mean, std, *rest, **named: op(mean, _unit(torch.as_tensor(std)), *rest, **named),
+    "aten::_linalg_check_errors": lambda op, *rest, **named: None,
+}
+
+
+def run_past_check(op: Op, args: Any, kwargs: Any) -> tuple[Any, str | None]:
+    """The op's result, and PyTorch's complaint if a domain check had to be stepped over."""
+    name = qualified_name(op)
+    try:
+        result = op(*args, **kwargs)
+    except RuntimeError as error:
+        if name not in _RETRIES:
+            raise
+        try:
+            return _RETRIES[name](op, *args, **kwargs), str(error)
+        except (RuntimeError, TypeError):  # the values were not the trouble
+            raise error from None
+    if name == "aten::_is_all_true" and not result.is_meta and not result:  # torch.distributions validates with it
+        return torch.ones_like(result), "an argument breaks the constraint of its distribution"
+    return result, None

@@ -1,0 +1,120 @@
+"""The user's model, example and loss, checked and named."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxnan._torch.modules import uncompiled
+from fxnan.errors import InputError
+from fxnan.findings import Frame
+from fxnan.graph.nested import map_tensors, named_tensors
+from fxnan.graph.sites import caller
+
+
+@dataclass(frozen=True)
+class Program:
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    loss_fn: Callable[..., Any] | None
+    target: Any
+    arg_names: tuple[str, ...]
+    caller: tuple[Frame, ...]
+
+    @property
+    def title(self) -> str:
+        return _title(self.model)
+
+    @property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        """Every tensor of the example, under the name that `ranges` uses."""
+        named = dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs | {self._target_name: self.target}
+        return named_tensors(named)
+
+    @property
+    def _target_name(self) -> str:
+        return "loss_fn.target" if "target" in (*self.arg_names, *self.kwargs) else "target"
+
+    def with_inputs(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> "Program":
+        args = tuple(map_tensors(change, arg, name) for name, arg in zip(self.arg_names, self.args, strict=True))
+        target = map_tensors(change, self.target, self._target_name)
+        return replace(self, args=args, kwargs=map_tensors(change, self.kwargs), target=target)
+
+    def forward(self) -> Any:
+        output = self.model(*self.args, **self.kwargs)
+        if self.loss_fn is None:
+            return output
+        return self.loss_fn(output) if self.target is None else self.loss_fn(output, self.target)
+
+
+def program_of(model: Any, example: Any, loss_fn: Any = None, target: Any = None) -> Program:
+    """Check what the user gave `analyze`, and name its tensors after the arguments of `forward`."""
+    if isinstance(model, type):
+        raise InputError(f"model is the class {model.__name__}; pass an instance, {model.__name__}(...)")
+    if not callable(model):
+        raise InputError(f"model must be an nn.Module or another callable, not {type(model).__name__}")
+    if isinstance(loss_fn, type):
+        raise InputError(f"loss_fn is the class {loss_fn.__name__}; pass an instance, {loss_fn.__name__}()")
+    if loss_fn is not None and not callable(loss_fn):
+        raise InputError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
+    if target is not None and loss_fn is None:
+        raise InputError("target was given without a loss_fn to pass it to")
+    model = uncompiled(model)
+    _check_initialised(model)
+
+    args, kwargs = _split(example)
+    program = Program(model, args, kwargs, loss_fn, target, _argument_names(model, args, kwargs), caller())
+    for name, tensor in program.inputs.items():
+        if not tensor.is_meta and tensor.layout == torch.strided and (count := int(tensor.isnan().sum())):
+            raise InputError(
+                f"the example's `{name}` is already NaN in {count} of {tensor.numel()} elements; "
+                "the fault is in the code that made this batch"
+            )
+    return program
+
+
+def _split(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    if type(example) is tuple:
+        return example, {}
+    if named_tensors(example):
+        return (example,), {}
+    raise InputError(
+        "example_input must be a tensor, a tuple of positional arguments or a dict of keyword arguments, "
+        f"not {type(example).__name__}"
+    )
+
+
+def _title(model: Any) -> str:
+    return str(getattr(model, "__name__", type(model).__name__))
+
+
+def _check_initialised(model: Any) -> None:
+    if isinstance(model, nn.Module):
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if nn.parameter.is_lazy(tensor):
+                raise InputError(f"`{name}` is not initialised yet; run the model once before analysing it")
+
+
+def _argument_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
+    names: list[str] = []
+    try:
+        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+    except (TypeError, ValueError):  # a built-in, such as torch.log
+        signature = None
+    if signature is not None:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            hint = "a dict is passed as keyword arguments, and (batch,) as one argument"
+            raise InputError(
+                f"example_input does not fit {_title(model)}({', '.join(signature.parameters)}): {error}; "
+                + (hint if kwargs else "a tuple is passed as positional arguments")
+            ) from None
+        names = [n for n, p in signature.parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return (*names[: len(args)], *(f"args.{i}" for i in range(len(args) - len(names))))

@@ -1,0 +1,191 @@
+"""A dispatch mode that writes every op, forward and backward, into an FX graph."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+
+from fxnan._torch import autograd, ops
+from fxnan.findings import Site, Unchecked
+from fxnan.graph.aliases import Aliases, after_write, tensors_in
+from fxnan.graph.checks import run_past_check
+from fxnan.graph.step import Info, Source, Spec, Step, called_as, info, set_info
+
+aten = torch.ops.aten
+
+
+class Observer(Protocol):
+    """Sees the real values while a graph is recorded or replayed."""
+
+    def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None: ...
+
+    def ran(self, node: fx.Node, args: Any, kwargs: Any, result: Any) -> None: ...
+
+    def refused(self, node: fx.Node, args: Any, complaint: str) -> None: ...
+
+
+class Recorder(ops.DispatchMode):
+    """An op for which `keep_whole` is false is recorded as its decomposition; its real kernel still runs."""
+
+    def __init__(
+        self,
+        locate: Callable[[], tuple[Site, bool]],
+        identify: Callable[[torch.Tensor], Source],
+        keep_whole: Callable[[Any], bool],
+        observer: Observer,
+    ) -> None:
+        """`locate` gives the current site, and whether Python code (rather than autograd) made the call."""
+        super().__init__()
+        self.step = Step()
+        self.aliases = Aliases(self._add_source, self._add_update)
+        self.place = Info(Site(), "", "forward", None)
+        """The description of the op that is running, or that ran last."""
+        self._locate = locate
+        self._identify = identify
+        self._keep_whole = keep_whole
+        self._observer = observer
+        self._decomposing = False
+        self._forward_nodes: dict[int, fx.Node] = {}
+        self._next_number = autograd.next_sequence_number()
+        self._last: tuple[fx.Node, range] | None = None
+
+    def __torch_dispatch__(self, op: ops.Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._keep_whole(op) and ops.is_composite(op):
+            with self:
+                return ops.run_composite(op, args, kwargs)
+        if self._decomposing:
+            return self._record(op, args, kwargs)[1]
+        self.place = self.describe(ops.short_name(op))
+        node, result = self._record(op, args, kwargs)
+        self._claim_autograd_nodes(node, any(tensor.requires_grad for tensor in tensors_in(args)))
+        return result
+
+    def describe(self, op: str) -> Info:
+        """Where the running op belongs. A backward op belongs to its forward line."""
+        site, from_python = self._locate()
+        running = autograd.running_node()
+        if running is None or (from_python and torch.is_grad_enabled()):  # the latter: a checkpoint recomputes
+            return Info(site, called_as(op, site.stack[-1].function if site.stack else ""), "forward", None)
+        forward = self._forward_nodes.get(autograd.sequence_number(running))
+        if forward is None:
+            return Info(site, op, "backward", None)
+        outer = info(forward).site
+        if from_python:  # a hook, or the backward of a custom Function
+            return Info(Site(stack=outer.stack + site.stack[-1:], module=outer.module), op, "backward", None)
+        return Info(outer, info(forward).op, "backward", None, forward)
+
+    def read(self, tensor: torch.Tensor, how: str) -> None:
+        """Note that the tensor's values went to Python."""
+        site, _ = self._locate()
+        node = self.aliases.node_of(tensor)
+        self.step.suspects = [node]
+        self.step.reads.append((node, Unchecked(stack=site.stack, module=site.module, op=how, reason="python value")))
+
+    def _record(self, op: ops.Op, args: Any, kwargs: Any) -> tuple[fx.Node, Any]:
+        node_args, node_kwargs = _replace_tensors((args, kwargs), self.aliases.node_of)
+        parts = None if self._keep_whole(op) else self._decompose(op, args, kwargs)
+        written = ops.written_tensors(op, args, kwargs)
+        operands = args
+        if written:
+            operands = _replace_tensors(args, lambda t: t.clone() if any(t is w for w in written) else t)
+        try:
+            result, complaint = run_past_check(op, args, kwargs)
+        except Exception:
+            self.step.suspects = [self.aliases.node_of(tensor) for tensor in tensors_in(args)]
+            raise
+
+        returned = list(result) if isinstance(result, list | tuple) else [result] * (result is not None)
+        outputs = returned + [w for w in written if not any(w is r for r in returned)]
+        if parts is not None and len(parts) == len(outputs) > 0:
+            nodes = [self._add(aten.alias.default, (p,), {}, (t,), t) for p, t in zip(parts, outputs, strict=True)]
+            node = nodes[0]
+        else:
+            single = len(outputs) == 1 and not isinstance(result, list | tuple)
+            node = self._add(op, node_args, node_kwargs, operands, outputs[0] if single else outputs, kwargs)
+            nodes = [node] if single else self._unpack(node, outputs)
+        for output, holder in zip(outputs, nodes, strict=True):
+            if isinstance(output, torch.Tensor):
+                self.aliases.bind(output, holder, written=any(output is w for w in written))
+        if complaint is not None:
+            self._observer.refused(node, operands, complaint)
+        if isinstance(result, bool | int | float | complex) and torch.Tag.data_dependent_output in op.tags:
+            self.read(args[0], "item")
+        return node, result
+
+    def _decompose(self, op: ops.Op, args: Any, kwargs: Any) -> list[Any] | None:
+        """Record the op's decomposition, and give the nodes of its results."""
+        decomposition = ops.decomposition(op)
+        if decomposition is None:
+            return None
+        outer, self._decomposing = self._decomposing, True
+        try:
+            with self:
+                result = decomposition(*args, **kwargs)
+        except Exception:  # the real kernel either copes, and the op is listed as unchecked, or gives a better error
+            return None
+        finally:
+            self._decomposing = outer
+        if result is NotImplemented:
+            return None
+        return list(_replace_tensors(result if isinstance(result, list | tuple) else [result], self.aliases.node_of))
+
+    def _unpack(self, node: fx.Node, outputs: list[Any]) -> list[fx.Node]:
+        return [self._add(operator.getitem, (node, i), {}, (outputs, i), output) for i, output in enumerate(outputs)]
+
+    def _add(self, target: Any, args: Any, kwargs: Any, values: Any, result: Any, named: Any = None) -> fx.Node:
+        node = self.step.graph.create_node("call_function", target, tuple(args), kwargs)
+        self._label(node, result)
+        self._observer.ran(node, values, named or {}, result)
+        return node
+
+    def _add_source(self, tensor: torch.Tensor) -> fx.Node:
+        node = self.step.graph.placeholder(f"source_{len(self.step.sources)}")
+        self._label(node, tensor)
+        self.step.sources[node] = source = self._identify(tensor)
+        self._observer.arrived(node, source, tensor)
+        return node
+
+    def _add_update(self, args: tuple[Any, ...], tensor: torch.Tensor) -> fx.Node:
+        node = self._add(after_write, args, {}, (), tensor)
+        info(node).site = info(args[1]).site
+        return node
+
+    def _label(self, node: fx.Node, result: Any) -> None:
+        def spec(value: Any) -> Spec | None:
+            return Spec.of(value) if isinstance(value, torch.Tensor) else None
+
+        place = self.place
+        specs = tuple(map(spec, result)) if isinstance(result, list) else spec(result)
+        set_info(node, Info(place.site, place.op, place.phase, specs, place.forward))
+
+    def _claim_autograd_nodes(self, node: fx.Node, differentiable: bool) -> None:
+        """Tie the autograd nodes made since the last op to the op that they differentiate.
+
+        Autograd makes a node just before its op runs. There are two exceptions, both for in-place ops: they
+        may first clone their operand, and on a view they get their final nodes afterwards.
+        """
+        numbers = range(self._next_number, autograd.next_sequence_number())
+        self._next_number = numbers.stop
+        self._forward_nodes.update(dict.fromkeys(numbers, node))
+        if self._last is not None:
+            last, last_numbers = self._last
+            if ops.changes_in_place(last.target):
+                own = differentiable and torch.is_grad_enabled()
+                self._forward_nodes.update(dict.fromkeys(numbers[:-1] if own else numbers, last))
+            elif last.target is aten.clone.default and ops.changes_in_place(node.target) and not numbers:
+                self._forward_nodes.update(dict.fromkeys(last_numbers, node))
+        self._last = node, numbers
+
+
+def _replace_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [_replace_tensors(item, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: _replace_tensors(item, change) for key, item in value.items()}
+    return value

@@ -1,0 +1,123 @@
+"""Run one training step of a program: forward, loss and backward."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fxnan._torch.autograd import eager_only, walk_graph, without_autocast
+from fxnan._torch.ops import outside_modes
+from fxnan.errors import InputError
+from fxnan.graph.modules import Modules
+from fxnan.graph.nested import named_tensors
+from fxnan.graph.program import Program
+from fxnan.graph.step import Source
+from fxnan.graph.undo import Undo
+
+_SEED = 0
+
+
+class Result(NamedTuple):
+    """A tensor that outlives the step, as a `Sink` describes it."""
+
+    tensor: torch.Tensor
+    role: Any
+    name: str
+
+
+class Run:
+    """One use of the user's model, on copies of the inputs, that leaves no trace."""
+
+    def __init__(self, program: Program) -> None:
+        with torch.inference_mode(False):
+            self.program = program.with_inputs(lambda _, t: t.detach().clone().requires_grad_(t.requires_grad))
+        self.undo = Undo()
+        self.modules = Modules(program, self.undo.keep_module)
+        self.tangents: dict[int, Source] = {}
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        with (
+            eager_only(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_detect_anomaly(False),
+            _without_autocast_cache(),
+            self.undo.restoring(),
+            self.modules.following(),
+        ):
+            yield
+
+    def step(self, emit: Callable[[Result], None]) -> None:
+        """Call `emit` on each output, gradient and rebound buffer as soon as it exists."""
+        outputs = named_tensors(self.program.forward(), "output")
+        losses = {n: t for n, t in outputs.items() if n in ("output", "output.loss") and t.numel() == 1}
+        for name, tensor in outputs.items():
+            emit(Result(tensor, "loss" if name in losses else "output", name))
+        for name, buffer in self.modules.buffers().items():
+            if id(buffer) not in self.modules.tensors:
+                emit(Result(buffer, "buffer", name))
+
+        roots = {name: tensor for name, tensor in (losses or outputs).items() if tensor.requires_grad}
+        leaves = [tensor for tensor in self.undo.outside.values() if tensor.requires_grad]
+        if not outputs and not leaves:
+            raise InputError(f"{self.program.title} returned no tensor, so there is nothing to analyse")
+        if roots and leaves:
+            seeds = [self._tangent(tensor, name, is_loss=name in losses) for name, tensor in roots.items()]
+            with without_autocast():  # as in a training loop; under autocast backward overflows falsely
+                gradients = _gradients(list(roots.values()), seeds, leaves)
+        else:  # the callable may have run backward itself
+            gradients = [leaf.grad if leaf.is_leaf and self.undo.made(leaf.grad) else None for leaf in leaves]
+        names = {id(tensor): name for name, tensor in self.program.inputs.items()}
+        names |= {key: name for key, (_, name) in self.modules.tensors.items()}
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            if gradient is not None:
+                emit(Result(gradient, "gradient", names.get(id(leaf), "")))
+
+    def _tangent(self, output: torch.Tensor, name: str, *, is_loss: bool) -> torch.Tensor:
+        """1 for a loss. Otherwise noise of the size that a mean would send: a constant cancels in softmax and norms."""
+        with outside_modes():
+            noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(_SEED), device="cpu")
+            tangent = torch.ones_like(noise) if is_loss else noise / max(output.numel(), 1)
+            tangent = tangent.to(output.device, output.dtype)
+        self.tangents[id(tangent)] = Source("seed" if is_loss else "gradient", f"`{name}`", tangent)
+        return tangent
+
+
+def _gradients(roots: list[torch.Tensor], seeds: list[Any], leaves: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    if not any(node.name() == "CheckpointFunctionBackward" for node in walk_graph(roots)):
+        return list(torch.autograd.grad(roots, leaves, seeds, allow_unused=True))
+    # Reentrant checkpointing works only through `.grad`, which `Undo` puts back.
+    for leaf in leaves:
+        if leaf.is_leaf:
+            leaf.grad = None
+    torch.autograd.backward(roots, seeds)
+    return [leaf.grad if leaf.is_leaf else None for leaf in leaves]
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """A cached cast of a weight would be missing from the graph."""
+    enabled = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(enabled)
+        torch.clear_autocast_cache()
+
+
+def runs_clean(program: Program) -> bool:
+    """Whether a step, run without recording, raises nothing and leaves only finite values."""
+    run = Run(program)
+    results: list[Result] = []
+    with run.isolated():
+        try:
+            run.step(results.append)
+        except Exception:
+            return False
+        with outside_modes():
+            tensors = [result.tensor for result in results] + run.undo.written()
+            return all(bool((t.to_dense() if t.is_sparse else t).isfinite().all()) for t in tensors)

@@ -1,0 +1,69 @@
+"""Find the user's stack and module behind the op that is running."""
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+import torch
+
+from fxnan.findings import Frame
+
+_FXNAN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Frames that only pass a call on, and tell a reader nothing.
+_PLUMBING = (
+    _FXNAN,
+    "<eval_with_key>",
+    *(_TORCH + os.path.normpath(part) for part in ("_", "utils", "autograd", "amp", "overrides.py", "fx")),
+    *(_TORCH + os.path.normpath(f"nn/modules/{name}.py") for name in ("module", "container")),
+)
+_BACKWARD = os.path.join(_TORCH, "autograd", "graph.py")
+
+
+def is_plumbing(file: str) -> bool:
+    return file.startswith(_PLUMBING)
+
+
+def frames() -> Iterator[FrameType]:
+    """The running frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def caller() -> tuple[Frame, ...]:
+    """The frames that called into fxnan or torch, as far out as the first that the user wrote."""
+    stack: list[Frame] = []
+    for running in frames():
+        if not is_plumbing(running.f_code.co_filename):
+            stack.append(_frame(running.f_code, running.f_lasti))
+            if not stack[-1].in_library:
+                return tuple(reversed(stack))
+    return tuple(stack[:1])
+
+
+def stack_inside(boundary: CodeType) -> tuple[Frame, ...]:
+    """The frames inside the function `boundary`, or inside the autograd engine if that is nearer."""
+    stack = []
+    for running in frames():
+        code = running.f_code
+        if code is boundary or (code.co_filename == _BACKWARD and code.co_name == "_engine_run_backward"):
+            break
+        if not is_plumbing(code.co_filename):
+            stack.append(_frame(code, running.f_lasti))
+    return tuple(reversed(stack))
+
+
+def _frame(code: CodeType, instruction: int) -> Frame:
+    return _cached_frame(code.co_filename, code, instruction)  # code objects compare equal across files
+
+
+@functools.lru_cache(maxsize=8192)
+def _cached_frame(file: str, code: CodeType, instruction: int) -> Frame:
+    line, last, start, end = next(itertools.islice(code.co_positions(), max(instruction, 0) // 2, None))
+    span = None if line is None or last is None or start is None or end is None else (line, last, start, end)
+    return Frame(file, line or code.co_firstlineno, code.co_name, span)

@@ -1,0 +1,54 @@
+"""Run the ops whose operands are all known, so that masks and tables are known element by element."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxnan._torch.ops import changes_in_place
+from fxnan.graph.step import Spec
+from fxnan.ranges.elementwise import MOST_ELEMENTS
+from fxnan.ranges.range import Range, meet, range_of
+from fxnan.ranges.value import Value
+
+
+def fold(out: Value, specs: tuple[Spec | None, ...]) -> list[Any] | None:
+    """The real results of the op that makes `out`, if its operands are known and not too large."""
+    operands = out.operands()
+    if not specs or out.node is None or any(v.constant is None and _fill(v) is None for v in operands):
+        return None
+    if max(torch.Size(each.shape).numel() for each in (*operands, *specs) if each is not None) > MOST_ELEMENTS:
+        return None
+    target: Any = out.node.target
+
+    def real(item: Any) -> Any:
+        if not isinstance(item, Value):
+            return torch.device("cpu") if isinstance(item, torch.device) else item
+        if item.constant is not None:
+            return item.constant.clone() if changes_in_place(target) else item.constant
+        number = _fill(item) or 0.0
+        number = number if item.dtype.is_floating_point else int(number)
+        return number if item.node is None else torch.full(item.shape, number, dtype=item.dtype, device="cpu")
+
+    try:
+        args, kwargs = fx.node.map_aggregate((out.args, out.kwargs), real)
+        result = target(*args, **kwargs)
+    except (RuntimeError, TypeError, IndexError, OverflowError):  # it needs another device, say: the range holds
+        return None
+    results = list(result) if isinstance(result, list | tuple) else [result]
+    as_recorded = [Spec.of(t) if isinstance(t, torch.Tensor) else None for t in results] == list(specs)
+    return results if as_recorded else None
+
+
+def _fill(value: Value) -> float | None:
+    """The number that every element is, which may be an infinity."""
+    x = value.range
+    if x.is_empty and not x.nan and bool(x.pos_inf) != bool(x.neg_inf):
+        return x.greatest if x.pos_inf else x.least
+    return x.only
+
+
+def range_with_values(constant: torch.Tensor, derived: Range) -> Range:
+    """The real values of a constant, with the blames that its rule gave for the non-finite ones."""
+    real = range_of(constant)
+    return meet(derived, real).with_finite(real)

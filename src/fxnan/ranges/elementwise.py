@@ -1,0 +1,190 @@
+"""Bounds on single elements, for values built from constants and pieces.
+
+One range for a whole tensor forgets that a causal mask leaves its diagonal open, or which piece of a `cat` a
+slice takes. These bounds keep that. They are tensors, so they are computed only when a rule asks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxnan.ranges.elements import arms
+from fxnan.ranges.evaluate import CASTS
+from fxnan.ranges.range import INF, ON_PURPOSE, Range, between, meet
+from fxnan.ranges.registry import RULES
+from fxnan.ranges.value import Value
+
+MOST_ELEMENTS = 2**22
+"""Larger tensors are known by their range alone."""
+_DEPTH = 12
+PIECEWISE = frozenset({"aten::cat", "aten::stack", "aten::constant_pad_nd", "aten::slice_scatter", "after_write"})
+
+Bounds = tuple[torch.Tensor, torch.Tensor]
+"""The least and greatest value of each element, in float64 and in any shape that broadcasts to the value's."""
+Lookup = Callable[[Value], Bounds]
+
+
+def bounds(value: Value) -> Bounds:
+    done: dict[Value, Bounds] = {}
+
+    def lookup(operand: Value, depth: int) -> Bounds:
+        if operand not in done:
+            done[operand] = _bounds(operand, (lambda each: lookup(each, depth - 1)) if depth else None)
+        return done[operand]
+
+    return lookup(value, _DEPTH)
+
+
+def _bounds(value: Value, lookup: Lookup | None) -> Bounds:
+    if value.constant is not None and not value.dtype.is_complex:
+        exact = value.constant.detach().to("cpu", torch.float64)
+        return exact, exact
+    low, high = (torch.tensor(b, dtype=torch.float64, device="cpu") for b in (value.range.least, value.range.greatest))
+    if value.patterned and lookup is not None:
+        found = (_STEPS.get(value.op) or _moved)(value, lookup)
+        if found is not None:
+            return torch.fmax(found[0], low), torch.fmin(found[1], high)
+    return low, high
+
+
+def keeps_pattern(op: str) -> bool:
+    return op in _STEPS or (op in RULES and RULES[op].moves)
+
+
+def tightened(x: Range, value: Value) -> Range:
+    """`x` without what no element of `value` can be."""
+    low, high = torch.broadcast_tensors(*bounds(value))
+    if low.numel() == 0:
+        return x
+    least, greatest = float(low.min()), float(high.max())
+    fact = between(least, greatest, zero=bool(((low <= 0) & (high >= 0)).any()))
+    fact = fact.plus(ON_PURPOSE, *(ON_PURPOSE if hit else frozenset() for hit in (greatest == INF, least == -INF)))
+    return meet(x, fact)
+
+
+def least_positive(value: Value) -> float:
+    """The least of the lower bounds that are above 0. There must be one."""
+    low, _ = bounds(value)
+    return float(low[low > 0].min())
+
+
+def each_row_has(value: Value, dims: set[int], test: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> bool:
+    """Whether each row along `dims` has an element whose bounds pass `test`."""
+    passed = test(*bounds(value))
+    missing = len(value.shape) - passed.dim()
+    own = tuple(dim - missing for dim in dims if dim >= missing)
+    return bool((passed.any(own) if own else passed).all())
+
+
+def _fits(*tensors: torch.Tensor) -> bool:
+    return torch.Size(torch.broadcast_shapes(*(tensor.shape for tensor in tensors))).numel() <= MOST_ELEMENTS
+
+
+def _moved(value: Value, lookup: Lookup) -> Bounds | None:
+    """An op that only moves elements moves their bounds in the same way."""
+    operands = value.operands()
+    data = [operand for operand in operands if operand.dtype == value.dtype]
+    if value.op == "aten::expand":
+        return lookup(operands[0])
+    if value.node is None or len(data) != len(operands) or max(v.numel for v in (value, *data)) > MOST_ELEMENTS:
+        return None
+    known = {operand: lookup(operand) for operand in data}
+    target: Any = value.node.target
+
+    def run(side: int) -> torch.Tensor:
+        def fill(item: Any) -> Any:
+            if not isinstance(item, Value):
+                return item
+            return known[item][side].expand(item.shape).clone(memory_format=torch.contiguous_format)
+
+        args, kwargs = fx.node.map_aggregate((value.args, value.kwargs), fill)
+        result = target(*args, **kwargs)
+        return result if isinstance(result, torch.Tensor) else result[value.output]
+
+    return run(0), run(1)
+
+
+def _where(value: Value, lookup: Lookup) -> Bounds | None:
+    (must, may), (true_low, true_high), (false_low, false_high) = map(lookup, arms(value))
+    if not _fits(must, may, true_low, true_high, false_low, false_high):
+        return None
+    low = torch.minimum(torch.where(may > 0, true_low, INF), torch.where(must > 0, INF, false_low))
+    high = torch.maximum(torch.where(may > 0, true_high, -INF), torch.where(must > 0, -INF, false_high))
+    return _rounded((low, high), value)
+
+
+def _rounded(pair: Bounds, value: Value) -> Bounds:
+    return pair[0].to(value.dtype).double(), pair[1].to(value.dtype).double()
+
+
+def _increasing(combine: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Callable[..., Bounds | None]:
+    def step(value: Value, lookup: Lookup) -> Bounds | None:
+        if len(value.args) != 2 or value.kwargs or any(operand.dtype != value.dtype for operand in value.args):
+            return None
+        (a_low, a_high), (b_low, b_high) = map(lookup, value.args)
+        fits = _fits(a_low, a_high, b_low, b_high)
+        return _rounded((combine(a_low, b_low), combine(a_high, b_high)), value) if fits else None
+
+    return step
+
+
+def _on_flags(step: Callable[..., Bounds | None]) -> Callable[..., Bounds | None]:
+    return lambda value, lookup: step(value, lookup) if value.args[0].dtype == torch.bool else None
+
+
+def _not(value: Value, lookup: Lookup) -> Bounds:
+    low, high = lookup(value.args[0])
+    return 1 - high, 1 - low
+
+
+def _cast(value: Value, lookup: Lookup) -> Bounds | None:
+    source = value.args[0]
+    keeps_order = value.dtype.is_floating_point or source.dtype in (torch.bool, value.dtype)
+    return _rounded(lookup(source), value) if keeps_order else None
+
+
+def _masked_product(value: Value, lookup: Lookup) -> Bounds | None:
+    """`baddbmm` and `addmm`: where the bias is finite, so is the result."""
+    low, _ = lookup(value.args[0])
+    if any(operand.range.inf for operand in value.args[1:3]) or value.kwargs.get("beta", 1) != 1:
+        return None
+    if any(not hazard.deliberate for hazard in value.range.neg_inf):
+        return None
+    return torch.where(low > -INF, value.range.low, low), torch.full_like(low, INF)
+
+
+def _add(value: Value, lookup: Lookup) -> Bounds | None:
+    """Overflow that the range assumes away is assumed away here too."""
+    found = _increasing(torch.add)(value, lookup)
+    if found is None or any(not hazard.deliberate for hazard in value.range.neg_inf):
+        return found
+    is_finite = (lookup(value.args[0])[0] > -INF) & (lookup(value.args[1])[0] > -INF)
+    return torch.where(is_finite, found[0].clamp(min=value.range.low), found[0]), found[1]
+
+
+def _scaled(value: Value, lookup: Lookup) -> Bounds | None:
+    """A product or quotient with a positive number keeps the finite elements finite."""
+    factor = value.args[1].range
+    if factor.least <= 0 or factor.inf or any(not hazard.deliberate for hazard in value.range.neg_inf):
+        return None
+    low, _ = lookup(value.args[0])
+    return torch.where(low > -INF, value.range.low, low), torch.full_like(low, INF)
+
+
+_STEPS: dict[str, Callable[[Value, Lookup], Bounds | None]] = {
+    "aten::where": _where,
+    "aten::masked_fill": _where,
+    "aten::add": _add,
+    "aten::mul": _scaled,
+    "aten::div": _scaled,
+    "aten::maximum": _increasing(torch.maximum),
+    "aten::minimum": _increasing(torch.minimum),
+    "aten::baddbmm": _masked_product,
+    "aten::addmm": _masked_product,
+    **dict.fromkeys(("aten::logical_and", "aten::bitwise_and"), _on_flags(_increasing(torch.minimum))),
+    **dict.fromkeys(("aten::logical_or", "aten::bitwise_or"), _on_flags(_increasing(torch.maximum))),
+    **dict.fromkeys(("aten::logical_not", "aten::bitwise_not"), _on_flags(_not)),
+    **dict.fromkeys(CASTS, _cast),
+}

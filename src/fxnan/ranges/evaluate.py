@@ -1,0 +1,69 @@
+"""Apply a rule at one node: prepare the operands, round the result, and sign the new hazards."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxnan.ranges.floats import compute_dtype
+from fxnan.ranges.range import Blame, Range, join, stored
+from fxnan.ranges.registry import RULES
+from fxnan.ranges.value import Basis, Value
+
+CASTS = frozenset({"aten::_to_copy", "prims::convert_element_type"})
+
+
+def exact_result(value: Value, range_at: Callable[[Value], Range] = lambda operand: operand.range) -> Range:
+    """The unrounded result of a pointwise op, with `range_at` giving the range of each operand."""
+    dtype = working_dtype(value)
+
+    def prepare(argument: Any) -> Any:
+        if not isinstance(argument, Value):
+            return argument
+        x = range_at(argument)
+        if x.dtype == dtype or value.op in CASTS:
+            return x
+        return _promoted(x, dtype, is_scalar=not argument.shape)
+
+    args = [prepare(argument) for argument in value.args]
+    result: Range = RULES[value.op].function(*args, **{key: prepare(item) for key, item in value.kwargs.items()})
+    return result
+
+
+def working_dtype(value: Value) -> torch.dtype:
+    """The dtype to which a pointwise op promotes its operands. For a comparison it is not the result's."""
+    if value.dtype.is_floating_point:
+        return value.dtype
+    floats = [operand for operand in value.operands() if operand.dtype.is_floating_point]
+    if not floats:
+        return torch.bool if all(operand.dtype == torch.bool for operand in value.operands()) else torch.int64
+    leader = max(floats, key=lambda operand: (bool(operand.shape), operand.node is not None, operand.dtype.itemsize))
+    return leader.dtype if leader.node is not None else torch.float32
+
+
+def _promoted(x: Range, dtype: torch.dtype, *, is_scalar: bool) -> Range:
+    if not dtype.is_floating_point:
+        return x._replace(dtype=dtype)
+    rounded = stored(x, dtype, assume_finite=True)
+    if not is_scalar:
+        return rounded
+    # Some half-precision kernels round a scalar to their dtype, and others keep it in float32.
+    return join(rounded, stored(x, compute_dtype(dtype), assume_finite=True))
+
+
+def finish(exact: Range, value: Value) -> Range:
+    """Round an exact result into the value's dtype, and name its node in the hazards that are new."""
+    narrow = value.dtype == torch.float16
+    assume_finite = value.basis >= (Basis.ASSUMED if narrow else Basis.SATURATED)
+    return signed(stored(exact, value.dtype, assume_finite=assume_finite), value.node)
+
+
+def signed(x: Range, node: fx.Node | None) -> Range:
+    def sign(blame: Blame) -> Blame:
+        if all(hazard.node is not None for hazard in blame):
+            return blame
+        return frozenset(hazard if hazard.node is not None else replace(hazard, node=node) for hazard in blame)
+
+    return x if x.is_finite else x._replace(nan=sign(x.nan), pos_inf=sign(x.pos_inf), neg_inf=sign(x.neg_inf))

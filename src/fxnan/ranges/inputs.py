@@ -1,0 +1,92 @@
+"""The range of each input: the one that the user declared, or one widened from the example."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxnan.errors import InputError
+from fxnan.ranges.floats import nearest
+from fxnan.ranges.range import INF, REALS, UNIT, Range, between, range_of, stored
+
+
+@dataclass(frozen=True)
+class InputRange:
+    range: Range
+    example: Range
+    declared: bool
+    """Whether the user vouches for the range. A boolean input needs no declaration."""
+
+
+def input_ranges(inputs: Mapping[str, torch.Tensor], declared: Any) -> dict[str, InputRange]:
+    """A key of `declared` names one tensor, or a nested argument and so every tensor in it."""
+    if not isinstance(declared, Mapping):
+        raise InputError(f'ranges must be a dict such as {{"x": (0, 1)}}, not {type(declared).__name__}')
+    bounds: dict[str, tuple[float, float]] = {}
+    for key in sorted(declared, key=lambda key: len(str(key))):  # so the more specific key wins
+        names = [name for name in inputs if name == key or name.startswith(f"{key}.")]
+        if not names:
+            raise InputError(_unknown_name(key, inputs))
+        bounds |= dict.fromkeys(names, _pair(key, declared[key]))
+    return {name: _range_for(name, tensor, bounds.get(name)) for name, tensor in inputs.items()}
+
+
+def _unknown_name(key: object, inputs: Mapping[str, torch.Tensor]) -> str:
+    close = difflib.get_close_matches(str(key).lower(), inputs, n=1)
+    hint = f"; did you mean {close[0]!r}?" if close else "."
+    return f"ranges names {key!r}, which is not a tensor of the example{hint} The names are: {', '.join(inputs)}"
+
+
+def _pair(key: str, pair: Any) -> tuple[float, float]:
+    def is_number(bound: Any) -> bool:
+        is_scalar = isinstance(bound, numbers.Real) or (isinstance(bound, torch.Tensor) and bound.numel() == 1)
+        return is_scalar and not math.isnan(bound)
+
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(is_number, pair))):
+        raise InputError(f"ranges[{key!r}] must be two numbers, (low, high), not {pair!r}")
+    low, high = map(float, pair)
+    if low > high:
+        raise InputError(f"ranges[{key!r}] has low > high: {low:g} > {high:g}; did you mean ({high:g}, {low:g})?")
+    return low, high
+
+
+def _range_for(name: str, tensor: torch.Tensor, bounds: tuple[float, float] | None) -> InputRange:
+    dtype = tensor.dtype
+    if tensor.is_meta:
+        whole = stored(between(*bounds) if bounds else REALS, dtype, assume_finite=True)
+        return InputRange(whole, whole, bounds is not None)
+    example = range_of(tensor)
+    if bounds is None:
+        finite = UNIT if dtype == torch.bool else _widened(example)
+    else:
+        low, high = (nearest(b, dtype) for b in bounds) if dtype.is_floating_point else bounds
+        # An infinity in the example is a mask, and the range speaks of the other values.
+        if example.low < low or example.high > high or (example.pos_inf and high < INF):
+            raise InputError(
+                f"the example's `{name}` is in {example}, outside its declared range [{bounds[0]:g}, {bounds[1]:g}]"
+            )
+        finite = between(low, high)
+    if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+        finite = finite.within(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    whole = example.with_finite(stored(finite, dtype, assume_finite=True))
+    return InputRange(whole, example, bounds is not None or dtype == torch.bool)
+
+
+def _widened(example: Range) -> Range:
+    """Zero, and twice the example's extent. Values inside [-1, 1] are taken to be meant so, as labels and masks are."""
+    size = 1.0 if example.magnitude <= 1 else _round_up(2 * example.magnitude)
+    if example.dtype.is_floating_point or example.dtype.is_complex:
+        return between(-size if example.low < 0 else 0.0, size)
+    return between(min(example.low, 0.0), 1.0 if example.high <= 1 else _round_up(2 * example.high))
+
+
+def _round_up(number: float) -> float:
+    """The next of 1, 2, 5, 10, 20 and so on."""
+    if number > 1e300:
+        return INF
+    decade = 10.0 ** math.floor(math.log10(number))
+    return next(step * decade for step in (1, 2, 5, 10) if step * decade >= number)

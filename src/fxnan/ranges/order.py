@@ -1,0 +1,134 @@
+"""Prove that one element is at most another, from the ops that made them.
+
+Each step holds in floating point with no slack, because rounding keeps order. Claims are about numbers: they
+say nothing where either side is NaN.
+"""
+
+from collections.abc import Iterator
+
+from fxnan.ranges.elements import EVERY, Element, element, is_single, position_in, reduced_dims
+from fxnan.ranges.evaluate import CASTS
+from fxnan.ranges.range import Range
+from fxnan.ranges.value import Value
+
+_DEPTH = 5
+_INCREASING = {"aten::relu", "aten::sqrt", "aten::floor", "aten::ceil", *CASTS}
+
+
+def at_most(a: Element, b: Element, depth: int = _DEPTH) -> bool:
+    """Whether `a <= b` always."""
+    if a.range.greatest <= b.range.least or a.same(b):
+        return True
+    if depth == 0:
+        return False
+    return (
+        any(at_most(a, smaller, depth - 1) for smaller in _below(b))
+        or any(at_most(larger, b, depth - 1) for larger in _above(a))
+        or _operands_in_order(a, b, depth - 1)
+    )
+
+
+def is_extreme(x: Element, which: str) -> bool:
+    """Whether `x` is the result of a `max` or `min` (say `which`) over some dimensions."""
+    if x.op == "aten::aminmax":
+        return x.value.output == (which == "max")
+    return x.op in (f"aten::a{which}", f"aten::{which}") and x.value.output == 0 and len(x.value.operands()) == 1
+
+
+def _is_plain(x: Element, op: str) -> bool:
+    """Whether `x` is `op` of two operands, with no `alpha` or rounding mode, and no operand is rounded first."""
+    value = x.value
+    return (
+        value.op == op
+        and len(value.args) == 2
+        and not value.kwargs
+        and all(arg.dtype == value.dtype or arg.node is None for arg in value.args)
+    )
+
+
+def _below(x: Element) -> Iterator[Element]:
+    """Elements that cannot exceed `x`."""
+    if _is_plain(x, "aten::add"):
+        yield from (x.operand(i) for i in (0, 1) if x.operand(1 - i).range.least >= 0)
+    elif _is_plain(x, "aten::maximum") or _is_plain(x, "aten::clamp_min"):
+        yield from (x.operand(0), x.operand(1))
+    elif x.op in ("aten::relu", "aten::abs") or (x.op == "aten::clamp" and x.value.argument(2, "max") is None):
+        yield x.operand(0)
+    elif is_extreme(x, "max") or (x.op == "aten::sum" and _sums_parts(x.value)):
+        yield x.reduced()
+
+
+def _sums_parts(total: Value) -> bool:
+    parts: Value = total.args[0]
+    return parts.range.least >= 0 and parts.dtype == total.dtype
+
+
+def _above(x: Element) -> Iterator[Element]:
+    """Elements that `x` cannot exceed."""
+    if _is_plain(x, "aten::sub") and x.operand(1).range.least >= 0:
+        yield x.operand(0)
+    elif _is_plain(x, "aten::minimum") or _is_plain(x, "aten::clamp_max"):
+        yield from (x.operand(0), x.operand(1))
+    elif _is_plain(x, "aten::mul"):
+        ranges = [x.operand(i).range for i in (0, 1)]
+        if all(each.least >= 0 for each in ranges):
+            yield from (x.operand(i) for i in (0, 1) if ranges[1 - i].greatest <= 1)
+    elif is_extreme(x, "min"):
+        yield x.reduced()
+
+
+def _operands_in_order(a: Element, b: Element, depth: int) -> bool:
+    """Both sides apply one op, in which the order of the operands decides that of the results."""
+    if a.op != b.op or a.value.dtype != b.value.dtype:
+        return False
+
+    def ordered(i: int, j: int) -> bool:
+        return at_most(a.operand(i), b.operand(j), depth)
+
+    if a.op in _INCREASING:
+        return a.value.dtype.is_floating_point and ordered(0, 0)
+    if a.op == "aten::sum" and is_single(a.index + b.index):
+        return _sums_in_order(a, b, depth)
+    # Two operands would each be free to pick their own position for an `EVERY`.
+    if not (_is_plain(a, a.op) and _is_plain(b, b.op) and is_single(a.index + b.index)):
+        return False
+    if a.op == "aten::sub":
+        return ordered(0, 0) and at_most(b.operand(1), a.operand(1), depth)
+    if a.op == "aten::add" or (a.op == "aten::mul" and all(a.operand(i).range.least >= 0 for i in (0, 1))):
+        return (ordered(0, 0) and ordered(1, 1)) or (ordered(0, 1) and ordered(1, 0))
+    return False
+
+
+def _sums_in_order(a: Element, b: Element, depth: int) -> bool:
+    """Sums of terms in order are in order, if they are added in the same order."""
+    first, second = a.value.args[0], b.value.args[0]
+    alike = first.shape == second.shape and a.index == b.index and a.value.args[1:] == b.value.args[1:]
+    return alike and a.value.kwargs == b.value.kwargs and at_most(element(first), element(second), depth)
+
+
+def row_peak(value: Value, dims: set[int]) -> float:
+    """A number that some element of each row along `dims` reaches, where the row holds no NaN."""
+    index = tuple(EVERY if dim in dims and s is not None else s for dim, s in enumerate(position_in(value).index))
+    return _peak(element(value, index))
+
+
+def _peak(row: Element) -> float:
+    if row.op == "aten::exp" and _peak(row.operand(0)) >= 0:
+        return max(1.0, row.range.least)
+    if _is_plain(row, "aten::sub") and _is_own_maximum(row.operand(0), row.operand(1)):
+        return 0.0
+    if (_is_plain(row, "aten::mul") or _is_plain(row, "aten::div")) and _is_positive(row.operand(1).range):
+        return 0.0 if _peak(row.operand(0)) >= 0 else row.range.least
+    return row.range.least
+
+
+def _is_positive(x: Range) -> bool:
+    return x.least > 0
+
+
+def _is_own_maximum(row: Element, top: Element) -> bool:
+    """Whether `top` is the maximum of exactly the elements in `row`."""
+    if not (is_extreme(top, "max") and is_single(top.index)):
+        return False
+    source = top.value.args[0]
+    return bool(reduced_dims(source, top.value.argument(1, "dim"))) and top.reduced().key == row.key

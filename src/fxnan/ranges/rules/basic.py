@@ -1,0 +1,137 @@
+"""Arithmetic, rounding and clamping."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxnan import kinds
+from fxnan.ranges import arithmetic as ranges
+from fxnan.ranges.arithmetic import loosened
+from fxnan.ranges.range import EMPTY, INF, NOBODY, ONE, ZERO, Range, between, exactly, fault, join, passed_on
+from fxnan.ranges.registry import pointwise
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+pointwise(aten.neg, prims.neg)(ranges.neg)
+pointwise(aten.abs, prims.abs)(ranges.absolute)
+pointwise(aten.maximum, prims.maximum, aten.clamp_min)(ranges.maximum)
+pointwise(aten.minimum, prims.minimum, aten.clamp_max)(ranges.minimum)
+
+
+@pointwise(aten._to_copy, prims.convert_element_type)
+def cast(x: Range, *args: Any, **kwargs: Any) -> Range:
+    return x
+
+
+def _scaled(x: Range, alpha: Range) -> Range:
+    """A product inside a kernel, which may or may not be rounded before it is used."""
+    return x if alpha.only == 1 else ranges.neg(x) if alpha.only == -1 else loosened(ranges.mul(x, alpha), 1)
+
+
+@pointwise(aten.add, prims.add)
+def add(a: Range, b: Range, alpha: Range = ONE) -> Range:
+    return ranges.add(a, _scaled(b, alpha))
+
+
+@pointwise(aten.sub, prims.sub)
+def sub(a: Range, b: Range, alpha: Range = ONE) -> Range:
+    return ranges.sub(a, _scaled(b, alpha))
+
+
+@pointwise(aten.rsub)
+def rsub(a: Range, b: Range, alpha: Range = ONE) -> Range:
+    return sub(b, a, alpha)
+
+
+@pointwise(aten.mul, prims.mul)
+def mul(a: Range, b: Range) -> Range:
+    return ranges.mul(a, b)
+
+
+@pointwise("prims::fma")
+def fma(a: Range, b: Range, c: Range) -> Range:
+    return ranges.add(loosened(ranges.mul(a, b), 1), c)
+
+
+@pointwise(aten.div, prims.div)
+def div(a: Range, b: Range, rounding_mode: str | None = None) -> Range:
+    return ranges.div(a, b) if rounding_mode is None else floor_divide(a, b)
+
+
+@pointwise(aten.floor_divide)
+def floor_divide(a: Range, b: Range) -> Range:
+    quotient = loosened(ranges.div(a, b))
+    result = join(floor(quotient), ceil(quotient), between(-1.0, 0.0) if b.inf else EMPTY)
+    return result.plus(nan=passed_on(a.inf, kinds.INF_MINUS_INF, a))
+
+
+@pointwise(aten.reciprocal, prims.reciprocal)
+def reciprocal(x: Range) -> Range:
+    return ranges.div(ONE, x)
+
+
+@pointwise(aten.remainder)
+def remainder(a: Range, b: Range) -> Range:
+    """It has the sign of `b`, and can round up to `b` itself."""
+    return _left_over(a, b, between(min(b.low, 0.0), max(b.high, 0.0))).plus(NOBODY, b.pos_inf, b.neg_inf)
+
+
+@pointwise(aten.fmod)
+def fmod(a: Range, b: Range) -> Range:
+    return _left_over(a, b, between(-b.magnitude if a.low < 0 else 0.0, b.magnitude if a.high > 0 else 0.0))
+
+
+def _left_over(a: Range, b: Range, finite: Range) -> Range:
+    finite = join(finite, a) if b.inf else finite
+    nan = a.nan | b.nan | passed_on(a.inf, kinds.INF_MINUS_INF, a)
+    return EMPTY.with_finite(finite).plus(nan=nan | (fault(kinds.ZERO_DENOMINATOR, b) if b.zero else NOBODY))
+
+
+def _whole(function: Callable[[float], int]) -> Callable[[Range], Range]:
+    def rounding(x: Range) -> Range:
+        if x.is_empty:
+            return x
+        low, high = (float(function(bound)) if math.isfinite(bound) else bound for bound in (x.low, x.high))
+        return x.with_finite(between(low, high, 1.0, x.zero or x.tiny < 1))
+
+    return rounding
+
+
+floor = pointwise(aten.floor, prims.floor)(_whole(math.floor))
+ceil = pointwise(aten.ceil, prims.ceil)(_whole(math.ceil))
+pointwise(aten.trunc, prims.trunc)(_whole(math.trunc))
+
+
+@pointwise(aten.round, prims.round)
+def round_(x: Range, decimals: Range = ZERO) -> Range:
+    if decimals.only == 0:
+        return _whole(round)(x)
+    step = 10.0 ** -min(decimals.low, 0.0)
+    return loosened(ranges.add(x, between(-step, step)))
+
+
+@pointwise(aten.sign, aten.sgn, prims.sign, saturates=True)
+def sign(x: Range) -> Range:
+    signs = [exactly(s) for s, possible in ((-1.0, x.least < 0), (0.0, x.zero or x.nan), (1.0, x.greatest > 0)) if possible]
+    return join(EMPTY, *signs)
+
+
+@pointwise(aten.copysign)
+def copysign(x: Range, source: Range) -> Range:
+    size = ranges.absolute(x)
+    return size if source.least > 0 and not source.nan else join(size, ranges.neg(size))
+
+
+@pointwise(aten.clamp)
+def clamp(x: Range, min: Range | None = None, max: Range | None = None) -> Range:
+    x = x if min is None else ranges.maximum(x, min)
+    return x if max is None else ranges.minimum(x, max)
+
+
+@pointwise(aten.nan_to_num)
+def nan_to_num(x: Range, nan: Range | None = None, posinf: Range | None = None, neginf: Range | None = None) -> Range:
+    largest = torch.finfo(x.dtype).max if x.dtype.is_floating_point else INF
+    fills = ((x.nan, nan or ZERO), (x.pos_inf, posinf or exactly(largest)), (x.neg_inf, neginf or exactly(-largest)))
+    return join(EMPTY.with_finite(x), *(fill for blame, fill in fills if blame))

@@ -1,0 +1,100 @@
+"""Matrix products, convolutions, and the averages of pooling and resampling."""
+
+import math
+from typing import Any
+
+import torch
+
+from fxnan.ranges import arithmetic as ranges
+from fxnan.ranges.arithmetic import loosened, spoiled_by
+from fxnan.ranges.range import REALS, ZERO, Range, between, exactly, join
+from fxnan.ranges.registry import rule
+from fxnan.ranges.relations import length_bound
+from fxnan.ranges.value import Value
+
+aten = torch.ops.aten
+
+
+def _dot(a: Range, b: Range, count: int) -> Range:
+    products = ranges.mul(a, b)
+    if a.dtype.is_floating_point and not (a.magnitude <= 1 and b.magnitude <= 1 and products.zero):
+        products = loosened(products, 1)
+    return ranges.total(products, count)
+
+
+@rule(aten.mm, aten.bmm, aten.mv, aten.dot)
+def matmul(out: Value, a: Value, b: Value, *args: Any) -> Range:
+    count = a.shape[-1]
+    result = _dot(a.range, b.range, count)
+    rows, columns = length_bound(a, -1), length_bound(b, -2 if len(b.shape) > 1 else -1)
+    if rows is None or columns is None:
+        return result
+    bound = loosened(exactly(rows * columns)._replace(dtype=out.dtype), count).high  # Cauchy-Schwarz
+    return result.within(-bound, bound)
+
+
+@rule(aten.addmm, aten.baddbmm, aten.addmv)
+def addmm(out: Value, bias: Value, a: Value, b: Value, *args: Any, beta: float = 1, alpha: float = 1) -> Range:
+    scaled = ranges.mul(matmul(out, a, b), exactly(alpha))
+    return _with_bias(scaled, ranges.mul(bias.range, exactly(beta)) if beta else ZERO, a.shape[-1])
+
+
+def _with_bias(result: Range, bias: Range, count: int) -> Range:
+    """The bias is one more term of the sum, so it is rounded along with the others."""
+    return ranges.add(loosened(result, 2), loosened(bias._replace(dtype=result.dtype), count))
+
+
+@rule(aten.convolution)
+def convolution(
+    out: Value, x: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any, transposed: bool, *_: Any
+) -> Range:
+    count = weight.numel // max(weight.shape[1 if transposed else 0], 1)
+    result = _dot(join(x.range, ZERO) if transposed or any(padding) else x.range, weight.range, count)
+    return result if bias is None else _with_bias(result, bias.range, count)
+
+
+@rule(aten.convolution_backward)
+def convolution_backward(out: Value, gradient: Value, x: Value, weight: Value, *args: Any) -> tuple[Range, ...]:
+    places = max(gradient.numel // max(gradient.shape[1], 1), x.numel // max(x.shape[1], 1))
+    padded = join(gradient.range, ZERO)
+    return (
+        _dot(padded, weight.range, weight.numel // max(x.shape[1], 1) * args[-2]),
+        _dot(padded, join(x.range, ZERO), places),
+        ranges.total(padded, places),
+    )
+
+
+@rule(aten.avg_pool2d, aten.avg_pool3d)
+def avg_pool(out: Value, x: Value, kernel: list[int], *args: Any) -> Range:
+    count = math.prod(kernel) if len(kernel) > 1 else kernel[0] ** 3
+    terms = join(x.range, ZERO) if any(out.argument(3, "padding", ())) else x.range
+    if divisor := out.argument(6, "divisor_override"):
+        return ranges.div(ranges.total(join(terms, ZERO), count), exactly(divisor))
+    return _average(terms, count)
+
+
+@rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+def adaptive_avg_pool(out: Value, x: Value, size: list[int]) -> Range:
+    return _average(x.range, math.prod(x.shape[-len(size) :]))
+
+
+def _average(x: Range, most: int) -> Range:
+    """The mean of up to `most` values."""
+    result = loosened(join(x, ranges.mean(x, most)), 4).plus(nan=ranges.total(x, 2).nan)
+    return result.within(-1.0, 1.0) if x.magnitude <= 1 else result
+
+
+@rule(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten._upsample_bilinear2d_aa)
+def interpolate(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
+    mixed = between(x.range.low, x.range.high)._replace(dtype=x.dtype)
+    return spoiled_by(loosened(mixed, 16), x.range)
+
+
+@rule(*(f"aten::upsample_{mode}_backward" for mode in ("linear1d", "bilinear2d", "trilinear3d")), unbounded=True)
+@rule(aten.upsample_bicubic2d, aten.upsample_bicubic2d_backward, aten._upsample_bilinear2d_aa_backward, unbounded=True)
+@rule(aten.grid_sampler_2d, aten.grid_sampler_2d_backward, aten.grid_sampler_3d, unbounded=True)
+@rule(aten.grid_sampler_3d_backward, aten._trilinear, aten.addbmm, unbounded=True)
+@rule(aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward, unbounded=True)
+def sums_of_products(out: Value, *args: Any, **kwargs: Any) -> Range:
+    """Ops with no pole and no exponential that can overflow: finite operands give a finite result."""
+    return spoiled_by(REALS, *(operand.range for operand in out.operands()))

@@ -1,0 +1,176 @@
+"""Sums, extremes, spreads and lengths."""
+
+import math
+from typing import Any
+
+import torch
+
+from fxnan import kinds
+from fxnan.ranges import arithmetic as ranges
+from fxnan.ranges import elementwise
+from fxnan.ranges.arithmetic import can_be_true, loosened, truth
+from fxnan.ranges.elements import Element, element, reduced_dims
+from fxnan.ranges.floats import compute_dtype, format_of
+from fxnan.ranges.order import row_peak
+from fxnan.ranges.range import EMPTY, NOBODY, ONE, ZERO, Blame, Range, between, exactly, fault, join, stored
+from fxnan.ranges.registry import rule
+from fxnan.ranges.rules.movement import positions
+from fxnan.ranges.rules.transcendental import pow_
+from fxnan.ranges.value import Basis, Value
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def count(x: Value, dim: Any) -> int:
+    """How many elements a reduction over `dim` gathers into one."""
+    return math.prod(x.shape[each] for each in reduced_dims(x, dim))
+
+
+def intermediate(x: Range, out: Value) -> Range:
+    """A partial result inside a kernel, which can underflow and overflow there."""
+    return stored(x, compute_dtype(out.dtype), assume_finite=out.basis >= Basis.SATURATED)
+
+
+def _terms(out: Value, x: Value) -> Range:
+    """The operand in the dtype that the reduction is asked to work in."""
+    if out.dtype.is_floating_point and x.dtype != out.dtype:
+        return stored(x.range, out.dtype, assume_finite=out.basis == Basis.ASSUMED)
+    return x.range if out.dtype.is_floating_point else stored(x.range, torch.int64)
+
+
+def _floor_of_sum(x: Value, dim: Any) -> float:
+    """A sum of terms that are not negative is at least its largest term."""
+    dims = reduced_dims(x, dim)
+    if x.range.least < 0 or not x.numel:
+        return -math.inf
+    if x.patterned and x.range.zero and elementwise.each_row_has(x, dims, lambda low, _: low > 0):
+        return max(x.range.tiny, elementwise.least_positive(x))
+    return row_peak(x, dims)
+
+
+@rule(aten.sum, prims.sum)
+def sum_(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> Range:
+    return ranges.total(_terms(out, x), count(x, dim)).within(low=_floor_of_sum(x, dim))
+
+
+@rule(aten.mean)
+def mean(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> Range:
+    n = count(x, dim)
+    return ranges.div(intermediate(sum_(out, x, dim), out), exactly(n)) if n else ranges.mean(x.range, n)
+
+
+@rule(aten.cumsum)
+def cumsum(out: Value, x: Value, dim: int, **kwargs: Any) -> Range:
+    terms = _terms(out, x)
+    return join(terms, ranges.total(terms, count(x, dim)))
+
+
+@rule(aten.prod)
+def prod(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> Range:
+    return ranges.product(_terms(out, x), count(x, dim))
+
+
+@rule(aten.cumprod)
+def cumprod(out: Value, x: Value, dim: int, **kwargs: Any) -> Range:
+    return ranges.product(join(_terms(out, x), ONE), count(x, dim))
+
+
+@rule(aten.amax, prims.amax)
+def amax(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> Range:
+    """The maximum is -inf only if a whole row is."""
+    if x.range.neg_inf and elementwise.each_row_has(x, reduced_dims(x, dim), lambda low, _: low > -math.inf):
+        return x.range._replace(neg_inf=NOBODY)
+    return x.range
+
+
+@rule(aten.amin, prims.amin, aten.aminmax)
+def amin(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
+    return x.range
+
+
+@rule(aten.max)
+def max_(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> tuple[Range, Range]:
+    return amax(out, x, dim), positions(count(x, dim))
+
+
+@rule(aten.min)
+def min_(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> tuple[Range, Range]:
+    return x.range, positions(count(x, dim))
+
+
+@rule(aten.any, aten.all, aten._is_any_true, saturates=True)
+def any_or_all(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
+    return truth(x.range.zero or not x.numel, can_be_true(x.range) or not x.numel)
+
+
+def variance(out: Value, x: Range, n: int, correction: float) -> Range:
+    if n <= correction:
+        blame = fault(kinds.EMPTY_MEAN, exactly(n))
+        return EMPTY.plus(nan=blame | x.nan, pos_inf=blame if n > 1 else NOBODY)
+    if x.is_empty:
+        return ranges.spoiled_by(EMPTY, x)
+    spread = x.high - x.low + 8 * format_of(compute_dtype(out.dtype)).ulp * x.magnitude  # the mean is rounded
+    most = loosened(between(0.0, spread * spread * n / (n - correction))._replace(dtype=out.dtype), n + 4)
+    result = ranges.spoiled_by(intermediate(most, out), x)
+    return result._replace(nan=result.nan | result.pos_inf, neg_inf=NOBODY)
+
+
+@rule(aten.var, aten.var_mean, prims.var)
+def var(out: Value, x: Value, dim: Any = None, correction: float | None = None, **kwargs: Any) -> tuple[Range, Range]:
+    n = count(x, dim)
+    centre = ranges.spoiled_by(loosened(ranges.mean(x.range, n), n + 4), x.range)
+    return variance(out, x.range, n, 1 if correction is None else correction), centre
+
+
+@rule(aten.std, aten.std_mean)
+def std(out: Value, x: Value, dim: Any = None, **kwargs: Any) -> tuple[Range, Range]:
+    spread, centre = var(out, x, dim, **kwargs)
+    return loosened(ranges.sqrt(spread)), centre
+
+
+@rule(aten.linalg_vector_norm)
+def vector_norm(out: Value, x: Value, ord: float = 2, dim: Any = None, *args: Any, **kwargs: Any) -> Range:
+    size, n = ranges.absolute(x.range), count(x, dim)
+    if ord == 0 or n == 0:
+        return between(0.0, n).plus(nan=size.nan)
+    if math.isinf(ord):
+        return size
+    if ord < 0:  # at most the least magnitude
+        return join(loosened(size, 64), between(0.0, size.high))
+    powers = intermediate(ranges.total(intermediate(pow_(size, exactly(ord)), out), n), out)
+    return join(loosened(pow_(powers, exactly(1 / ord)), 64), size if n == 1 else EMPTY)
+
+
+@rule(aten._is_all_true)
+def validation(out: Value, valid: Value) -> Range:
+    """`torch.distributions` raises unless this is true, so it is true in any step that goes on."""
+    return ONE.plus(nan=_broken_bounds(element(valid)))
+
+
+def failing_tests(valid: Element) -> list[Element]:
+    """The parts of a conjunction that can be false."""
+    if not valid.range.zero:
+        return []
+    if valid.op in ("aten::bitwise_and", "aten::logical_and"):
+        return [test for position in (0, 1) for test in failing_tests(valid.operand(position))]
+    return failing_tests(element(valid.value.args[0])) if valid.op == "aten::all" else [valid]
+
+
+BOUND_TESTS = ("aten::gt", "aten::ge", "aten::le")
+"""How `torch.distributions` tests a parameter against a bound. Its other tests are beyond a range."""
+
+
+def _broken_bounds(valid: Element) -> Blame:
+    blame = NOBODY
+    for test in failing_tests(valid):
+        operands = [operand.range for operand in test.value.operands()]
+        blame = blame.union(*(x.nan for x in operands))
+        if test.op in BOUND_TESTS and not any(x.nan for x in operands):
+            blame |= fault(kinds.FAILED_CHECK, max(operands, key=lambda x: x.high - x.low))
+    return blame
+
+
+@rule(aten._local_scalar_dense, aten.equal, aten.allclose, aten._assert_async, aten._assert_scalar)
+@rule(aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+def no_tensor(out: Value, *args: Any, **kwargs: Any) -> Range:
+    return ZERO

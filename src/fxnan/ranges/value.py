@@ -1,0 +1,59 @@
+"""One tensor of the graph as the interpreter sees it: its range, and the op and operands that made it."""
+
+import math
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxnan.ranges.range import EMPTY, Range
+
+
+class Basis(IntEnum):
+    """How much the bounds of a value say about real runs, and so whether its overflow is worth a report."""
+
+    DECLARED = 0
+    """They follow from declared ranges and constants alone."""
+    SATURATED = 1
+    """Weights lie upstream, but an op such as `sigmoid` has bounded the value whatever they are."""
+    ASSUMED = 2
+    """They grow with the assumed bounds of weights or inputs, and pass any limit in a deep net."""
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    range: Range = EMPTY
+    basis: Basis = Basis.DECLARED
+    node: fx.Node | None = None
+    """None for a Python number that stands in for a tensor."""
+    op: str = ""
+    """The qualified name of the op, or "" for a source."""
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    output: int = 0
+    """Which of the op's results this is."""
+    number: int = -1
+    """Two values with the same number hold the same tensor."""
+    constant: torch.Tensor | None = None
+    """The tensor itself, where it depends on no input and no moving weight."""
+    patterned: bool = False
+    """Whether `elementwise.bounds` may know more about single elements than `range` does."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def operands(self) -> list["Value"]:
+        return values_in((*self.args, *self.kwargs.values()))
+
+
+def values_in(arguments: Any) -> list[Value]:
+    flat = (item for each in arguments for item in (each if isinstance(each, list | tuple) else (each,)))
+    return [item for item in flat if isinstance(item, Value)]

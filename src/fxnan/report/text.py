@@ -1,0 +1,140 @@
+"""Reports and events as compiler diagnostics."""
+
+import linecache
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
+
+from fxnan.findings import SEVERITIES, Event, Finding, Frame, Site, Unchecked
+from fxnan.kinds import KINDS
+
+_MODULES_SHOWN = 4
+_UNCHECKED = {
+    "no rule": "has no rule; its result was taken to be any finite value",
+    "python value": "turns a tensor into a Python value; only what the example does here was analysed",
+    "argument check": "is a check of PyTorch's that ranges cannot decide",
+}
+
+
+def render_report(
+    subject: str, findings: Sequence[Finding], assumptions: Sequence[str], unchecked: Sequence[Unchecked]
+) -> str:
+    blocks = [[f"fxnan: {subject}: {_verdict(findings, unchecked)}"]]
+    if findings:
+        rows = [[_plain(cell) for cell in (f.severity, f.kind, f.phase, f.op, _where(f.frame), _modules(f))] for f in findings]
+        headers = ["severity", "kind", "pass", "op", "line", "module"]
+        blocks.append(tabulate(rows, headers, disable_numparse=True).split("\n"))
+    blocks += map(_finding, findings)
+    blocks.append(["assumptions:", *(f"  - {line}" for line in assumptions)])
+    if unchecked:
+        blocks.append(["unchecked:", *(f"  - {_located(p)}: {p.op} {_UNCHECKED[p.reason]}" for p in unchecked)])
+    return "\n\n".join("\n".join(map(_plain, block)) for block in blocks)
+
+
+def render_event(event: Event) -> str:
+    lines = [_headline("error", event), *_source(event, event.module), f"  {event.cause}"]
+    return "\n".join(map(_plain, [*lines, *_ending(event)]))
+
+
+def _verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> str:
+    counts = Counter(finding.severity for finding in findings)
+    parts = [_count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
+    if not (counts["error"] or counts["warning"]):
+        parts.insert(0, "no error or warning" if unchecked else "safe under the assumptions below")
+    return ", ".join(parts + [_count(len(unchecked), "unchecked place")] * bool(unchecked))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _finding(finding: Finding) -> list[str]:
+    lines = [_headline(finding.severity, finding), *_source(finding, _modules(finding)), f"  {finding.cause}"]
+    for link in finding.chain:
+        if link.frame is None:
+            lines.append(f"    from {link.text}")
+        else:
+            lines += [f"    from {_located(link)}: {link.text}", *_quoted(link.frame, 6)]
+    if finding.witness is not None:
+        lines.append(f"  seen: {finding.witness.description}")
+    return lines + _ending(finding)
+
+
+def _headline(severity: str, fault: Finding | Event) -> str:
+    return f"{severity}[{fault.kind}]: {KINDS[fault.kind].title}, in the {fault.phase} pass"
+
+
+def _ending(fault: Finding | Event) -> list[str]:
+    return [f"  reaches: {fault.reaches}"] * bool(fault.reaches) + [f"  fix: {fault.fix}"]
+
+
+def _source(site: Site, module: str) -> list[str]:
+    """The guilty line. If that is a library's, the user's call too; and torch's own line, if the op is one of many."""
+    frame = site.frame
+    lines = [f"  {_where(frame)}{f' in {module}' if module else ''}"]
+    if frame is None:
+        return lines
+    lines += _quoted(frame, 4, underline=True)
+    if site.stack[-1] is not frame and not site.stack[-1].source.startswith("return torch."):
+        lines += [f"  inside {_where(site.stack[-1])}", *_quoted(site.stack[-1], 4)]
+    if frame.in_library and (call := next((f for f in reversed(site.stack) if not f.in_library), None)):
+        lines += [f"  called from {_where(call)}", *_quoted(call, 4)]
+    return lines
+
+
+def _quoted(frame: Frame, indent: int, *, underline: bool = False) -> list[str]:
+    if not frame.source:
+        return []
+    lines = [" " * indent + frame.source]
+    if underline and frame.span is not None and frame.span[0] == frame.span[1]:
+        raw = linecache.getline(frame.file, frame.line).encode()
+        start, end = (len(raw[:column].decode(errors="ignore").lstrip()) for column in frame.span[2:])
+        lines.append(" " * (indent + start) + "^" * (end - start))
+    return lines
+
+
+def _located(site: Site) -> str:
+    return _where(site.frame) + (f" in {site.module}" if site.module else "")
+
+
+def _where(frame: Frame | None) -> str:
+    if frame is None:
+        return "(unknown line)"
+    installed = re.split(r"(?:site|dist)-packages[/\\]", frame.file)[-1]
+    return f"{installed.removeprefix(os.getcwd() + os.sep)}:{frame.line}"
+
+
+def _modules(finding: Finding) -> str:
+    """`h.{0-11}.attn` for the same module in many blocks."""
+    families: dict[str, list[list[str]]] = {}
+    for path in filter(None, finding.modules):
+        parts = path.split(".")
+        families.setdefault(".".join("#" if part.isdecimal() else part for part in parts), []).append(parts)
+    names = [name for members in families.values() for name in _family(members)]
+    more = len(names) - _MODULES_SHOWN
+    return ", ".join(names[:_MODULES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _family(members: list[list[str]]) -> list[str]:
+    columns = [list(dict.fromkeys(column)) for column in zip(*members, strict=True)]
+    if sum(len(column) > 1 for column in columns) > 1:
+        return [".".join(parts) for parts in members]
+    return [".".join(column[0] if len(column) == 1 else _runs(map(int, column)) for column in columns)]
+
+
+def _runs(numbers: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return "{" + ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"
+
+
+def _plain(text: str) -> str:
+    """Names and source text are the user's, and must not steer a terminal or start a line of their own."""
+    return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in text)
