@@ -3,6 +3,7 @@
 from fxnan.analysis import analyze
 from fxnan.errors import FxnanError, GuardWarning, InputError, NonFiniteError
 from fxnan.findings import Event, Finding
+from fxnan.guard.backend import Guard, guarded
 from fxnan.report.report import Report
 
-__all__ = ["Event", "Finding", "FxnanError", "GuardWarning", "InputError", "NonFiniteError", "Report", "analyze"]
+__all__ = ["Event", "Finding", "FxnanError", "Guard", "GuardWarning", "InputError", "NonFiniteError", "Report", "analyze", "guarded"]

@@ -88,3 +88,9 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
     """Turn autocast off for every device."""
     guard: contextlib.AbstractContextManager[Any] = torch._C._DisableAutocast()
     return guard
+
+
+def compiled_node(tensors: Iterable[torch.Tensor], *, since: int) -> Node | None:
+    """The autograd node that a compiled graph has just put behind these tensors."""
+    fresh = walk_graph((tensor for tensor in tensors if tensor.requires_grad), since=since)
+    return next((node for node in fresh if node.name() == "CompiledFunctionBackward"), None)

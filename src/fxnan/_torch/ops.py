@@ -44,6 +44,11 @@ def short_name(target: Any) -> str:
     return name.strip("_").removeprefix("native_").removesuffix("_forward")
 
 
+def effectful_op(target: Any, args: Sequence[Any]) -> Any:
+    """The op inside AOTAutograd's `with_effects(token, op, *args)`, which gives `(token, result)`; or None."""
+    return args[1] if getattr(target, "__name__", "") == "with_effects" else None
+
+
 def is_random(target: Any) -> bool:
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fxnan._torch.ops import Op, qualified_name
+from fxnan._torch.ops import Op, effectful_op, qualified_name
 
 
 def _unit(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,6 +25,9 @@ _RETRIES: dict[str, Callable[..., Any]] = {
 
 def run_past_check(op: Op, args: Any, kwargs: Any) -> tuple[Any, str | None]:
     """The op's result, and PyTorch's complaint if a domain check had to be stepped over."""
+    if (inner := effectful_op(op, args)) is not None:
+        result, complaint = run_past_check(inner, args[2:], kwargs) if has_check(inner) else (None, None)
+        return (args[0], result), complaint  # any other effect, such as printing, is not repeated
     name = qualified_name(op)
     try:
         result = op(*args, **kwargs)
@@ -38,3 +41,7 @@ def run_past_check(op: Op, args: Any, kwargs: Any) -> tuple[Any, str | None]:
     if name == "aten::_is_all_true" and not result.is_meta and not result:  # torch.distributions validates with it
         return torch.ones_like(result), "an argument breaks the constraint of its distribution"
     return result, None
+
+
+def has_check(op: Any, args: Any = ()) -> bool:
+    return qualified_name(effectful_op(op, args) or op) in _RETRIES

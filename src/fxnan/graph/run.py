@@ -12,7 +12,7 @@ from fxnan.errors import InputError
 from fxnan.graph.modules import Modules
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
-from fxnan.graph.step import Source
+from fxnan.graph.step import SinkRole, Source
 from fxnan.graph.undo import Undo
 
 _SEED = 0
@@ -22,7 +22,7 @@ class Result(NamedTuple):
     """A tensor that outlives the step, as a `Sink` describes it."""
 
     tensor: torch.Tensor
-    role: Any
+    role: SinkRole
     name: str
 
 

@@ -71,13 +71,20 @@ class Source:
         return f"{self.role} `{self.name}`" if self.name else "a constant"
 
 
+SinkRole = Literal["loss", "output", "gradient", "buffer"]
+
+
 @dataclass(frozen=True)
 class Sink:
     """A value that outlives the step."""
 
     node: fx.Node
-    role: Literal["loss", "output", "gradient", "buffer"]
+    role: SinkRole
     name: str
+
+    @property
+    def key(self) -> tuple[SinkRole, str]:
+        return self.role, self.name
 
 
 class Conflict(NamedTuple):

@@ -8,7 +8,7 @@ from torch import fx
 from fxnan import kinds
 from fxnan._torch.ops import short_name
 from fxnan.findings import Link, Operand
-from fxnan.graph.step import Sink, Step, info
+from fxnan.graph.step import Step, info
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.floats import dtype_name, format_of
 from fxnan.ranges.interpreter import Ranges
@@ -131,15 +131,15 @@ def _is_data(value: Value, step: Step) -> tuple[bool, bool]:
     return bool(value.range.inf), node not in step.sources or step.sources[node].role == "input"
 
 
-def reach(sinks: Iterable[Sink]) -> str:
-    """For example "the loss, and 2 gradients"."""
+def reach(sinks: Iterable[tuple[str, str]]) -> str:
+    """For example "the loss, and 2 gradients", from the role and name of each sink."""
     unique = list(dict.fromkeys(sinks))
-    parts = ["the loss"] * any(sink.role == "loss" for sink in unique)
+    parts = ["the loss"] * any(role == "loss" for role, _ in unique)
     for role in ("output", "gradient", "buffer"):
-        names = [sink.name for sink in unique if sink.role == role]
+        names = [name for its_role, name in unique if its_role == role]
         if len(names) > 1:
             parts.append(f"{len(names)} {role}s")
-        elif names and names[0] not in ("", "output"):
+        elif names and names[0].rstrip(".0123456789") not in ("", "output"):
             parts.append(f"the gradient of `{names[0]}`" if role == "gradient" else f"{role} `{names[0].removeprefix('output.')}`")
         elif names:
             parts.append("the output" if role == "output" else f"a {role}")

@@ -42,7 +42,7 @@ def _is_plain(x: Element, op: str) -> bool:
         value.op == op
         and len(value.args) == 2
         and not value.kwargs
-        and all(arg.dtype == value.dtype or arg.node is None for arg in value.args)
+        and all(isinstance(arg, Value) and (arg.dtype == value.dtype or arg.node is None) for arg in value.args)
     )
 
 

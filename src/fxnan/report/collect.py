@@ -74,7 +74,7 @@ def _finding(group: _Group, step: Step, ranges: Ranges) -> Finding:
         fix=advice(fault, subject),
         modules=_modules(faults),
         chain=causes.chain(fault, subject, step, ranges),
-        reaches=causes.reach(sink for each in group.possible or faults for sink in each.reaches),
+        reaches=causes.reach(sink.key for each in group.possible or faults for sink in each.reaches),
         witness=witness,
     )
 

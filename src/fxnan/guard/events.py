@@ -1,0 +1,137 @@
+"""From the flags of a step's calls to the event that names the guilty line."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from fxnan import kinds
+from fxnan.errors import GuardWarning
+from fxnan.findings import Event, Frame, Site
+from fxnan.fixes.advice import advice
+from fxnan.graph.step import info
+from fxnan.guard.calls import Call
+from fxnan.guard.flags import Sentinel
+from fxnan.guard.plan import Suspect
+from fxnan.guard.replay import replay
+from fxnan.hazards.causes import reach, seen_cause
+from fxnan.hazards.faults import Fault, may_leave
+
+
+def explain_step(calls: Sequence[Call], counted: Sequence[Call]) -> Event | None:
+    """`calls` ran in this order. Only the `counted` ones can raise an alarm; the others may be where it began."""
+    events = []
+    for position, call in enumerate(calls):
+        if call in counted and (alarms := _final(call, calls[position + 1 :])) and (event := _explain(call, alarms)):
+            events.append(_followed_back(event, calls[:position]))
+    # A backward fault spoils the gradients of the graphs before it, so the last of those is the first to happen.
+    forward = [event for event in events if event.phase == "forward"]
+    return forward[0] if forward else min(reversed(events), key=lambda e: e.kind == kinds.ARRIVED.name, default=None)
+
+
+def explain_error(call: Call) -> Event | None:
+    """The event behind an exception from a forward graph, if one of PyTorch's domain checks raised it."""
+    step = call.plan.step
+    faults = [] if step is None else replay(step, call.inputs).faults(step, [])
+    return _event(call, faults[0]) if faults else None
+
+
+def _final(call: Call, later: Sequence[Call]) -> list[Sentinel]:
+    """An output that a later graph takes in has not escaped yet: that graph may mask it."""
+    taken = {each.data_ptr() for other in later for each in other.inputs.values() if isinstance(each, torch.Tensor)}
+    return [
+        alarm
+        for alarm in call.alarms
+        if alarm.role != "output" or alarm.position is None or call.addresses[alarm.position] not in taken
+    ]
+
+
+def _followed_back(event: Event, earlier: Sequence[Call]) -> Event:
+    """After a graph break, a bad input may be the bad output of an earlier graph."""
+    if event.kind == kinds.ARRIVED.name and event.phase == "forward":
+        for position, call in reversed(list(enumerate(earlier))):
+            outputs = [alarm for alarm in call.alarms if alarm.role in ("output", "loss")]
+            if outputs and (origin := _explain(call, outputs)):
+                return replace(_followed_back(origin, earlier[:position]), reaches=event.reaches)
+    return event
+
+
+def _explain(call: Call, alarms: list[Sentinel]) -> Event | None:
+    """None if the alarms are only a mask's infinities, which are then ignored from here on."""
+    step = call.plan.step
+    if step is None:
+        return _from_flags(call, alarms)
+    alarmed = {(alarm.role, alarm.name) for alarm in alarms}
+    sinks = [sink for sink in step.sinks if sink.key in alarmed]
+    try:
+        tracer = replay(step, call.inputs)
+        faults = tracer.faults(step, sinks)
+    except Exception as error:  # whatever went wrong, the fault must still be reported
+        warnings.warn(f"fxnan could not replay the step: {error!r}", GuardWarning, stacklevel=1)
+        return _from_flags(call, alarms)
+    if faults:
+        return _event(call, next((fault for fault in faults if fault.reaches), faults[0]))
+    spoiled = [sink for sink in sinks if sink.node in tracer.origins]
+    masks = {sink.name for sink in spoiled if may_leave(sink, deliberate=True)}
+    call.plan.masks |= {(alarm.name, alarm.test) for alarm in alarms if alarm.name in masks and "inf" in alarm.test}
+    rest = [alarm for alarm in alarms if (alarm.name, alarm.test) not in call.plan.masks]
+    return _from_flags(call, rest) if rest else None
+
+
+def _event(call: Call, fault: Fault) -> Event:
+    place, seen = info(fault.node), fault.sighting
+    if fault.source is not None and fault.source.role in ("weight", "buffer"):
+        fault = replace(fault, source=replace(fault.source, name=_joined(call.prefix, fault.source.name)))
+    from_outside = fault.source is not None and fault.source.role == "gradient"
+    return Event(
+        stack=call.caller if from_outside else _whole_stack(call, place.site),
+        module="" if from_outside else _joined(call.prefix, place.site.module),
+        kind=fault.kind.name,
+        phase="backward" if from_outside else place.phase,
+        op=place.op,
+        cause=seen_cause(fault) if seen else "this op's guard saw Inf or NaN" + _NOT_REPLAYED,
+        fix=advice(fault),
+        reaches=reach(sink.key for sink in fault.reaches),
+        operands=seen.operands if seen else (),
+        index=seen.index if seen else None,
+        source=fault.source.name if fault.source else None,
+        replayed=seen is not None,
+    )
+
+
+_NOT_REPLAYED = "; a replay did not fail, as happens when a fault depends on random numbers or on fused rounding"
+
+
+def _from_flags(call: Call, alarms: list[Sentinel]) -> Event:
+    """Blame the first guard that fired and can reach an alarm; failing that, name what left the graph."""
+    alarmed = {(alarm.role, alarm.name) for alarm in alarms}
+    for suspect in call.raised:
+        if isinstance(suspect, Suspect):
+            reached = tuple(sink for sink in suspect.fault.reaches if sink.key in alarmed)
+            if reached:
+                return _event(call, replace(suspect.fault, reaches=reached))
+    first = alarms[0]
+    return Event(
+        stack=_whole_stack(call, first.site),
+        module=_joined(call.prefix, first.site.module),
+        kind=kinds.UNEXPLAINED.name,
+        phase="backward" if first.role == "gradient" else "forward",
+        op="",
+        cause="Inf or NaN leaves the graph at this line, and may have been born before it"
+        + (_NOT_REPLAYED if call.plan.step is not None else ""),
+        fix="run fxnan.analyze on this batch",
+        reaches=reach((alarm.role, alarm.name) for alarm in alarms),
+        replayed=False,
+    )
+
+
+def _whole_stack(call: Call, site: Site) -> tuple[Frame, ...]:
+    """The caller's last frame is usually the compiled function, with which the graph's own stack begins."""
+    overlaps = bool(site.stack and call.caller) and call.caller[-1].file == site.stack[0].file
+    is_same = overlaps and site.stack[0].function in call.caller[-1].function
+    return call.caller[: -1 if is_same else None] + site.stack
+
+
+def _joined(prefix: str, name: str) -> str:
+    return ".".join(filter(None, (prefix, name)))
