@@ -111,4 +111,9 @@ class _PythonReads(TorchFunctionMode):
         if function in self._CONVERSIONS:
             with outside_modes():
                 self._recorder.read(args[0], function.__name__.strip("_"))
-        return function(*args, **(kwargs or {}))
+        reads, kwargs = self._recorder.step.reads, kwargs or {}
+        count = len(reads)
+        result = function(*args, **kwargs)
+        if function is torch.nn.functional.one_hot and (*args[1:], kwargs.get("num_classes", -1))[0] != -1:
+            del reads[count:]  # it reads the labels only to validate them
+        return result

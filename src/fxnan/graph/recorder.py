@@ -16,6 +16,11 @@ from fxnan.graph.step import Info, Source, Spec, Step, called_as, info, set_info
 aten = torch.ops.aten
 
 
+def kernel_result(decomposed: torch.Tensor) -> torch.Tensor:
+    """The target of the node for an op's real result, which its decomposition gives only up to rounding."""
+    return decomposed
+
+
 class Observer(Protocol):
     """Sees the real values while a graph is recorded or replayed."""
 
@@ -53,6 +58,9 @@ class Recorder(ops.DispatchMode):
 
     def __torch_dispatch__(self, op: ops.Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is aten.detach.default:  # the same elements of the same memory, so the same node
+            self.aliases.node_of(args[0])
+            return op(*args)
         if not self._keep_whole(op) and ops.is_composite(op):
             with self:
                 return ops.run_composite(op, args, kwargs)
@@ -100,7 +108,7 @@ class Recorder(ops.DispatchMode):
         returned = list(result) if isinstance(result, list | tuple) else [result] * (result is not None)
         outputs = returned + [w for w in written if not any(w is r for r in returned)]
         if parts is not None and len(parts) == len(outputs) > 0:
-            nodes = [self._add(aten.alias.default, (p,), {}, (t,), t) for p, t in zip(parts, outputs, strict=True)]
+            nodes = [self._add(kernel_result, (p,), {}, (t,), t) for p, t in zip(parts, outputs, strict=True)]
             node = nodes[0]
         else:
             single = len(outputs) == 1 and not isinstance(result, list | tuple)
@@ -138,14 +146,16 @@ class Recorder(ops.DispatchMode):
     def _add(self, target: Any, args: Any, kwargs: Any, values: Any, result: Any, named: Any = None) -> fx.Node:
         node = self.step.graph.create_node("call_function", target, tuple(args), kwargs)
         self._label(node, result)
-        self._observer.ran(node, values, named or {}, result)
+        with ops.outside_modes():
+            self._observer.ran(node, values, named or {}, result)
         return node
 
     def _add_source(self, tensor: torch.Tensor) -> fx.Node:
         node = self.step.graph.placeholder(f"source_{len(self.step.sources)}")
         self._label(node, tensor)
         self.step.sources[node] = source = self._identify(tensor)
-        self._observer.arrived(node, source, tensor)
+        with ops.outside_modes():
+            self._observer.arrived(node, source, tensor)
         return node
 
     def _add_update(self, args: tuple[Any, ...], tensor: torch.Tensor) -> fx.Node:

@@ -1,6 +1,7 @@
 """Run one training step of a program: forward, loss and backward."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from fxnan.graph.modules import Modules
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
 from fxnan.graph.step import SinkRole, Source
+from fxnan.graph.tensors import peak_of
 from fxnan.graph.undo import Undo
 
 _SEED = 0
@@ -120,4 +122,4 @@ def runs_clean(program: Program) -> bool:
             return False
         with outside_modes():
             tensors = [result.tensor for result in results] + run.undo.written()
-            return all(bool((t.to_dense() if t.is_sparse else t).isfinite().all()) for t in tensors)
+            return all(math.isfinite(peak_of(tensor)) for tensor in tensors)

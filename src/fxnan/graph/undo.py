@@ -60,16 +60,17 @@ class Undo(DispatchMode):
         self.outside[id(tensor)] = tensor
         self._known.add(storage_of(tensor))
         version, data, trainable = version_of(tensor), tensor.data, tensor.requires_grad
-        gradient = tensor.grad if tensor.is_leaf else None
+        is_leaf = tensor.is_leaf
+        gradient = tensor.grad if is_leaf else None
 
         def restore() -> None:
             if storage_of(tensor) != storage_of(data) or Layout.of(tensor) != Layout.of(data):
                 tensor.data = data
-            if tensor.is_leaf and trainable:
-                tensor.requires_grad_()
+            if is_leaf and tensor.requires_grad != trainable:
+                # A buffer that was updated from an activation has also become part of the step's graph.
+                tensor.requires_grad_() if trainable else tensor.detach_()
+            if is_leaf and tensor.grad is not gradient:
                 tensor.grad = gradient
-            elif tensor.is_leaf:
-                tensor.requires_grad_(False)
             set_version(tensor, version)
 
         self._actions.append(restore)

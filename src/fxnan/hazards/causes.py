@@ -86,7 +86,7 @@ def seen_cause(fault: Fault) -> str:
 
 def _piece(node: fx.Node) -> str:
     name = short_name(node.target)
-    return info(node).op if name in ("alias", "batch_norm") else name
+    return info(node).op if name in ("kernel_result", "batch_norm") else name
 
 
 def _operand(operand: Operand) -> str:

@@ -11,6 +11,7 @@ from torch import fx
 from fxnan import kinds
 from fxnan._torch.ops import qualified_name
 from fxnan.graph.step import Sink, Source, Step, info
+from fxnan.graph.tensors import dense, first_index, peak_of
 from fxnan.hazards.birth import born_at, is_pointwise, operand_tensors, summarise
 from fxnan.hazards.faults import Fault, Sighting, as_users_know_it, may_leave
 from fxnan.hazards.growth import Growth
@@ -40,7 +41,7 @@ class Tracer:
         self._growth = Growth()
 
     def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None:
-        peak = _peak(tensor)
+        peak = peak_of(tensor)
         self._growth.note(node, peak, starts=source.role in ("gradient", "seed"))
         if math.isfinite(peak):
             return
@@ -52,13 +53,13 @@ class Tracer:
             seen = Sighting(float(tensor[index].real), (summarise(tensor, index),), index)
             return Fault(node, kinds.ARRIVED, sighting=seen, source=source, deliberate=deliberate)
 
-        tensor = _dense(tensor)
+        tensor = dense(tensor)
         is_mask = source.role in ("buffer", "constant") or (source.role == "input" and not (tensor == math.inf).any())
         self.origins[node] = Origins(arrival(tensor.isnan(), False), arrival(tensor.isinf(), bool(is_mask)))
 
     def ran(self, node: fx.Node, args: Any, kwargs: Any, result: Any) -> None:
         results = result if isinstance(result, list | tuple) else [result]
-        peaks = [_peak(each) for each in results]
+        peaks = [peak_of(each) for each in results]
         self._growth.note(node, max(peaks, default=0.0))
         if all(map(math.isfinite, peaks)) or qualified_name(node.target) in UNINITIALISED:
             return
@@ -68,7 +69,7 @@ class Tracer:
         else:
             operands = operand_tensors(node, args, kwargs)
             found = [
-                None if math.isfinite(peak) else self._explain(node, operands, _dense(each))
+                None if math.isfinite(peak) else self._explain(node, operands, dense(each))
                 for each, peak in zip(results, peaks, strict=True)
             ]
         if isinstance(result, list | tuple):
@@ -145,15 +146,6 @@ class Tracer:
         return fault
 
 
-def first_index(mask: torch.Tensor) -> tuple[int, ...]:
-    flat = int(mask.flatten().byte().argmax())
-    index = []
-    for size in reversed(mask.shape):
-        flat, position = divmod(flat, size)
-        index.append(position)
-    return tuple(reversed(index))
-
-
 def _selects(node: fx.Node, operand: fx.Node, operands: dict[fx.Node, Any]) -> Any:
     """Where the op uses the operand at all."""
     name = qualified_name(node.target)
@@ -162,19 +154,3 @@ def _selects(node: fx.Node, operand: fx.Node, operands: dict[fx.Node, Any]) -> A
     condition, if_false = (node.args[0], node.args[2]) if name == "aten::where" else (node.args[1], node.args[0])
     assert isinstance(condition, fx.Node)
     return ~operands[condition] if operand is if_false else operands[condition]
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
-
-
-def _peak(value: Any) -> float:
-    """The largest magnitude in a tensor of floats: NaN or inf if it has one."""
-    if not isinstance(value, torch.Tensor) or value.is_meta or not value.numel():
-        return 0.0
-    if value.is_complex():
-        return _peak(torch.view_as_real(value.resolve_conj()))
-    if not value.is_floating_point():
-        return 0.0
-    low, high = map(float, (_dense(value) if value.itemsize > 1 else value.float()).aminmax())
-    return math.nan if math.isnan(low) or math.isnan(high) else max(-low, high)

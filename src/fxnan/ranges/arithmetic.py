@@ -42,8 +42,8 @@ def add(a: Range, b: Range) -> Range:
             b.low < 0 < a.high and max(b.low, -a.high) <= -max(a.tiny, b.tiny)
         )
         opposed = a.low < 0 < b.high or b.low < 0 < a.high
-        # Two floats that nearly cancel differ by a whole number of their last places.
-        both = max(a.tiny, b.tiny) * (format_of(compute_dtype(a.dtype)).ulp / 4 if opposed else 1)
+        # Two floats that nearly cancel differ by a whole number of last places, of a product if the op is fused.
+        both = max(a.tiny, b.tiny) * (format_of(compute_dtype(a.dtype)).ulp ** 2 / 4 if opposed else 1)
         tiny = min(both, b.tiny if a.zero else INF, a.tiny if b.zero else INF)
         finite = between(a.low + b.low, a.high + b.high, tiny, cancels or (a.zero and b.zero))
     nan = a.nan | b.nan | _clash(a.pos_inf, b.neg_inf, a) | _clash(a.neg_inf, b.pos_inf, a)
@@ -126,16 +126,21 @@ def minimum(a: Range, b: Range) -> Range:
     return neg(maximum(neg(a), neg(b)))
 
 
-def loosened(x: Range, ulps: float = _LIBRARY_ULPS) -> Range:
-    """Allow for a relative error, and for a result below the normal floats being flushed to zero."""
-    limits = format_of(compute_dtype(x.dtype))
-    slack = min(ulps * limits.ulp, 1.0)
+def loosened(x: Range, ulps: float = _LIBRARY_ULPS, *, rounds_once: bool = False) -> Range:
+    """Allow for a relative error, and for a result below the normal floats being flushed to zero.
+
+    A half-precision kernel works in float32, but unless it `rounds_once` it may round its intermediates too.
+    """
+    limits, own = format_of(compute_dtype(x.dtype)), format_of(x.dtype)
+    is_coarse = own.ulp > limits.ulp and not rounds_once
+    slack = min(ulps * limits.ulp + (2 * own.ulp if is_coarse else 0.0), 1.0)
+    grain = own.least if is_coarse else limits.least
     result = EMPTY
     for low, high in x.parts():
         sign = math.copysign(1.0, low + high)
         near, far = sorted((abs(low), abs(high)))
-        near = 0.0 if min(near, x.tiny) < limits.normal else near * (1 - slack)
-        far = far * (1 + slack) + (limits.least * _LIBRARY_ULPS if 0 < far < limits.normal else 0.0)
+        near = 0.0 if near < limits.normal else max(near * (1 - slack) - grain, 0.0)
+        far = far * (1 + slack) + (grain * _LIBRARY_ULPS if far else 0.0)
         result = join(result, between(*sorted((sign * near, sign * far))))
     return x.with_finite(result)
 
@@ -215,7 +220,7 @@ def curve(
         values = [_attempt(function, point) for point in (low, high, *(t for t in turns if low < t < high))]
         piece = between(min(values), max(values))._replace(dtype=x.dtype)
         is_round_point = low == high and piece.only in (0, 0.5, 1) and low in (0, 1)
-        result = join(result, piece if exact or is_round_point else loosened(piece))
+        result = join(result, piece if exact or is_round_point else loosened(piece, rounds_once=True))
     result = result.within(codomain.low, codomain.high)
 
     outside = x.low < domain.low or x.high > domain.high

@@ -8,7 +8,7 @@ from fxnan.ranges.arithmetic import ANYTHING, can_be_true, neg
 from fxnan.ranges.elements import Element, Index, arms, position_in
 from fxnan.ranges.evaluate import exact_result, finish, working_dtype
 from fxnan.ranges.floats import compute_dtype, next_above
-from fxnan.ranges.range import EMPTY, INF, NOBODY, ON_PURPOSE, ONE, ZERO, Range, between, join, meet, stored
+from fxnan.ranges.range import EMPTY, INF, NOBODY, ON_PURPOSE, ONE, ZERO, Blame, Range, between, join, meet, stored
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.value import Value
 
@@ -46,9 +46,14 @@ def given(x: Element, condition: Element, holds: bool, known: Range) -> Range:
 
 def _both(first: Range, second: Range) -> Range:
     """Two accounts of one element: a hazard stands only if both name it."""
-    both = meet(first, second)
-    return both._replace(
-        nan=first.nan & second.nan, pos_inf=first.pos_inf & second.pos_inf, neg_inf=first.neg_inf & second.neg_inf
+
+    def shared(one: Blame, other: Blame) -> Blame:
+        return one & other or (one and other)  # they may also agree on the value and differ on who is to blame
+
+    return meet(first, second)._replace(
+        nan=shared(first.nan, second.nan),
+        pos_inf=shared(first.pos_inf, second.pos_inf),
+        neg_inf=shared(first.neg_inf, second.neg_inf),
     )
 
 

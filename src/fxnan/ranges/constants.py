@@ -9,6 +9,7 @@ from fxnan._torch.ops import changes_in_place
 from fxnan.graph.step import Spec
 from fxnan.ranges.elementwise import MOST_ELEMENTS
 from fxnan.ranges.range import Range, meet, range_of
+from fxnan.ranges.registry import RULES
 from fxnan.ranges.value import Value
 
 
@@ -17,6 +18,8 @@ def fold(out: Value, specs: tuple[Spec | None, ...]) -> list[Any] | None:
     operands = out.operands()
     if not specs or out.node is None or any(v.constant is None and _fill(v) is None for v in operands):
         return None
+    if RULES[out.op].pointwise and all(operand.constant is None for operand in operands):
+        return None  # every element is the same, and the rule has said what
     if max(torch.Size(each.shape).numel() for each in (*operands, *specs) if each is not None) > MOST_ELEMENTS:
         return None
     target: Any = out.node.target

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxnan import kinds
+from fxnan.graph.step import info
 from fxnan.ranges.floats import compute_dtype
-from fxnan.ranges.range import Blame, Range, join, stored
+from fxnan.ranges.range import Blame, Range, join, passed_on, stored
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.value import Basis, Value
 
@@ -55,6 +57,10 @@ def _promoted(x: Range, dtype: torch.dtype, *, is_scalar: bool) -> Range:
 
 def finish(exact: Range, value: Value) -> Range:
     """Round an exact result into the value's dtype, and name its node in the hazards that are new."""
+    if exact.inf and value.op == "aten::mul" and value.node is not None and info(value.node).phase == "backward":
+        # A gradient times a mask's infinity is no mask, and the ops after this one only pass it on.
+        above, below = (passed_on(blame, kinds.ZERO_TIMES_INF, exact) for blame in (exact.pos_inf, exact.neg_inf))
+        exact = exact._replace(pos_inf=above, neg_inf=below)
     narrow = value.dtype == torch.float16
     assume_finite = value.basis >= (Basis.ASSUMED if narrow else Basis.SATURATED)
     return signed(stored(exact, value.dtype, assume_finite=assume_finite), value.node)

@@ -4,9 +4,11 @@ Each step holds in floating point with no slack, because rounding keeps order. C
 say nothing where either side is NaN.
 """
 
+import math
 from collections.abc import Iterator
+from itertools import permutations
 
-from fxnan.ranges.elements import EVERY, Element, element, is_single, position_in, reduced_dims
+from fxnan.ranges.elements import EVERY, Element, arms, element, is_single, position_in
 from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.range import Range
 from fxnan.ranges.value import Value
@@ -115,7 +117,7 @@ def row_peak(value: Value, dims: set[int]) -> float:
 def _peak(row: Element) -> float:
     if row.op == "aten::exp" and _peak(row.operand(0)) >= 0:
         return max(1.0, row.range.least)
-    if _is_plain(row, "aten::sub") and _is_own_maximum(row.operand(0), row.operand(1)):
+    if _is_plain(row, "aten::sub") and _is_own_extreme(row.operand(0), row.operand(1), "max"):
         return 0.0
     if (_is_plain(row, "aten::mul") or _is_plain(row, "aten::div")) and _is_positive(row.operand(1).range):
         return 0.0 if _peak(row.operand(0)) >= 0 else row.range.least
@@ -126,9 +128,31 @@ def _is_positive(x: Range) -> bool:
     return x.least > 0
 
 
-def _is_own_maximum(row: Element, top: Element) -> bool:
-    """Whether `top` is the maximum of exactly the elements in `row`."""
-    if not (is_extreme(top, "max") and is_single(top.index)):
-        return False
-    source = top.value.args[0]
-    return bool(reduced_dims(source, top.value.argument(1, "dim"))) and top.reduced().key == row.key
+def _is_own_extreme(row: Element, extreme: Element, which: str) -> bool:
+    """Whether `extreme` is the max or min of exactly the elements in `row`."""
+    return is_extreme(extreme, which) and is_single(extreme.index) and extreme.reduced().key == row.key
+
+
+def row_with_tie_count(count: Element) -> Element | None:
+    """If `count` is how many elements of a row equal the row's extreme, and so at least 1 but for NaN: the row."""
+    if count.op in CASTS:
+        count = count.operand(0)
+    return _row_with_ties(count.reduced()) if count.op == "aten::sum" and is_single(count.index) else None
+
+
+def _row_with_ties(test: Element) -> Element | None:
+    if test.op in ("aten::logical_or", "aten::bitwise_or"):
+        return _row_with_ties(test.operand(0)) or _row_with_ties(test.operand(1))
+    if test.op in ("aten::where", "aten::masked_fill"):  # the gradient of `max` tests for NaN where the extreme is NaN
+        return _row_with_ties(test.beside(arms(test.value)[2])) if test.beside(arms(test.value)[0]).op == "aten::isnan" else None
+    if test.op == "aten::eq":
+        for row, extreme in permutations((test.operand(0), test.operand(1))):
+            if any(_is_own_extreme(row, extreme, which) for which in ("max", "min")):
+                return row
+            if row.op == "aten::abs" and _is_infinity_norm(extreme) and extreme.reduced(2).key == row.operand(0).key:
+                return row
+    return None
+
+
+def _is_infinity_norm(x: Element) -> bool:
+    return x.op == "aten::linalg_vector_norm" and math.isinf(x.value.argument(1, "ord", 2)) and is_single(x.index)

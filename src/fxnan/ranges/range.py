@@ -101,7 +101,7 @@ class Range(NamedTuple):
 
     def parts(self) -> list[tuple[float, float]]:
         """The negative, zero and positive stretches of the finite values."""
-        gap = max(self.tiny, format_of(self.dtype).least)
+        gap = max(self.tiny, math.ulp(0.0))
         negative = [(self.low, max(self.low, min(self.high, -gap)))] if self.low < 0 else []
         positive = [(min(self.high, max(self.low, gap)), self.high)] if self.high > 0 else []
         return negative + [(0.0, 0.0)] * self.zero + positive

@@ -7,7 +7,7 @@ from fxnan.ranges.conditions import selected
 from fxnan.ranges.elements import EVERY, Element, element, position_in
 from fxnan.ranges.evaluate import exact_result
 from fxnan.ranges.floats import compute_dtype, format_of
-from fxnan.ranges.order import at_most, is_extreme
+from fxnan.ranges.order import at_most, is_extreme, row_with_tie_count
 from fxnan.ranges.range import NOBODY, ON_PURPOSE, Range, between, meet
 from fxnan.ranges.value import Value
 
@@ -40,10 +40,12 @@ def _difference(result: Range, a: Element, b: Element) -> Range:
 
 def _quotient(result: Range, a: Element, b: Element) -> Range:
     """A part over its whole is at most 1, and is 0/0 rather than infinite where the whole is 0."""
+    if b.range.zero and (row := row_with_tie_count(b)) is not None:
+        return arithmetic.div(a.range, b.range.within(low=1.0)).plus(nan=row.range.nan)
     if (a.range.least >= 0 and at_most(a, b)) or _is_largest_magnitude(b, a):
         return meet(result, between(-1.0, 1.0).plus(nan=ON_PURPOSE))
     if (bound := unit_bound(a, b)) is not None:
-        return meet(result, between(-bound, bound).plus(nan=ON_PURPOSE))
+        return result.within(-bound, bound)
     return result
 
 
@@ -84,7 +86,7 @@ def unit_bound(part: Element, whole: Element) -> float | None:
     # Squares below the least float vanish from the norm, so a small norm can be far too small.
     exact = format_of(compute_dtype(whole.value.dtype))
     floor = whole.range.tiny
-    lost = count * exact.least / floor / floor
+    lost = exact.least / floor * count / floor
     return (1 + lost) ** 0.5 * (1 + (count + 4) * exact.ulp + 2 * format_of(whole.value.dtype).ulp)
 
 

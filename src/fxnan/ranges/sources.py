@@ -1,13 +1,15 @@
 """What is assumed about the tensors that a recorded step reads, and the analysis of the step under it."""
 
+import math
 from collections.abc import Mapping
 
 import torch
 from torch import fx
 
 from fxnan import kinds
-from fxnan._torch.ops import qualified_name, short_name
+from fxnan._torch.ops import changes_in_place, qualified_name, short_name
 from fxnan.graph.step import Source, Spec, Step
+from fxnan.graph.tensors import peak_of
 from fxnan.ranges.elementwise import MOST_ELEMENTS
 from fxnan.ranges.inputs import InputRange
 from fxnan.ranges.interpreter import Ranges, interpret
@@ -63,14 +65,16 @@ def _value(node: fx.Node, source: Source, inputs: Mapping[str, InputRange], sign
         is_bounded = given.declared and given.range.magnitude < any_finite(spec).range.magnitude
         return Value(*spec, given.range, Basis.DECLARED if is_bounded or spec.dtype == torch.bool else Basis.ASSUMED)
     if source.role == "seed":
-        return Value(*spec, stored(between(1.0, 1.0), spec.dtype))
+        return Value(*spec, stored(between(1.0, 1.0), spec.dtype), Basis.ASSUMED)  # bounds on gradients are loose
     if source.role == "gradient":
         return any_finite(spec)
     places = _places_in_batch_norms(node)
     trains = source.role == "weight" and tensor.requires_grad
     if not (trains or source.moves or places or tensor.is_meta):
         return known(tensor, {"weight": Basis.ASSUMED, "buffer": Basis.SATURATED}.get(source.role, Basis.DECLARED))
-    now = between(0.0, 0.0) if tensor.is_meta else _present(tensor, is_weight=trains)
+    peak = peak_of(tensor)
+    is_plain = tensor.is_meta or (trains and math.isfinite(peak))
+    now = between(-peak, peak) if is_plain else _present(tensor, is_weight=trains)
     size = max(_FLOOR, _GROWTH * now.magnitude)
     keeps_sign = _RUNNING_VARIANCE in places or not (trains or signed or tensor.is_meta or now.low < 0)
     reach = between(0.0 if keeps_sign else -size, size).plus(now.nan, now.pos_inf, now.neg_inf)
@@ -81,6 +85,12 @@ def _places_in_batch_norms(node: fx.Node) -> set[int]:
     users = [user for user in node.users if short_name(user.target) == "batch_norm"]
     users = [user for user in users if "backward" not in qualified_name(user.target)]
     return {place for user in users for place in (_RUNNING_MEAN, _RUNNING_VARIANCE) if user.args[place] is node}
+
+
+def _is_filled_in_parts(node: fx.Node) -> bool:
+    """Whether the node is uninitialised memory that no single op fills."""
+    is_empty = node.op == "call_function" and qualified_name(node.target) in UNINITIALISED
+    return is_empty and not all(changes_in_place(user.target) for user in node.users)
 
 
 def assumptions(step: Step, inputs: Mapping[str, InputRange]) -> list[str]:
@@ -104,7 +114,7 @@ def assumptions(step: Step, inputs: Mapping[str, InputRange]) -> list[str]:
         lines.append("the gradients that arrive at the outputs are finite (pass loss_fn= to analyse the loss too)")
     if not any(source.role in ("gradient", "seed") for source in sources) and step.error is None:
         lines.append("no output needs a gradient, so there is no backward pass")
-    if any(qualified_name(node.target) in UNINITIALISED for node in step.graph.nodes if node.op == "call_function"):
+    if any(map(_is_filled_in_parts, step.graph.nodes)):
         lines.append("memory from torch.empty is written before it is read")
     if step.error is not None:
         lines.append(f"the step ends where the example raised {type(step.error).__name__}; the rest was not analysed")

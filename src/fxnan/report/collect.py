@@ -35,7 +35,7 @@ def collect_findings(step: Step, ranges: Ranges, evidence: Iterable[Evidence]) -
     shown = {finding.kind for finding in findings}
     if kinds.ZERO_VARIANCE.name not in shown:
         findings += _norm_stack_note(step, ranges)
-    if kinds.OVERFLOW.name not in shown:
+    if not shown & {kinds.OVERFLOW.name, kinds.ZERO_VARIANCE.name}:
         findings += _half_precision_note(ranges)
     return tuple(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
 
@@ -131,7 +131,8 @@ def _norm_stack_note(step: Step, ranges: Ranges) -> Iterator[Finding]:
 
 def _half_precision_note(ranges: Ranges) -> Iterator[Finding]:
     if nodes := ranges.half_overflows:
-        cause = f"this is the first of {len(nodes)} float16 results that could pass 65504 at the assumed bounds"
+        cause = "at the assumed bounds this float16 result could pass 65504"
+        cause += f", and so could {len(nodes) - 1} later ones" if len(nodes) > 1 else ""
         yield _describe(Fault(nodes[0], kinds.OVERFLOW), "note", cause)
 
 

@@ -11,10 +11,9 @@ from tabulate import tabulate
 from fxnan.findings import SEVERITIES, Event, Finding, Frame, Site, Unchecked
 from fxnan.kinds import KINDS
 
-_MODULES_SHOWN = 4
 _UNCHECKED = {
     "no rule": "has no rule; its result was taken to be any finite value",
-    "python value": "turns a tensor into a Python value; only what the example does here was analysed",
+    "python value": "reads a tensor into Python; only what the example does here was analysed",
     "argument check": "is a check of PyTorch's that ranges cannot decide",
 }
 
@@ -24,7 +23,7 @@ def render_report(
 ) -> str:
     blocks = [[f"fxnan: {subject}: {_verdict(findings, unchecked)}"]]
     if findings:
-        rows = [[_plain(cell) for cell in (f.severity, f.kind, f.phase, f.op, _where(f.frame), _modules(f))] for f in findings]
+        rows = [[_plain(cell) for cell in (f.severity, f.kind, f.phase, f.op, _where(f.frame), _modules(f, 1))] for f in findings]
         headers = ["severity", "kind", "pass", "op", "line", "module"]
         blocks.append(tabulate(rows, headers, disable_numparse=True).split("\n"))
     blocks += map(_finding, findings)
@@ -43,7 +42,7 @@ def _verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> str
     counts = Counter(finding.severity for finding in findings)
     parts = [_count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
     if not (counts["error"] or counts["warning"]):
-        parts.insert(0, "no error or warning" if unchecked else "safe under the assumptions below")
+        parts.insert(0, "no error or warning" if unchecked or findings else "safe under the assumptions below")
     return ", ".join(parts + [_count(len(unchecked), "unchecked place")] * bool(unchecked))
 
 
@@ -52,7 +51,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _finding(finding: Finding) -> list[str]:
-    lines = [_headline(finding.severity, finding), *_source(finding, _modules(finding)), f"  {finding.cause}"]
+    lines = [_headline(finding.severity, finding), *_source(finding, _modules(finding, 4)), f"  {finding.cause}"]
     for link in finding.chain:
         if link.frame is None:
             lines.append(f"    from {link.text}")
@@ -78,7 +77,7 @@ def _source(site: Site, module: str) -> list[str]:
     if frame is None:
         return lines
     lines += _quoted(frame, 4, underline=True)
-    if site.stack[-1] is not frame and not site.stack[-1].source.startswith("return torch."):
+    if site.stack[-1] is not frame and not site.stack[-1].source.startswith(("return torch.", "return F.")):
         lines += [f"  inside {_where(site.stack[-1])}", *_quoted(site.stack[-1], 4)]
     if frame.in_library and (call := next((f for f in reversed(site.stack) if not f.in_library), None)):
         lines += [f"  called from {_where(call)}", *_quoted(call, 4)]
@@ -107,15 +106,15 @@ def _where(frame: Frame | None) -> str:
     return f"{installed.removeprefix(os.getcwd() + os.sep)}:{frame.line}"
 
 
-def _modules(finding: Finding) -> str:
+def _modules(finding: Finding, shown: int) -> str:
     """`h.{0-11}.attn` for the same module in many blocks."""
     families: dict[str, list[list[str]]] = {}
     for path in filter(None, finding.modules):
         parts = path.split(".")
         families.setdefault(".".join("#" if part.isdecimal() else part for part in parts), []).append(parts)
     names = [name for members in families.values() for name in _family(members)]
-    more = len(names) - _MODULES_SHOWN
-    return ", ".join(names[:_MODULES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    more = len(names) - shown
+    return ", ".join(names[:shown]) + (f" and {more} more" if more > 0 else "")
 
 
 def _family(members: list[list[str]]) -> list[str]:

@@ -51,6 +51,11 @@ def gated_backward(gradient: Range, x: Range, approximate: str = "none") -> Rang
     return ranges.mul(gradient, slope)
 
 
+@pointwise(aten.softshrink_backward, aten.hardshrink_backward)
+def shrink_backward(gradient: Range, x: Range, threshold: Range) -> Range:
+    return join(gradient, ZERO)
+
+
 @rule(aten.native_dropout)
 def native_dropout(out: Value, x: Value, p: float, train: bool | None) -> tuple[Range, Range]:
     scale = exactly(1 / (1 - p)) if p < 1 else ZERO

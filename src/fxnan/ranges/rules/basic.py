@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from fxnan import kinds
+from fxnan.graph.recorder import kernel_result
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened
+from fxnan.ranges.floats import format_of
 from fxnan.ranges.range import EMPTY, INF, NOBODY, ONE, ZERO, Range, between, exactly, fault, join, passed_on
 from fxnan.ranges.registry import pointwise
 
@@ -23,6 +25,13 @@ pointwise(aten.minimum, prims.minimum, aten.clamp_max)(ranges.minimum)
 @pointwise(aten._to_copy, prims.convert_element_type)
 def cast(x: Range, *args: Any, **kwargs: Any) -> Range:
     return x
+
+
+@pointwise(kernel_result)
+def up_to_rounding(x: Range) -> Range:
+    """A whole-numbered bound comes from a clamp or a limit, which the kernel respects too."""
+    low, high = (bound if bound % 1 == 0 and abs(bound) < 16 else None for bound in (x.low, x.high))
+    return loosened(x).within(-INF if low is None or low > 0 else low, INF if high is None or high < 0 else high)
 
 
 def _scaled(x: Range, alpha: Range) -> Range:
@@ -86,6 +95,8 @@ def fmod(a: Range, b: Range) -> Range:
 def _left_over(a: Range, b: Range, finite: Range) -> Range:
     finite = join(finite, a) if b.inf else finite
     nan = a.nan | b.nan | passed_on(a.inf, kinds.INF_MINUS_INF, a)
+    if not b.zero and b.tiny < format_of(b.dtype).normal ** 0.75:  # the kernel forms a / b, which overflows
+        nan |= fault(kinds.OVERFLOW, ranges.div(a, b))
     return EMPTY.with_finite(finite).plus(nan=nan | (fault(kinds.ZERO_DENOMINATOR, b) if b.zero else NOBODY))
 
 
@@ -128,6 +139,11 @@ def copysign(x: Range, source: Range) -> Range:
 def clamp(x: Range, min: Range | None = None, max: Range | None = None) -> Range:
     x = x if min is None else ranges.maximum(x, min)
     return x if max is None else ranges.minimum(x, max)
+
+
+@pointwise(aten.hardtanh, saturates=True)
+def hardtanh(x: Range, min_val: Range | None = None, max_val: Range = ONE) -> Range:
+    return clamp(x, min_val or ranges.neg(ONE), max_val)
 
 
 @pointwise(aten.nan_to_num)

@@ -43,7 +43,7 @@ def _normalise(out: Value, x: Value, n: int, weight: Value | None, bias: Value |
 
 
 def _affine(x: Range, weight: Value | None, bias: Value | None) -> Range:
-    scaled = ranges.mul(x._replace(dtype=torch.float32), weight.range if weight else ONE)
+    scaled = ranges.mul(x._replace(dtype=weight.dtype if weight else torch.float32), weight.range if weight else ONE)
     return ranges.add(loosened(scaled, 8), loosened(bias.range) if bias else ZERO)
 
 
@@ -77,7 +77,7 @@ def batch_norm(
     reserve = (between(0.0, 255.0),) if out.op == "aten::cudnn_batch_norm" else ()
     if not training:
         assert running_mean is not None and running_var is not None
-        spread = loosened(ranges.add(running_var.range, exactly(eps)))
+        spread = loosened(ranges.add(running_var.range, exactly(eps)), rounds_once=True)
         centred = ranges.add(loosened(x.range), loosened(ranges.neg(running_mean.range)))
         return _affine(ranges.mul(centred, ranges.rsqrt(spread)), weight, bias), EMPTY, EMPTY, *reserve
     n = x.numel // max(x.shape[1], 1)

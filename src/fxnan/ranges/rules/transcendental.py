@@ -20,6 +20,7 @@ from fxnan.ranges.range import (
     fault,
     join,
     passed_on,
+    stored,
 )
 from fxnan.ranges.registry import pointwise
 
@@ -159,14 +160,28 @@ def erfinv(x: Range) -> Range:
     return join(bound, EMPTY if bound.is_empty else between(min(bound.low, 0.0), max(bound.high, 0.0)))
 
 
+def _inside(x: Range, eps: Range | None) -> Range:
+    """`x` clamped to [eps, 1 - eps], where the upper bound may round to 1."""
+    if eps is None or eps.low < 0:
+        return x
+    return ranges.minimum(ranges.maximum(x, eps), stored(ranges.sub(ONE, eps), x.dtype))
+
+
 @pointwise(aten.logit)
 def logit(x: Range, eps: Range | None = None) -> Range:
-    if eps is not None and eps.low >= 0:
-        top = loosened(ranges.sub(ONE._replace(dtype=x.dtype), eps), 0.5).within(high=1.0)
-        x = ranges.minimum(ranges.maximum(x, eps), top)
+    x = _inside(x, eps)
     result = curve(lambda p: math.log(p / (1 - p)), x, limits=(NAN, NAN), domain=UNIT, poles={0: -INF, 1: INF})
     error = 0.0 if not x.dtype.is_floating_point else 4 * torch.finfo(x.dtype).eps
     return ranges.add(result, between(-error, error))
+
+
+@pointwise(aten.logit_backward)
+def logit_backward(gradient: Range, x: Range, eps: Range | None = None) -> Range:
+    """gradient / (x * (1 - x)) inside the interval; outside it NaN, or 0 with an eps."""
+    inside = _inside(x, eps).within(0.0, 1.0)._replace(pos_inf=NOBODY, neg_inf=NOBODY)
+    spread = ranges.mul(inside, ranges.sub(ONE._replace(dtype=x.dtype), inside))
+    outside = ZERO if eps is not None else EMPTY.plus(nan=logit(x).nan)
+    return join(loosened(ranges.div(gradient, spread)), outside)
 
 
 @pointwise(aten.pow, prims.pow)
@@ -196,7 +211,9 @@ def _power_of_size(x: Range, exponent: Range) -> Range:
     if x.high > 0 and not exponent.is_empty:
         low, high = x.parts()[-1]
         corners = [_pow(base, power) for base in (low, high) for power in (exponent.low, exponent.high)]
-        finite = loosened(between(min(corners), max(corners))._replace(dtype=x.dtype))
+        # The exponent may be rounded first, and its error is multiplied by the logarithm of the result.
+        ulps = 4 + max(abs(math.log(min(max(corner, 1e-300), 1e300))) for corner in corners)
+        finite = loosened(between(min(corners), max(corners))._replace(dtype=x.dtype), ulps)
         result = finite.within(0.0, 1.0 if max(corners) <= 1 else INF)
     if exponent.only is None and exponent.high - exponent.low > 1e-2 * exponent.magnitude:
         result = explosive(result, exponent._replace(dtype=x.dtype))

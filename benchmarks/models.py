@@ -1,0 +1,88 @@
+"""The models that the benchmarks and the end-to-end tests train, each with a batch and a scalar loss."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, channels_in, channels, stride):
+        super().__init__()
+        self.conv1 = nn.Conv2d(channels_in, channels, 3, stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(channels)
+        self.conv2 = nn.Conv2d(channels, channels, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(channels)
+        self.shortcut = nn.Identity()
+        if stride != 1:
+            self.shortcut = nn.Sequential(nn.Conv2d(channels_in, channels, 1, stride, bias=False), nn.BatchNorm2d(channels))
+
+    def forward(self, x):
+        out = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        out += self.shortcut(x)
+        return out.relu_()
+
+
+class ResNet18(nn.Module):
+    """The 18-layer network of He et al. (2015), so that nothing here needs torchvision."""
+
+    def __init__(self, classes=1000):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+        )
+        widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+        self.blocks = nn.Sequential(*(ResidualBlock(a, b, b // a) for a, b in zip(widths, widths[1:], strict=False)))
+        self.fc = nn.Linear(512, classes)
+
+    def forward(self, image):
+        return self.fc(F.adaptive_avg_pool2d(self.blocks(self.stem(image)), 1).flatten(1))
+
+
+class Classifier(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, image, label):
+        return F.cross_entropy(self.net(image), label)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, tokens):
+        return self.net(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+class Forecaster(nn.Module):
+    """A small model whose loss needs guards, so that fixed costs show."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 2))
+
+    def forward(self, features, observed):
+        mean, raw = self.net(features).unbind(-1)
+        scale = F.softplus(raw)
+        return (scale.log() + 0.5 * ((observed - mean) / scale) ** 2).mean()
+
+
+def gpt2(**sizes):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
+
+
+def resnet18_job(batch=8, size=112):
+    return Classifier(ResNet18()), (torch.randn(batch, 3, size, size), torch.randint(1000, (batch,)))
+
+
+def gpt2_job(batch=4, length=128, layers=4, width=256, vocabulary=8192):
+    net = gpt2(n_layer=layers, n_embd=width, n_head=4, vocab_size=vocabulary)
+    return LanguageModel(net), (torch.randint(vocabulary, (batch, length)),)
+
+
+def mlp_job(batch=128):
+    return Forecaster(), (torch.randn(batch, 64), torch.randn(batch))
