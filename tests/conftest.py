@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -8,8 +9,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core of its own
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def fresh_start():
+    """Seed the generator, and forget what earlier tests compiled."""
     torch.manual_seed(0)
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 def pytest_runtest_setup(item):

@@ -48,6 +48,8 @@ HEALTHY = {
         for name in "mse_loss l1_loss smooth_l1_loss huber_loss cosine_similarity pairwise_distance".split()
     },
     "max of all": lambda x, y: x.max() - y.min(),
+    "median of all": lambda x, y: x.median(),
+    "wide logsumexp": lambda x, y: (100 * x).logsumexp(1),
     "gelu tanh": lambda x, y: F.gelu(x, approximate="tanh"),
     "alpha": lambda x, y: torch.add(x, y, alpha=0.3) + torch.rsub(x, 2.5),
     "addcmul": lambda x, y: torch.addcmul(x, x, y, value=0.1) + torch.lerp(x, y, 0.3),

@@ -13,6 +13,7 @@ outside_modes = _disable_current_modes
 
 # These write their running statistics in training, although their schemas say otherwise.
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
+_FAMILIAR = {"_to_copy": "to", "convert_element_type": "to", "_is_all_true": "validate_args"}
 
 
 class DispatchMode(TorchDispatchMode):
@@ -41,7 +42,7 @@ def short_name(target: Any) -> str:
         return f"{namespace}::{name}"
     if "batch_norm" in name:
         return "batch_norm"
-    return name.strip("_").removeprefix("native_").removesuffix("_forward")
+    return _FAMILIAR.get(name) or name.strip("_").removeprefix("native_").removesuffix("_forward")
 
 
 def effectful_op(target: Any, args: Sequence[Any]) -> Any:
@@ -51,6 +52,16 @@ def effectful_op(target: Any, args: Sequence[Any]) -> Any:
 
 def is_random(target: Any) -> bool:
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def sized_by(op: OpOverload, args: Sequence[Any]) -> list[torch.Tensor]:
+    """The operands whose values decide the shape of the result, such as the mask in `x[mask]`."""
+    name = qualified_name(op)
+    if name == "aten::index":
+        return [index for index in args[1] if index is not None and index.dtype in (torch.bool, torch.uint8)]
+    if torch.Tag.dynamic_output_shape not in op.tags:
+        return []
+    return [args[1 if name == "aten::masked_select" else 0]]
 
 
 def is_collective(target: Any) -> bool:

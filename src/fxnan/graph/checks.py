@@ -32,6 +32,8 @@ def run_past_check(op: Op, args: Any, kwargs: Any) -> tuple[Any, str | None]:
     try:
         result = op(*args, **kwargs)
     except RuntimeError as error:
+        if "ZeroDivisionError" in str(error) and isinstance(args[1], torch.Tensor):
+            return op(args[0], args[1].masked_fill(args[1] == 0, 1), **kwargs), "integer division by zero"
         if name not in _RETRIES:
             raise
         try:

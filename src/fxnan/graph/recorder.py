@@ -86,7 +86,7 @@ class Recorder(ops.DispatchMode):
         return Info(outer, info(forward).op, "backward", None, forward)
 
     def read(self, tensor: torch.Tensor, how: str) -> None:
-        """Note that the tensor's values went to Python."""
+        """Note that the tensor's values went to Python, or decided a shape."""
         site, _ = self._locate()
         node = self.aliases.node_of(tensor)
         self.step.suspects = [node]
@@ -121,6 +121,8 @@ class Recorder(ops.DispatchMode):
             self._observer.refused(node, operands, complaint)
         if isinstance(result, bool | int | float | complex) and torch.Tag.data_dependent_output in op.tags:
             self.read(args[0], "item")
+        for selector in ops.sized_by(op, args):
+            self.read(selector, self.place.op)
         return node, result
 
     def _decompose(self, op: ops.Op, args: Any, kwargs: Any) -> list[Any] | None:

@@ -92,8 +92,11 @@ class Tracer:
         stopped = self._accident_near(step.suspects) if step.error is not None else None
         for fault in (*self._refusals, *filter(None, [stopped])):
             reached.setdefault((fault.node, fault.kind), fault)
+        refused = {info(fault.node).site.stack for fault in self._refusals}
         for sink in step.sinks if sinks is None else sinks:
             origin = self.origins[sink.node].worst if sink.node in self.origins else None
+            if origin is not None and origin.kind is kinds.UNEXPLAINED and info(origin.node).site.stack in refused:
+                continue  # what a failed factorisation leaves behind, had PyTorch not raised
             if origin is not None and not may_leave(sink, deliberate=origin.deliberate):
                 known = reached.get((origin.node, origin.kind), origin)
                 reached[origin.node, origin.kind] = replace(known, reaches=(*known.reaches, sink))

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from fxnan import kinds
 from fxnan.errors import InputError
 from fxnan.ranges.floats import nearest
-from fxnan.ranges.range import INF, REALS, UNIT, Range, between, range_of, stored
+from fxnan.ranges.range import INF, REALS, UNIT, Range, between, fault, range_of, stored
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,14 @@ def _range_for(name: str, tensor: torch.Tensor, bounds: tuple[float, float] | No
         whole = stored(between(*bounds) if bounds else REALS, dtype, assume_finite=True)
         return InputRange(whole, whole, bounds is not None)
     example = range_of(tensor)
+    if example.pos_inf:  # only -inf makes a mask
+        arrived = fault(kinds.ARRIVED)
+        example = example._replace(pos_inf=arrived, neg_inf=example.neg_inf and arrived)
     if bounds is None:
         finite = UNIT if dtype == torch.bool else _widened(example)
     else:
         low, high = (nearest(b, dtype) for b in bounds) if dtype.is_floating_point else bounds
-        # An infinity in the example is a mask, and the range speaks of the other values.
+        # A -inf in the example is a mask, and the range speaks of the other values.
         if example.low < low or example.high > high or (example.pos_inf and high < INF):
             raise InputError(
                 f"the example's `{name}` is in {example}, outside its declared range [{bounds[0]:g}, {bounds[1]:g}]"

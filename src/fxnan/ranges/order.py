@@ -31,9 +31,9 @@ def at_most(a: Element, b: Element, depth: int = _DEPTH) -> bool:
 
 
 def is_extreme(x: Element, which: str) -> bool:
-    """Whether `x` is the result of a `max` or `min` (say `which`) over some dimensions."""
+    """Whether `x` is the result of a `max`, `min` or `median` (say `which`) over some dimensions."""
     if x.op == "aten::aminmax":
-        return x.value.output == (which == "max")
+        return which == ("min", "max")[x.value.output]
     return x.op in (f"aten::a{which}", f"aten::{which}") and x.value.output == 0 and len(x.value.operands()) == 1
 
 
@@ -56,7 +56,7 @@ def _below(x: Element) -> Iterator[Element]:
         yield from (x.operand(0), x.operand(1))
     elif x.op in ("aten::relu", "aten::abs") or (x.op == "aten::clamp" and x.value.argument(2, "max") is None):
         yield x.operand(0)
-    elif is_extreme(x, "max") or (x.op == "aten::sum" and _sums_parts(x.value)):
+    elif is_extreme(x, "max") or x.op == "aten::logsumexp" or (x.op == "aten::sum" and _sums_parts(x.value)):
         yield x.reduced()
 
 
@@ -147,7 +147,7 @@ def _row_with_ties(test: Element) -> Element | None:
         return _row_with_ties(test.beside(arms(test.value)[2])) if test.beside(arms(test.value)[0]).op == "aten::isnan" else None
     if test.op == "aten::eq":
         for row, extreme in permutations((test.operand(0), test.operand(1))):
-            if any(_is_own_extreme(row, extreme, which) for which in ("max", "min")):
+            if any(_is_own_extreme(row, extreme, which) for which in ("max", "min", "median")):
                 return row
             if row.op == "aten::abs" and _is_infinity_norm(extreme) and extreme.reduced(2).key == row.operand(0).key:
                 return row

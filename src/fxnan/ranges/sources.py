@@ -106,7 +106,7 @@ def assumptions(step: Step, inputs: Mapping[str, InputRange]) -> list[str]:
     weights = [source for source in sources if source.role == "weight" and source.tensor is not None]
     if any(source.tensor is not None and source.tensor.requires_grad for source in weights):
         lines.append(f"each trainable weight stays within +-max({_FLOOR:g}, {_GROWTH:g} * its largest magnitude now)")
-    if any(source.moves or _places_in_batch_norms(node) for node, source in step.sources.items()):
+    if any((source.moves and source.role == "buffer") or _places_in_batch_norms(node) for node, source in step.sources.items()):
         lines.append(f"each running statistic stays within max({_FLOOR:g}, {_GROWTH:g} * its largest magnitude now) of 0")
     if any(s.role in ("weight", "buffer") and s.tensor is not None and not s.tensor.requires_grad for s in sources):
         lines.append("frozen weights and other buffers keep their values")

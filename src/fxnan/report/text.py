@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from tabulate import tabulate
 
 from fxnan.findings import SEVERITIES, Event, Finding, Frame, Site, Unchecked
-from fxnan.kinds import KINDS
+from fxnan.kinds import INPLACE_WRITE, KINDS
 
 _UNCHECKED = {
     "no rule": "has no rule; its result was taken to be any finite value",
-    "python value": "reads a tensor into Python; only what the example does here was analysed",
+    "python value": "turns a tensor's values into a branch, a size or a number; only the example's was analysed",
     "argument check": "is a check of PyTorch's that ranges cannot decide",
 }
 
@@ -56,14 +56,16 @@ def _finding(finding: Finding) -> list[str]:
         if link.frame is None:
             lines.append(f"    from {link.text}")
         else:
-            lines += [f"    from {_located(link)}: {link.text}", *_quoted(link.frame, 6)]
+            lead = "needed at" if finding.kind == INPLACE_WRITE.name else "from"
+            lines += [f"    {lead} {_located(link)}: {link.text}", *_quoted(link.frame, 6)]
     if finding.witness is not None:
         lines.append(f"  seen: {finding.witness.description}")
     return lines + _ending(finding)
 
 
 def _headline(severity: str, fault: Finding | Event) -> str:
-    return f"{severity}[{fault.kind}]: {KINDS[fault.kind].title}, in the {fault.phase} pass"
+    kind = KINDS[fault.kind]
+    return f"{severity}[{kind.name}]: {kind.title}" + ("" if kind is INPLACE_WRITE else f", in the {fault.phase} pass")
 
 
 def _ending(fault: Finding | Event) -> list[str]:

@@ -1,0 +1,322 @@
+"""The guarded backend. Behaviour that does not depend on the compiler is tested on `aot_eager`, which is quick."""
+
+import copy
+import gc
+import math
+import pickle
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxnan
+from fxnan.guard import events, graph
+from tests.lines import is_culprit
+
+EAGER = fxnan.Guard(compiler="aot_eager")
+BOTH = pytest.mark.parametrize(
+    "backend", [pytest.param(fxnan.guarded, marks=pytest.mark.inductor, id="inductor"), pytest.param(EAGER, id="aot_eager")]
+)
+
+
+class Share(nn.Module):
+    def forward(self, hidden, weights):
+        return (hidden * weights).sum(1) / weights.sum(1)  # culprit
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+        self.pools = nn.ModuleList([Share()])
+
+    def forward(self, x, weights):
+        return self.pools[0](self.norm(self.linear(x)), weights).square().mean()
+
+
+def batch(size=3, *, bad=False):
+    weights = torch.rand(size, 4)
+    weights[1] *= not bad
+    return torch.randn(size, 4), weights
+
+
+def event_of(step, *args):
+    with pytest.raises(fxnan.NonFiniteError) as caught:
+        step(*args).sum().backward()
+    return caught.value.event
+
+
+@BOTH
+def test_a_fault_is_named_with_its_operands_and_nothing_is_lost(backend):
+    model = Model()
+    step, optimizer = torch.compile(model, backend=backend), torch.optim.Adam(model.parameters())
+
+    def train(*args):
+        optimizer.zero_grad()
+        step(*args).backward()
+        optimizer.step()
+
+    train(*batch())
+    before, bad, random_state = copy.deepcopy(model.state_dict()), batch(bad=True), torch.get_rng_state()
+    with pytest.raises(fxnan.NonFiniteError, match=r"div\(0, 0\) gave NaN at \[1\]") as caught:
+        train(*bad)
+    event = caught.value.event
+    assert is_culprit(event)
+    assert (event.kind, event.phase, event.op, event.module) == ("zero-denominator", "forward", "div", "pools.0")
+    assert ([operand.value for operand in event.operands], event.index) == ([0, 0], (1,))
+    assert pickle.loads(pickle.dumps(caught.value)).event.line == event.line
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+    train(*batch())
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert model.norm.num_batches_tracked == 2
+
+
+@BOTH
+def test_a_fault_only_in_the_gradient_is_named_at_its_forward_line(backend):
+    def distance(a, b):
+        return (a - b).square().sum().sqrt()  # culprit
+
+    event = event_of(torch.compile(distance, backend=backend), torch.ones(3, requires_grad=True), torch.ones(3))
+    assert is_culprit(event) and (event.kind, event.phase, event.op) == ("infinite-gradient", "backward", "sqrt")
+
+
+@BOTH
+def test_an_infinite_loss_with_finite_gradients(backend):
+    def loss(guess, size):
+        return F.l1_loss(guess, size.log())  # culprit
+
+    assert is_culprit(event_of(torch.compile(loss, backend=backend), torch.ones(3, requires_grad=True), torch.zeros(3)))
+
+
+@BOTH
+def test_swapped_bce_arguments(backend):
+    def loss(score):
+        return F.binary_cross_entropy(torch.ones_like(score), score)  # culprit
+
+    event = event_of(torch.compile(loss, backend=backend), torch.tensor([-1.0, 2.0], requires_grad=True))
+    assert is_culprit(event) and event.kind.startswith("bce-")
+
+
+@pytest.mark.inductor
+def test_a_line_that_inductor_rewrites_is_still_named():
+    def attend(score, temperature):
+        scaled = score / temperature  # culprit
+        return scaled.softmax(-1)[:, 0]
+
+    assert is_culprit(event_of(torch.compile(attend, backend="fxnan"), torch.rand(2, 3, requires_grad=True), torch.zeros(())))
+
+
+@pytest.mark.inductor
+def test_a_float16_result_that_overflows_only_when_it_is_stored():
+    def scale(x):
+        return x * 300  # culprit
+
+    step = torch.compile(scale, backend=fxnan.guarded)
+    assert step(torch.full((2,), 218.0).half()).isfinite().all()
+    event = event_of(step, torch.full((2,), 219.0).half())
+    assert is_culprit(event) and event.kind == "overflow"
+
+
+@pytest.mark.parametrize(("name", "number"), [("x", math.nan), ("x", math.inf), ("x", -math.inf), ("linear.bias", math.nan)])
+def test_a_value_that_arrives_is_reported_as_its_input_or_weight(name, number):
+    model, (x, weights) = Model(), batch()
+    {"x": x, **dict(model.named_parameters())}[name].data.view(-1)[2] = number
+    event = event_of(torch.compile(model, backend=EAGER), x, weights)
+    assert (event.kind, event.source) == ("non-finite-input", name)
+    assert f"`{name}` holds" in event.cause
+
+
+def test_a_gradient_from_an_uncompiled_loss_is_not_blamed_on_the_model():
+    step = torch.compile(nn.Linear(2, 2), backend=EAGER)
+    event = event_of(lambda x: (0 * step(x)).abs().sqrt(), torch.ones(2))
+    assert (event.kind, event.phase, event.file) == ("non-finite-input", "backward", __file__)
+    assert "incoming gradient" in event.cause
+
+
+@BOTH
+def test_masks_and_dropped_nans_are_quiet(backend, monkeypatch):
+    def healthy(x, mask):
+        logits = x.masked_fill(mask, -math.inf)
+        return logits, logits.softmax(1)[:, 0].sum() + torch.where(mask, 0, (~mask).float().log()).sum()
+
+    monkeypatch.setattr(events, "replay", lambda *args: pytest.fail("a healthy step was replayed"))
+    x = torch.rand(2, 3, requires_grad=True)
+    logits, loss = torch.compile(healthy, backend=backend)(x, torch.arange(3).expand(2, 3) > 1)
+    loss.backward()
+    assert logits.isinf().any() and x.grad.isfinite().all()
+
+
+def test_a_mask_that_passes_through_is_replayed_once(monkeypatch):
+    replays, replay = [], events.replay
+    monkeypatch.setattr(events, "replay", lambda *args: replays.append(1) or replay(*args))
+    step = torch.compile(lambda x, bias: x + bias, backend=EAGER)
+    for _ in range(3):
+        step(torch.ones(2), torch.tensor([0, -math.inf]))
+    assert len(replays) == 1
+    assert event_of(step, torch.ones(2), torch.tensor([0, math.nan])).source == "bias"
+
+
+def test_the_birth_is_found_past_a_harmless_nan():
+    def loss(x, gate):
+        harmless = (-gate).log()
+        harmful = x.rsqrt()  # culprit
+        return torch.where(gate > 0, harmful, harmless)
+
+    assert is_culprit(event_of(torch.compile(loss, backend=EAGER), -torch.ones(2, requires_grad=True), torch.ones(2)))
+
+
+def test_a_row_that_a_mask_closes():
+    def attend(score, bias):
+        return (score + bias).softmax(-1)  # culprit
+
+    event = event_of(torch.compile(attend, backend=EAGER), torch.rand(2, 3), torch.full((3,), -math.inf))
+    assert is_culprit(event) and event.kind == "masked-softmax"
+
+
+def test_a_failed_factorisation():
+    def whiten(x):
+        return torch.linalg.cholesky(x @ x.T)  # culprit
+
+    event = event_of(torch.compile(whiten, backend=EAGER), torch.zeros(2, 2, requires_grad=True))
+    assert is_culprit(event) and event.kind == "failed-check"
+
+
+def test_without_gradients_the_call_raises():
+    step = torch.compile(Model().eval(), backend=EAGER)
+    with torch.no_grad(), pytest.raises(fxnan.NonFiniteError):
+        step(*batch(bad=True))
+
+
+class Broken(nn.Module):
+    def __init__(self, mend):
+        super().__init__()
+        self.mend = mend
+
+    def forward(self, x, count):
+        weight = 1 / count  # culprit
+        torch._dynamo.graph_break()
+        return x * (weight.nan_to_num(posinf=0) if self.mend else weight)
+
+
+def test_graph_breaks():
+    class Outer(nn.Module):
+        def __init__(self, mend):
+            super().__init__()
+            self.inner = Broken(mend)
+
+        def forward(self, x, count):
+            return self.inner(x, count).sum()
+
+    x, count = torch.ones(2, requires_grad=True), torch.zeros(2)
+    torch.compile(Outer(mend=True), backend=EAGER)(x, count).backward()
+    assert x.grad.tolist() == [0, 0]
+    event = event_of(torch.compile(Outer(mend=False), backend=EAGER), x, count)
+    assert is_culprit(event) and event.module == "inner"
+
+
+def test_the_flags_are_read_once_a_step(monkeypatch):
+    step = torch.compile(lambda x, count: Broken(False)(x.exp(), count).sum(), backend=EAGER)
+    args = torch.ones(2, requires_grad=True), torch.ones(2)
+    step(*args).backward()
+    reads = []
+    for name in ("tolist", "item", "__bool__"):
+        read = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda self, read=read: reads.append(self) or read(self))
+    loss = step(*args)
+    assert not reads
+    loss.backward()
+    assert len(reads) == 1
+
+
+@BOTH
+def test_dynamic_shapes_compile_once(backend):
+    step = torch.compile(Model(), backend=backend, dynamic=True)
+    step(*batch(3)).backward()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(*batch(7)).backward()
+        assert is_culprit(event_of(step, *batch(9, bad=True)))
+
+
+def test_checkpointing_and_autocast():
+    model = Model().eval()
+    step = torch.compile(lambda *args: checkpoint(model, *args, use_reentrant=False), backend=EAGER)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        loss = step(*batch(bad=True))
+    assert is_culprit(event_of(lambda: loss))
+
+
+def test_two_calls_before_one_backward():
+    step = torch.compile(Model(), backend=EAGER)
+    assert is_culprit(event_of(lambda: step(*batch(bad=True)) + step(*batch())))
+
+
+def test_a_bad_step_that_the_user_drops_is_not_held_against_the_next():
+    step = torch.compile(Model(), backend=EAGER)
+    dropped = step(*batch(bad=True))
+    step(*batch()).backward()
+    assert dropped.isnan()
+
+
+def test_a_kept_loss_does_not_keep_its_batch():
+    step, (x, weights) = torch.compile(Model(), backend=EAGER), batch()
+    step(*batch()).backward()
+    loss, alive = step(x, weights), weakref.ref(x)
+    loss.backward()
+    del x
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.inductor
+def test_when_the_replay_does_not_fail_the_flags_name_the_line(monkeypatch):
+    replay = events.replay
+    monkeypatch.setattr(events, "replay", lambda step, inputs: replay(step, {}))
+    event = event_of(torch.compile(Model(), backend=fxnan.guarded), *batch(bad=True))
+    assert is_culprit(event) and not event.replayed and "replay did not fail" in event.cause
+
+
+def test_when_the_analysis_fails_the_sentinels_remain(monkeypatch):
+    monkeypatch.setattr(graph, "step_of", lambda *args: 1 / 0)
+    step = torch.compile(Model(), backend=EAGER)
+    with pytest.warns(fxnan.GuardWarning, match="ZeroDivisionError") as caught:
+        step(*batch()).backward()
+    assert len(caught) == 1
+    assert "the loss" in event_of(step, *batch(bad=True)).reaches
+
+
+@pytest.mark.inductor
+def test_no_cache_mixes_up_plain_and_guarded_graphs():
+    for backend in ("inductor", fxnan.guarded) * 2:
+        torch.compiler.reset()
+        step = torch.compile(Model(), backend=backend)
+        if backend is fxnan.guarded:
+            assert is_culprit(event_of(step, *batch(bad=True)))
+        else:
+            step(*batch(bad=True)).backward()
+
+
+@pytest.mark.inductor
+def test_mode_and_options_reach_inductor():
+    seen = []
+    step = torch.compile(Model(), backend=fxnan.guarded, options={"joint_custom_pre_pass": seen.append})
+    assert is_culprit(event_of(step, *batch(bad=True))) and seen
+    assert is_culprit(event_of(torch.compile(Model(), backend=fxnan.guarded, mode="reduce-overhead"), *batch(bad=True)))
+
+
+def test_the_backend_is_found_by_name_without_an_import():
+    code = "import torch._dynamo; print(torch._dynamo.lookup_backend('fxnan'))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == repr(fxnan.guarded)
+
+
+@pytest.mark.gpu
+def test_on_cuda():
+    step = torch.compile(Model().cuda(), backend=fxnan.guarded)
+    step(*(tensor.cuda() for tensor in batch())).backward()
+    assert is_culprit(event_of(step, *(tensor.cuda() for tensor in batch(bad=True))))

@@ -1,0 +1,44 @@
+"""The examples run as a user would run them, and say what the docs promise."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(name):
+    done = subprocess.run([sys.executable, f"examples/{name}.py"], cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "anomaly", "expected"),
+    [
+        ("1_mri_batch_norm", "returned nan values", ["error[zero-variance]", "volume = norm(volume)"]),
+        ("2_gan_discriminator", "between 0 and 1", ["error[bce-swapped]", "self.criterion(torch.ones_like"]),
+        ("3_objectness_scaling", "inplace operation", ["error[zero-denominator]", "error[inplace-write]", "needed at"]),
+        ("4_face_margin", "returned nan values", ["[inverse-domain]", "angle = torch.acos("]),
+        ("5_box_head", "SmoothL1LossBackward", ["error[log-domain]", "return (sides / 32).log()"]),
+    ],
+)
+def test_story(name, anomaly, expected):
+    sections = [part.partition("\n") for part in run(name).split("=== ")[1:]]
+
+    def said(title):
+        return [text for heading, _, text in sections if heading == title]
+
+    assert anomaly in "".join(said("detect_anomaly says"))
+    assert all(text in "".join(said("fxnan says")) for text in expected)
+    assert said("with the fix") and all("detect_anomaly says nothing" in text for text in said("with the fix"))
+
+
+@pytest.mark.inductor
+def test_the_readme_shows_what_the_quickstart_prints():
+    output = run("quickstart")
+    assert "The weights are still finite: True" in output
+    shown = [block.partition("```")[0] for block in (ROOT / "README.md").read_text().split("```text\n")[1:]]
+    assert len(shown) == 2 and all(block in output for block in shown), output

@@ -1,0 +1,111 @@
+"""ResNet-18 and Hugging Face's GPT-2, analysed and trained through Inductor."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fxnan
+from benchmarks.models import ResNet18, gpt2_job, resnet18_job
+from tests.lines import alarms, is_culprit
+
+JOBS = {
+    "resnet18": (lambda: resnet18_job(batch=4, size=64), "net.blocks.5.conv1"),
+    "gpt2": (lambda: gpt2_job(batch=2, length=16, layers=3, width=32, vocabulary=64), "net.transformer.h.1.mlp.c_fc"),
+}
+
+
+class Planted(nn.Module):
+    def __init__(self, layer, op):
+        super().__init__()
+        self.layer, self.op = layer, op
+
+    def forward(self, x):
+        x = self.layer(x)
+        if self.op == "log":
+            return torch.log(x)  # culprit
+        if self.op == "sqrt":
+            return (x * (x > 0)).sqrt()  # culprit
+        return x / x.relu()  # culprit
+
+
+def planted(job, op):
+    build, path = JOBS[job]
+    model, batch = build()
+    model.set_submodule(path, Planted(model.get_submodule(path), op))
+    return model, batch, path
+
+
+def test_resnet18_with_cross_entropy_is_quiet():
+    report = fxnan.analyze(ResNet18(), torch.randn(2, 3, 64, 64), loss_fn=nn.CrossEntropyLoss(), target=torch.arange(2))
+    assert report.ok and not report.unchecked, report
+
+
+def test_torchvision_resnet18_is_quiet():
+    net = pytest.importorskip("torchvision").models.resnet18()
+    report = fxnan.analyze(net, torch.randn(2, 3, 64, 64), loss_fn=nn.CrossEntropyLoss(), target=torch.arange(2))
+    assert report.ok and not report.unchecked, report
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("training", [True, False])
+def test_gpt2_is_quiet(attention, training):
+    model, (tokens,) = JOBS["gpt2"][0]()
+    model.net.set_attn_implementation(attention)
+    mask = torch.ones_like(tokens).index_fill(1, torch.tensor([14, 15]), 0)
+    report = fxnan.analyze(model.net.train(training), {"input_ids": tokens, "attention_mask": mask, "labels": tokens})
+    assert report.ok, report
+
+
+def test_a_fault_in_a_library_shows_its_line_and_the_users_call():
+    model, (tokens,) = JOBS["gpt2"][0]()
+    report = fxnan.analyze(model.net, {"input_ids": tokens, "labels": torch.full_like(tokens, -100)})
+    (finding,) = alarms(report)
+    assert (finding.severity, finding.kind) == ("error", "empty-mean")
+    assert finding.file.endswith("loss_utils.py")
+    assert "transformers/loss/loss_utils.py" in str(report)
+    assert "report = fxnan.analyze(model.net" in str(report).partition("called from")[2]
+
+
+@pytest.mark.parametrize("op", ["log", "sqrt", "div"])
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("confirm", [False, None])
+def test_the_report_names_a_planted_fault(job, op, confirm):
+    model, batch, path = planted(job, op)
+    (finding,) = alarms(fxnan.analyze(model, batch, confirm=confirm))
+    assert is_culprit(finding) and (finding.op, finding.module) == (op, path)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("op", ["log", "sqrt", "div"])
+@pytest.mark.parametrize("job", JOBS)
+def test_the_guard_names_a_planted_fault(job, op):
+    model, batch, path = planted(job, op)
+    with pytest.raises(fxnan.NonFiniteError) as caught:
+        torch.compile(model, backend=fxnan.guarded)(*batch).backward()
+    event = caught.value.event
+    assert is_culprit(event) and (event.op, event.module) == (op, path)
+    assert event.replayed and event.operands
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("job", JOBS)
+def test_twenty_guarded_steps_give_the_losses_of_plain_inductor(job):
+    original, batch = JOBS[job][0]()
+
+    def train(backend):
+        model = copy.deepcopy(original)
+        step, optimizer = torch.compile(model, backend=backend), torch.optim.SGD(model.parameters(), lr=0.01)
+        losses = []
+        for number in range(20):
+            torch.manual_seed(number)
+            optimizer.zero_grad()
+            losses.append(step(*batch))
+            losses[-1].backward()
+            optimizer.step()
+        return torch.stack(losses).detach()
+
+    plain, guarded = train("inductor"), train(fxnan.guarded)
+    assert plain[-1] < plain[0]
+    torch.testing.assert_close(guarded, plain, rtol=1e-4, atol=1e-5)
