@@ -10,18 +10,24 @@ from torch import nn
 
 
 class MarginHead(nn.Module):
-    def __init__(self, limit):
+    def __init__(self):
         super().__init__()
         self.identities = nn.Parameter(torch.eye(3, 4))
-        self.limit = limit
+
+    def angle(self, similarity):
+        return torch.acos(similarity)
 
     def forward(self, embedding, person):
         similarity = F.normalize(embedding) @ F.normalize(self.identities).T
-        angle = torch.acos(similarity.clamp(-self.limit, self.limit) if self.limit else similarity)
-        angle = angle + 0.5 * F.one_hot(person, 3)
-        return F.cross_entropy(64 * angle.cos(), person)
+        angle = self.angle(similarity) + 0.5 * F.one_hot(person, 3)
+        return F.cross_entropy(16 * angle.cos(), person)
+
+
+class Mended(MarginHead):
+    def angle(self, similarity):
+        return torch.acos(similarity.clamp(-1 + 1e-6, 1 - 1e-6))
 
 
 torch.manual_seed(0)
 person = torch.arange(3)
-tell(MarginHead(limit=None), MarginHead(limit=1 - 1e-6), (torch.randn(3, 4), person), failing=(torch.eye(3, 4), person))
+tell(MarginHead(), Mended(), (torch.randn(3, 4), person), failing=(torch.eye(3, 4), person))

@@ -61,7 +61,9 @@ def violations(function, args, ranges=None):
             continue
         x, seen = value.range, real[node]
         points = [] if seen.is_empty else [seen.low, seen.high] + [0.0] * seen.zero
-        specials = [n for n, blame in ((math.nan, seen.nan), (math.inf, seen.pos_inf), (-math.inf, seen.neg_inf)) if blame]
+        specials = [
+            n for n, blame in ((math.nan, seen.nan), (math.inf, seen.pos_inf), (-math.inf, seen.neg_inf)) if blame
+        ]
         if not all(map(x.holds, specials)) and value.basis != Basis.DECLARED and _can_overflow(value):
             return []
         if not all(map(x.holds, points + specials)) or seen.tiny < x.tiny:

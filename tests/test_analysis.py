@@ -175,8 +175,8 @@ FAULTS = [
         "failed-check",
         "forward",
         "validate_args",
-        lambda h, y, m: Normal(h, y).rsample(),
-        lambda h, y, m: Normal(h, y + 1e-3).rsample(),
+        lambda h, y, m: Normal(h, y, validate_args=True).rsample(),
+        lambda h, y, m: Normal(h, y + 1e-3, validate_args=True).rsample(),
     ),
     (
         "non-finite-constant",
@@ -271,8 +271,8 @@ def test_confirm_false_runs_no_probe_and_true_runs_more():
         (lambda h, y, m: (h - 99).log(), "log-domain"),
         (lambda h, y, m: F.binary_cross_entropy((h - 99).sqrt().sigmoid(), y), "negative-root"),
         (lambda h, y, m: F.binary_cross_entropy(h + 9, y), "bce-domain"),
-        (lambda h, y, m: Normal(h, -y).rsample(), "failed-check"),
-        (lambda h, y, m: Normal((h - 99).log(), 1.0).log_prob(y), "log-domain"),
+        (lambda h, y, m: Normal(h, -y, validate_args=True).rsample(), "failed-check"),
+        (lambda h, y, m: Normal((h - 99).log(), 1.0, validate_args=True).log_prob(y), "log-domain"),
         (lambda h, y, m: torch.linalg.cholesky(-h @ h.T), "failed-check"),
         (lambda h, y, m: torch.linalg.svdvals((h - 99).log()), "log-domain"),
         (lambda h, y, m: torch.multinomial(-y, 1) * h, "failed-check"),
@@ -373,7 +373,9 @@ def test_backward_is_analysed_whatever_the_grad_mode(mode):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     root = Root()
-    (finding,) = fxnan.analyze(lambda x: checkpoint(root, x, use_reentrant=reentrant), torch.rand(3).requires_grad_()).findings
+    (finding,) = fxnan.analyze(
+        lambda x: checkpoint(root, x, use_reentrant=reentrant), torch.rand(3).requires_grad_()
+    ).findings
     assert is_culprit(finding) and root.scale.grad is None
 
 
@@ -396,7 +398,13 @@ def test_an_op_without_a_rule_is_unchecked_and_never_safe():
 
 @pytest.mark.parametrize(
     "read",
-    [lambda x: x.sum().item(), lambda x: x.tolist()[0], lambda x: x.numpy()[0], lambda x: len(x[x > 0]), lambda x: bool(x[0])],
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.tolist()[0],
+        lambda x: x.numpy()[0],
+        lambda x: len(x[x > 0]),
+        lambda x: bool(x[0]),
+    ],
 )
 def test_values_that_reach_python_are_unchecked_unless_constant(read):
     (place,) = fxnan.analyze(lambda x: x * read(x), torch.rand(3)).unchecked

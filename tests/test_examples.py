@@ -10,7 +10,9 @@ ROOT = Path(__file__).parent.parent
 
 
 def run(name):
-    done = subprocess.run([sys.executable, f"examples/{name}.py"], cwd=ROOT, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, f"examples/{name}.py"], cwd=ROOT, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -21,7 +23,7 @@ def run(name):
         ("1_mri_batch_norm", "returned nan values", ["error[zero-variance]", "volume = norm(volume)"]),
         ("2_gan_discriminator", "between 0 and 1", ["error[bce-swapped]", "self.criterion(torch.ones_like"]),
         ("3_objectness_scaling", "inplace operation", ["error[zero-denominator]", "error[inplace-write]", "needed at"]),
-        ("4_face_margin", "returned nan values", ["[inverse-domain]", "angle = torch.acos("]),
+        ("4_face_margin", "returned nan values", ["[inverse-domain]", "return torch.acos("]),
         ("5_box_head", "SmoothL1LossBackward", ["error[log-domain]", "return (sides / 32).log()"]),
     ],
 )

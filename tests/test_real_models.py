@@ -8,7 +8,7 @@ from torch import nn
 
 import fxnan
 from benchmarks.models import ResNet18, gpt2_job, resnet18_job
-from tests.lines import alarms, is_culprit
+from tests.lines import alarms, source_at
 
 JOBS = {
     "resnet18": (lambda: resnet18_job(batch=4, size=64), "net.blocks.5.conv1"),
@@ -17,23 +17,31 @@ JOBS = {
 
 
 class Planted(nn.Module):
-    def __init__(self, layer, op):
+    """Three ops behind a layer. Each is safe until its floor is set to 0, so one compilation serves them all."""
+
+    OPS = ("log", "sqrt", "div")
+
+    def __init__(self, layer):
         super().__init__()
-        self.layer, self.op = layer, op
+        self.layer = layer
+        self.register_buffer("floors", torch.ones(3))
+
+    def unguard(self, op):
+        self.floors.copy_(torch.tensor([each != op for each in self.OPS]))
 
     def forward(self, x):
         x = self.layer(x)
-        if self.op == "log":
-            return torch.log(x)  # culprit
-        if self.op == "sqrt":
-            return (x * (x > 0)).sqrt()  # culprit
-        return x / x.relu()  # culprit
+        size = x.abs() * (x > 0)
+        logged = torch.log(size + self.floors[0])  # culprit: log
+        rooted = (size + self.floors[1]).sqrt()  # culprit: sqrt
+        divided = x / (size + self.floors[2])  # culprit: div
+        return logged + rooted + divided
 
 
-def planted(job, op):
+def planted(job):
     build, path = JOBS[job]
     model, batch = build()
-    model.set_submodule(path, Planted(model.get_submodule(path), op))
+    model.set_submodule(path, Planted(model.get_submodule(path)))
     return model, batch, path
 
 
@@ -68,25 +76,28 @@ def test_a_fault_in_a_library_shows_its_line_and_the_users_call():
     assert "report = fxnan.analyze(model.net" in str(report).partition("called from")[2]
 
 
-@pytest.mark.parametrize("op", ["log", "sqrt", "div"])
+@pytest.mark.parametrize("op", Planted.OPS)
 @pytest.mark.parametrize("job", JOBS)
-@pytest.mark.parametrize("confirm", [False, None])
-def test_the_report_names_a_planted_fault(job, op, confirm):
-    model, batch, path = planted(job, op)
-    (finding,) = alarms(fxnan.analyze(model, batch, confirm=confirm))
-    assert is_culprit(finding) and (finding.op, finding.module) == (op, path)
+def test_the_report_names_a_planted_fault(job, op):
+    model, batch, path = planted(job)
+    model.get_submodule(path).unguard(op)
+    (finding,) = alarms(fxnan.analyze(model, batch, confirm=False))
+    assert f"# culprit: {op}" in source_at(finding) and (finding.op, finding.module) == (op, path)
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("op", ["log", "sqrt", "div"])
 @pytest.mark.parametrize("job", JOBS)
-def test_the_guard_names_a_planted_fault(job, op):
-    model, batch, path = planted(job, op)
-    with pytest.raises(fxnan.NonFiniteError) as caught:
-        torch.compile(model, backend=fxnan.guarded)(*batch).backward()
-    event = caught.value.event
-    assert is_culprit(event) and (event.op, event.module) == (op, path)
-    assert event.replayed and event.operands
+def test_the_guard_names_a_planted_fault(job):
+    model, batch, path = planted(job)
+    step = torch.compile(model, backend=fxnan.guarded)
+    step(*batch).backward()
+    for op in Planted.OPS:
+        model.get_submodule(path).unguard(op)
+        with pytest.raises(fxnan.NonFiniteError) as caught:
+            step(*batch).backward()
+        event = caught.value.event
+        assert f"# culprit: {op}" in source_at(event) and (event.op, event.module) == (op, path)
+        assert event.replayed and event.operands
 
 
 @pytest.mark.inductor

@@ -6,4 +6,15 @@ from fxnan.findings import Event, Finding
 from fxnan.guard.backend import Guard, guarded
 from fxnan.report.report import Report
 
-__all__ = ["Event", "Finding", "FxnanError", "Guard", "GuardWarning", "InputError", "NonFiniteError", "Report", "analyze", "guarded"]
+__all__ = [
+    "Event",
+    "Finding",
+    "FxnanError",
+    "Guard",
+    "GuardWarning",
+    "InputError",
+    "NonFiniteError",
+    "Report",
+    "analyze",
+    "guarded",
+]

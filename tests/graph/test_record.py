@@ -60,18 +60,33 @@ class Steep(torch.autograd.Function):
 
 
 def penalty(x):
-    (slope,) = torch.autograd.grad(x.tanh().sum(), x, create_graph=True)
+    (slope,) = torch.autograd.grad((3 * x).tanh().sum(), x, create_graph=True)
     return slope.square().sum().sqrt()  # culprit
 
 
 @pytest.mark.parametrize(
     ("function", "op"),
-    [(in_place, "sqrt"), (in_place_on_a_view, "sqrt"), (in_place_with_a_saved_clone, "pow"), (Steep.apply, "div"), (penalty, "sqrt")],
+    [
+        (in_place, "sqrt"),
+        (in_place_on_a_view, "sqrt"),
+        (in_place_with_a_saved_clone, "pow"),
+        (Steep.apply, "div"),
+        (penalty, "sqrt"),
+    ],
 )
 def test_a_backward_fault_has_its_line_and_op(function, op):
     x = (torch.rand(3) + 1).requires_grad_()
     (finding,) = fxnan.analyze(function, x, confirm=False).findings
     assert is_culprit(finding) and (finding.phase, finding.op) == ("backward", op)
+
+
+def test_autograds_zero_tensors_and_unwritten_memory_are_not_read():
+    def model(x):
+        out = torch.empty(2, 3)
+        out[0], out[1] = x.sgn(), x
+        return out
+
+    assert fxnan.analyze(model, torch.rand(3).requires_grad_()).ok
 
 
 def test_a_buffer_that_the_step_updates_can_move():

@@ -41,4 +41,8 @@ def test_only_hazards_are_guarded_although_inductor_decomposes_the_rest(monkeypa
 
     torch.compile(model, backend=fxnan.guarded)(torch.rand(3, 4, requires_grad=True))
     places = [info(suspect.fault.node) for suspect in plans[-1].suspects.values()]
-    assert sorted((place.op, place.phase) for place in places) == [("log", "backward"), ("log", "forward"), ("sqrt", "backward")]
+    assert sorted((place.op, place.phase) for place in places) == [
+        ("log", "backward"),
+        ("log", "forward"),
+        ("sqrt", "backward"),
+    ]

@@ -20,7 +20,8 @@ from tests.lines import is_culprit
 
 EAGER = fxnan.Guard(compiler="aot_eager")
 BOTH = pytest.mark.parametrize(
-    "backend", [pytest.param(fxnan.guarded, marks=pytest.mark.inductor, id="inductor"), pytest.param(EAGER, id="aot_eager")]
+    "backend",
+    [pytest.param(fxnan.guarded, marks=pytest.mark.inductor, id="inductor"), pytest.param(EAGER, id="aot_eager")],
 )
 
 
@@ -110,7 +111,9 @@ def test_a_line_that_inductor_rewrites_is_still_named():
         scaled = score / temperature  # culprit
         return scaled.softmax(-1)[:, 0]
 
-    assert is_culprit(event_of(torch.compile(attend, backend="fxnan"), torch.rand(2, 3, requires_grad=True), torch.zeros(())))
+    assert is_culprit(
+        event_of(torch.compile(attend, backend="fxnan"), torch.rand(2, 3, requires_grad=True), torch.zeros(()))
+    )
 
 
 @pytest.mark.inductor
@@ -124,7 +127,9 @@ def test_a_float16_result_that_overflows_only_when_it_is_stored():
     assert is_culprit(event) and event.kind == "overflow"
 
 
-@pytest.mark.parametrize(("name", "number"), [("x", math.nan), ("x", math.inf), ("x", -math.inf), ("linear.bias", math.nan)])
+@pytest.mark.parametrize(
+    ("name", "number"), [("x", math.nan), ("x", math.inf), ("x", -math.inf), ("linear.bias", math.nan)]
+)
 def test_a_value_that_arrives_is_reported_as_its_input_or_weight(name, number):
     model, (x, weights) = Model(), batch()
     {"x": x, **dict(model.named_parameters())}[name].data.view(-1)[2] = number

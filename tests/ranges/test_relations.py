@@ -28,7 +28,7 @@ def range_of(function):
         (lambda x: x - x.amax(1, keepdim=True), -200, 0),
         (lambda x: x - x.max(1).values[:, None], -200, 0),
         (lambda x: x - x.amin(0), 0, 200),
-        (lambda x: x.view(2, 2, 4) - x.view(2, 8).amin(1).view(2, 1, 1), 0, 200),
+        (lambda x: x.view(4, 2, 2) - x.amin(1).view(4, 1, 1), 0, 200),
         (lambda x: x.max() - x.min(), 0, 200),
         (lambda x: torch.sub(*x.aminmax(dim=1)), -200, 0),
         (lambda x: (x - x.amax(1, keepdim=True)).exp().sum(1), 1, 4),

@@ -41,7 +41,9 @@ def samples(dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", OPS)
 def test_real_results_lie_inside_their_ranges(name, dtype):
-    found = [line for args in samples(dtype) for line in violations(lambda *args: OPS[name](*args), args, tightest(args))]
+    found = [
+        line for args in samples(dtype) for line in violations(lambda *args: OPS[name](*args), args, tightest(args))
+    ]
     assert not found, "\n".join(found)
 
 

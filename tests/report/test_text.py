@@ -21,7 +21,14 @@ def test_a_finding_reads_like_a_diagnostic(monkeypatch, request):
     report = fxnan.analyze(nn.Sequential(Head()), torch.rand(2, 4), ranges={"input": (0, 1)})
     title, table, finding, assumptions = str(report).split("\n\n")
     assert title.startswith("fxnan: Sequential (training mode, ") and title.endswith("): 1 warning")
-    assert table.splitlines()[2].split() == ["warning", "zero-denominator", "forward", "div", f"test_text.py:{line + 3}", "0"]
+    assert table.splitlines()[2].split() == [
+        "warning",
+        "zero-denominator",
+        "forward",
+        "div",
+        f"test_text.py:{line + 3}",
+        "0",
+    ]
     assert finding.splitlines() == [
         "warning[zero-denominator]: division by zero, in the forward pass",
         f"  test_text.py:{line + 3} in 0",

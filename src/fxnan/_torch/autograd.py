@@ -21,6 +21,11 @@ def storage_of(tensor: torch.Tensor) -> Storage:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+def has_no_memory(tensor: torch.Tensor) -> bool:
+    """Autograd's stand-in for a tensor of zeros. Reading it inside a dispatch mode crashes the process."""
+    return bool(tensor._is_zerotensor())
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base

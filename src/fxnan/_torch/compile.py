@@ -89,7 +89,9 @@ class _JointPass(CustomGraphPass):
 
     def __init__(self, hooks: Hooks, users_pass: Any) -> None:
         self._hooks = hooks
-        self._users_passes = list(users_pass) if isinstance(users_pass, list | tuple) else [users_pass] * bool(users_pass)
+        self._users_passes = (
+            list(users_pass) if isinstance(users_pass, list | tuple) else [users_pass] * bool(users_pass)
+        )
 
     def __call__(self, graph: fx.Graph) -> None:
         for each in self._users_passes:

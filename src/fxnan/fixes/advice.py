@@ -3,10 +3,11 @@
 import math
 
 import torch
+from torch import fx
 
 from fxnan import kinds
 from fxnan.fixes.expressions import operand_text
-from fxnan.graph.step import info
+from fxnan.graph.step import Spec, info
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.elements import element
 from fxnan.ranges.floats import format_of
@@ -35,7 +36,7 @@ def advice(fault: Fault, subject: Value | None = None) -> str:
     written = operand_text(frame, place.op, int(is_second)) if frame is not None and not frame.in_torch else None
     text = _template(fault, subject).format(
         x=written or "x",
-        eps=margins[place.op in _NEAR_ONE],
+        eps="1" if _divides_by_a_count(fault) else margins[place.op in _NEAR_ONE],
         limit=f"{math.floor(math.log(format_of(dtype).largest) * 0.9):d}",
         wider="float64" if dtype in (torch.float32, torch.bfloat16) else "float32",
     )
@@ -44,6 +45,12 @@ def advice(fault: Fault, subject: Value | None = None) -> str:
     if frame is not None and frame.in_library and "{x}" in _template(fault, subject):
         text += "; the line is a library's, so do that to the argument from which the operand comes"
     return text
+
+
+def _divides_by_a_count(fault: Fault) -> bool:
+    divisor = fault.node.args[-1] if fault.kind is kinds.ZERO_DENOMINATOR and fault.node.args else None
+    spec = info(divisor).result if isinstance(divisor, fx.Node) else None
+    return isinstance(spec, Spec) and not spec.dtype.is_floating_point
 
 
 def _template(fault: Fault, subject: Value | None) -> str:

@@ -36,6 +36,8 @@ class Layout(NamedTuple):
 
     @property
     def end(self) -> int:
+        if 0 in self.shape:
+            return self.offset
         return self.offset + 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=False))
 
     def covers(self, other: "Layout") -> bool:

@@ -81,7 +81,10 @@ def _source(placeholder: fx.Node, names: Names) -> Source:
 
 
 def _describe(node: fx.Node, forward_ops: dict[int | None, fx.Node]) -> Info:
-    op = called_as(short_name(effectful_op(node.target, node.args) or provenance.original_op(node)), provenance.called_function(node))
+    op = called_as(
+        short_name(effectful_op(node.target, node.args) or provenance.original_op(node)),
+        provenance.called_function(node),
+    )
     result = _result(provenance.example_of(node))
     if not provenance.is_backward(node):
         return Info(site_of(node), op, "forward", result)

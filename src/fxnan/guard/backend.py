@@ -12,7 +12,7 @@ from fxnan.guard.graph import GuardedGraph
 _COMPILERS = ("inductor", "aot_eager")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, eq=False)  # not frozen: Dynamo sets an attribute on a backend that it finds by name
 class Guard:
     """A `torch.compile` backend that raises `NonFiniteError` when a step makes Inf or NaN.
 

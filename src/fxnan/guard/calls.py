@@ -17,8 +17,8 @@ from fxnan.guard.plan import Plan
 @dataclass(eq=False)
 class Call:
     plan: Plan
-    caller: tuple[Frame, ...] = field(default_factory=caller)
-    modules: list[nn.Module] = field(default_factory=lambda: [m for f in frames() if (m := called_module(f)) is not None])
+    caller: tuple[Frame, ...]
+    modules: list[nn.Module]
     """The modules that were being called, innermost first."""
     inputs: dict[str, Any] = field(default_factory=dict)
     """The inputs and incoming gradients by placeholder name, as they were before the graph ran."""
@@ -29,6 +29,10 @@ class Call:
     flags: list[tuple[torch.Tensor, list[Meaning]]] = field(default_factory=list)
     raised: list[Meaning] = field(default_factory=list)
     """The flags that the host found set."""
+
+    @classmethod
+    def starting(cls, plan: Plan) -> "Call":
+        return cls(plan, caller(), [module for frame in frames() if (module := called_module(frame)) is not None])
 
     @property
     def alarms(self) -> list[Sentinel]:

@@ -59,7 +59,7 @@ class GuardedGraph:
         """Wrap the whole compiled function, outside autograd, where the call's autograd node can be seen."""
 
         def run(*args: Any) -> Any:
-            call = Call(self.plan)
+            call = Call.starting(self.plan)
             first_number = autograd.next_sequence_number()
             token = _running.set(call)
             try:
@@ -68,7 +68,9 @@ class GuardedGraph:
                 _running.reset(token)
             tensors = [each for each in (*outputs, *args) if isinstance(each, torch.Tensor)]
             node = autograd.compiled_node(tensors, since=first_number)
-            monitor.after_forward(call, node, more_may_follow=self._more_may_follow, grad_enabled=torch.is_grad_enabled())
+            monitor.after_forward(
+                call, node, more_may_follow=self._more_may_follow, grad_enabled=torch.is_grad_enabled()
+            )
             return outputs
 
         return run

@@ -10,6 +10,7 @@ from fxnan import kinds
 from fxnan._torch.ops import qualified_name
 from fxnan.findings import Operand
 from fxnan.graph.step import Spec
+from fxnan.graph.tensors import dense
 from fxnan.hazards.faults import Fault, Sighting
 from fxnan.ranges.interpreter import Interpreter
 from fxnan.ranges.range import range_of
@@ -28,7 +29,7 @@ def operand_tensors(node: fx.Node, args: Any, kwargs: Any) -> dict[fx.Node, Any]
 
     def pair(template: Any, real: Any) -> None:
         if isinstance(template, fx.Node):
-            found[template] = real
+            found[template] = dense(real) if isinstance(real, torch.Tensor) else real
         elif isinstance(template, list | tuple):
             for each in zip(template, real, strict=False):
                 pair(*each)
@@ -58,7 +59,9 @@ def born_at(node: fx.Node, operands: dict[fx.Node, Any], result: torch.Tensor, i
     for operand in node.all_input_nodes:
         real = operands.get(operand)
         if isinstance(real, torch.Tensor):
-            interpreter.add_source(operand, Value(*Spec.of(real), range_of(real if where is None else _at(real, index))))
+            interpreter.add_source(
+                operand, Value(*Spec.of(real), range_of(real if where is None else _at(real, index)))
+            )
         else:
             interpreter.ranges.values[operand] = real
     interpreter.run(node)

@@ -12,6 +12,7 @@ from fxnan.graph.step import Step, info
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.floats import dtype_name, format_of
 from fxnan.ranges.interpreter import Ranges
+from fxnan.ranges.registry import RULES
 from fxnan.ranges.value import Value
 
 _LINKS = 3
@@ -40,7 +41,9 @@ def _operands(node: fx.Node, ranges: Ranges) -> list[Value]:
 def _outer_operands(node: fx.Node, ranges: Ranges) -> list[Value]:
     """The operands of the op that the user called, which the node may be the last piece of."""
     operands, site = _operands(node, ranges), info(node).site
-    while operands and (inner := operands[0].node) is not None and inner.op != "placeholder" and info(inner).site is site:
+    while (
+        operands and (inner := operands[0].node) is not None and inner.op != "placeholder" and info(inner).site is site
+    ):
         operands = _operands(inner, ranges)
     return operands
 
@@ -96,7 +99,9 @@ def _operand(operand: Operand) -> str:
 
 
 def _number(number: float) -> str:
-    return "NaN" if math.isnan(number) else f"{number + 0.0:.8g}" if abs(abs(number) - 1) < 1e-4 else f"{number + 0.0:.5g}"
+    return (
+        "NaN" if math.isnan(number) else f"{number + 0.0:.8g}" if abs(abs(number) - 1) < 1e-4 else f"{number + 0.0:.5g}"
+    )
 
 
 def _at(index: tuple[int, ...] | None) -> str:
@@ -114,13 +119,21 @@ def chain(fault: Fault, subject: Value | None, step: Step, ranges: Ranges) -> tu
                 links.append(Link(text=f"{source} is in {value.range}"))
             break
         place = info(value.node)
-        if (line := (place.site.file, place.site.line)) not in seen and place.phase == "forward":
+        if (
+            (line := (place.site.file, place.site.line)) not in seen
+            and place.phase == "forward"
+            and not _is_view(value)
+        ):
             if len(links) == _LINKS:
                 break
             seen.add(line)
             links.append(Link(stack=place.site.stack, module=place.site.module, text=f"{place.op} gives {value.range}"))
         value = max(_operands(value.node, ranges), key=lambda each: (_is_data(each, step), _width(each)), default=None)
     return tuple(links)
+
+
+def _is_view(value: Value) -> bool:
+    return value.op in RULES and RULES[value.op].moves and [v.range for v in value.operands()] == [value.range]
 
 
 def _is_data(value: Value, step: Step) -> tuple[bool, bool]:
@@ -140,7 +153,11 @@ def reach(sinks: Iterable[tuple[str, str]]) -> str:
         if len(names) > 1:
             parts.append(f"{len(names)} {role}s")
         elif names and names[0].rstrip(".0123456789") not in ("", "output"):
-            parts.append(f"the gradient of `{names[0]}`" if role == "gradient" else f"{role} `{names[0].removeprefix('output.')}`")
+            parts.append(
+                f"the gradient of `{names[0]}`"
+                if role == "gradient"
+                else f"{role} `{names[0].removeprefix('output.')}`"
+            )
         elif names:
             parts.append("the output" if role == "output" else f"a {role}")
     return ", and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))

@@ -38,7 +38,9 @@ def norm_stack(step: Step, ranges: Ranges) -> list[tuple[Fault, float]]:
     own: dict[fx.Node, tuple[float, fx.Node | None]] = {}
     worst, excess = None, 0.0
     for node in step.graph.nodes:
-        total, last = max((gains.get(each, (0.0, None)) for each in node.all_input_nodes), key=_total, default=(0.0, None))
+        total, last = max(
+            (gains.get(each, (0.0, None)) for each in node.all_input_nodes), key=_total, default=(0.0, None)
+        )
         if node.op == "call_function" and (position := GAIN_POSITIONS.get(qualified_name(node.target))) is not None:
             gain = ranges.values.get(node.args[position])
             if isinstance(gain, Value) and gain.range.high > 1 and not gain.range.inf:

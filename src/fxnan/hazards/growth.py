@@ -47,4 +47,6 @@ class Growth:
         if grown[line] <= sum(grown.values()) / 2 or (nodes[line] is fault.node and line != "norms"):
             return fault
         seen = replace(fault.sighting, growth=grown[line])
-        return replace(fault, node=nodes[line], kind=kinds.ZERO_VARIANCE if line == "norms" else fault.kind, sighting=seen)
+        return replace(
+            fault, node=nodes[line], kind=kinds.ZERO_VARIANCE if line == "norms" else fault.kind, sighting=seen
+        )

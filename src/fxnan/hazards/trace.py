@@ -15,6 +15,7 @@ from fxnan.graph.tensors import dense, first_index, peak_of
 from fxnan.hazards.birth import born_at, is_pointwise, operand_tensors, summarise
 from fxnan.hazards.faults import Fault, Sighting, as_users_know_it, may_leave
 from fxnan.hazards.growth import Growth
+from fxnan.ranges.registry import RULES
 from fxnan.ranges.rules.factories import UNINITIALISED
 
 _NEAR = 6  # how many ops may lie between a bad value and the test that stopped the step
@@ -66,6 +67,8 @@ class Tracer:
         found: list[Origins | None]
         if node.target is operator.getitem:
             found = [self._several[node.all_input_nodes[0]][args[1]]]
+        elif _only_moves(node):
+            found = [self._moved(node, each) for each in results]
         else:
             operands = operand_tensors(node, args, kwargs)
             found = [
@@ -113,6 +116,14 @@ class Tracer:
             nodes = [operand for node in tests for operand in node.all_input_nodes]
         return None
 
+    def _moved(self, node: fx.Node, result: torch.Tensor) -> Origins | None:
+        """A view or a copy makes nothing. What no operand explains is memory that has not been written yet."""
+        known = [self.origins[operand] for operand in reversed(node.all_input_nodes) if operand in self.origins]
+        nans = [each.nan for each in known if each.nan and result.isnan().any()]
+        infs = [each.inf for each in known if each.inf and result.isinf().any()]
+        origins = Origins(next(iter(nans), None), min(infs, key=lambda fault: fault.deliberate, default=None))
+        return origins if origins.worst else None
+
     def _explain(self, node: fx.Node, operands: dict[fx.Node, Any], result: torch.Tensor) -> Origins:
         nan, inf = result.isnan(), result.isinf()
         return Origins(
@@ -147,6 +158,17 @@ class Tracer:
         if mask is not None and mask.source is not None and mask.source.role == "input" and not is_masking:
             return replace(mask, deliberate=False)  # the input's -inf was data after all
         return fault
+
+
+def _only_moves(node: fx.Node) -> bool:
+    """`copy` may also cast, and a pad has a value of its own."""
+    name = qualified_name(node.target)
+    return (
+        name in RULES
+        and RULES[name].moves
+        and name != "aten::copy"
+        and not any(isinstance(arg, float) for arg in node.args)
+    )
 
 
 def _selects(node: fx.Node, operand: fx.Node, operands: dict[fx.Node, Any]) -> Any:

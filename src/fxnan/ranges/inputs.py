@@ -75,7 +75,7 @@ def _range_for(name: str, tensor: torch.Tensor, bounds: tuple[float, float] | No
             )
         finite = between(low, high)
     if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
-        finite = finite.within(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        finite = finite.within(float(torch.iinfo(dtype).min), float(torch.iinfo(dtype).max))
     whole = example.with_finite(stored(finite, dtype, assume_finite=True))
     return InputRange(whole, example, bounds is not None or dtype == torch.bool)
 

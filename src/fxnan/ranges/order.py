@@ -144,7 +144,11 @@ def _row_with_ties(test: Element) -> Element | None:
     if test.op in ("aten::logical_or", "aten::bitwise_or"):
         return _row_with_ties(test.operand(0)) or _row_with_ties(test.operand(1))
     if test.op in ("aten::where", "aten::masked_fill"):  # the gradient of `max` tests for NaN where the extreme is NaN
-        return _row_with_ties(test.beside(arms(test.value)[2])) if test.beside(arms(test.value)[0]).op == "aten::isnan" else None
+        return (
+            _row_with_ties(test.beside(arms(test.value)[2]))
+            if test.beside(arms(test.value)[0]).op == "aten::isnan"
+            else None
+        )
     if test.op == "aten::eq":
         for row, extreme in permutations((test.operand(0), test.operand(1))):
             if any(_is_own_extreme(row, extreme, which) for which in ("max", "min", "median")):

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fxnan import kinds
+from fxnan.graph.tensors import dense
 from fxnan.ranges.floats import format_of, nearest
 
 INF = math.inf
@@ -203,8 +204,7 @@ def meet(x: Range, fact: Range) -> Range:
 
 def range_of(tensor: torch.Tensor, blame: Blame = ON_PURPOSE) -> Range:
     """The values of a real tensor, with `blame` for those that are not finite."""
-    tensor = tensor.detach()
-    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    tensor = dense(tensor)
     values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     values = values if values.dtype in (torch.float32, torch.float64) else values.double()
     special = EMPTY

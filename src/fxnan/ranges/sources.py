@@ -98,7 +98,9 @@ def assumptions(step: Step, inputs: Mapping[str, InputRange]) -> list[str]:
     lines = []
     for name, given in inputs.items():
         if given.range.dtype == torch.bool:
-            lines.append(f"`{name}` can be any pattern of True and False" if given.range.only is None else f"`{name}` is fixed")
+            lines.append(
+                f"`{name}` can be any pattern of True and False" if given.range.only is None else f"`{name}` is fixed"
+            )
         else:
             how = "declared" if given.declared else "widened from the example; declare it with ranges="
             lines.append(f"`{name}` is in {given.range} ({how})")
@@ -106,8 +108,13 @@ def assumptions(step: Step, inputs: Mapping[str, InputRange]) -> list[str]:
     weights = [source for source in sources if source.role == "weight" and source.tensor is not None]
     if any(source.tensor is not None and source.tensor.requires_grad for source in weights):
         lines.append(f"each trainable weight stays within +-max({_FLOOR:g}, {_GROWTH:g} * its largest magnitude now)")
-    if any((source.moves and source.role == "buffer") or _places_in_batch_norms(node) for node, source in step.sources.items()):
-        lines.append(f"each running statistic stays within max({_FLOOR:g}, {_GROWTH:g} * its largest magnitude now) of 0")
+    if any(
+        (source.moves and source.role == "buffer") or _places_in_batch_norms(node)
+        for node, source in step.sources.items()
+    ):
+        lines.append(
+            f"each running statistic stays within max({_FLOOR:g}, {_GROWTH:g} * its largest magnitude now) of 0"
+        )
     if any(s.role in ("weight", "buffer") and s.tensor is not None and not s.tensor.requires_grad for s in sources):
         lines.append("frozen weights and other buffers keep their values")
     if any(source.role == "gradient" for source in sources):

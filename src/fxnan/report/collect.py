@@ -148,6 +148,8 @@ def collect_unchecked(step: Step, ranges: Ranges) -> tuple[Unchecked, ...]:
     for node in step.graph.nodes:
         if node.op == "call_function" and qualified_name(node.target) == "aten::_is_all_true":
             tests = failing_tests(element(ranges.values[node.args[0]]))
-            if any(test.op not in BOUND_TESTS and not any(v.range.nan for v in test.value.operands()) for test in tests):
+            if any(
+                test.op not in BOUND_TESTS and not any(v.range.nan for v in test.value.operands()) for test in tests
+            ):
                 places.append(at(info(node), "argument validation", "argument check"))
     return tuple({(place.file, place.line, place.op): place for place in reversed(places)}.values())[::-1]

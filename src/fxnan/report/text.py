@@ -23,7 +23,10 @@ def render_report(
 ) -> str:
     blocks = [[f"fxnan: {subject}: {_verdict(findings, unchecked)}"]]
     if findings:
-        rows = [[_plain(cell) for cell in (f.severity, f.kind, f.phase, f.op, _where(f.frame), _modules(f, 1))] for f in findings]
+        rows = [
+            [_plain(cell) for cell in (f.severity, f.kind, f.phase, f.op, _where(f.frame), _modules(f, 1))]
+            for f in findings
+        ]
         headers = ["severity", "kind", "pass", "op", "line", "module"]
         blocks.append(tabulate(rows, headers, disable_numparse=True).split("\n"))
     blocks += map(_finding, findings)

@@ -63,6 +63,8 @@ def native_dropout(out: Value, x: Value, p: float, train: bool | None) -> tuple[
 
 
 @rule(aten.rrelu_with_noise, aten.rrelu_with_noise_functional)
-def rrelu(out: Value, x: Value, noise: Value, lower: float = 1 / 8, upper: float = 1 / 3, *args: Any) -> tuple[Range, Range]:
+def rrelu(
+    out: Value, x: Value, noise: Value, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any
+) -> tuple[Range, Range]:
     slope = between(min(lower, 1.0), max(upper, 1.0))
-    return loosened(ranges.mul(x.range, slope)), slope
+    return loosened(ranges.mul(x.range, slope)), join(slope, noise.range) if training else noise.range

@@ -125,7 +125,9 @@ def round_(x: Range, decimals: Range = ZERO) -> Range:
 
 @pointwise(aten.sign, aten.sgn, prims.sign, saturates=True)
 def sign(x: Range) -> Range:
-    signs = [exactly(s) for s, possible in ((-1.0, x.least < 0), (0.0, x.zero or x.nan), (1.0, x.greatest > 0)) if possible]
+    signs = [
+        exactly(s) for s, possible in ((-1.0, x.least < 0), (0.0, x.zero or x.nan), (1.0, x.greatest > 0)) if possible
+    ]
     return join(EMPTY, *signs)
 
 

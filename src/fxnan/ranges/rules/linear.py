@@ -36,17 +36,25 @@ def matmul(out: Value, a: Value, b: Value, *args: Any) -> Range:
 @rule(aten.addmm, aten.baddbmm, aten.addmv)
 def addmm(out: Value, bias: Value, a: Value, b: Value, *args: Any, beta: float = 1, alpha: float = 1) -> Range:
     scaled = ranges.mul(matmul(out, a, b), exactly(alpha))
-    return _with_bias(scaled, ranges.mul(bias.range, exactly(beta)) if beta else ZERO, a.shape[-1])
+    return _with_bias(scaled, ranges.mul(bias.range, exactly(beta)) if beta else ZERO, a.shape[-1] + 2)
 
 
 def _with_bias(result: Range, bias: Range, count: int) -> Range:
     """The bias is one more term of the sum, so it is rounded along with the others."""
-    return ranges.add(loosened(result, 2), loosened(bias._replace(dtype=result.dtype), count))
+    return ranges.add(loosened(result, 2), loosened(bias, count))
 
 
 @rule(aten.convolution)
 def convolution(
-    out: Value, x: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any, transposed: bool, *_: Any
+    out: Value,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    *_: Any,
 ) -> Range:
     count = weight.numel // max(weight.shape[1 if transposed else 0], 1)
     result = _dot(join(x.range, ZERO) if transposed or any(padding) else x.range, weight.range, count)

@@ -8,7 +8,7 @@ from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges import elementwise
 from fxnan.ranges.arithmetic import loosened
-from fxnan.ranges.range import EMPTY, NOBODY, ONE, ZERO, Range, between, exactly, fault, join
+from fxnan.ranges.range import EMPTY, NOBODY, ONE, ZERO, Range, between, fault, join
 from fxnan.ranges.registry import rule
 from fxnan.ranges.value import Value
 
@@ -49,11 +49,10 @@ def nll_loss(
 ) -> tuple[Range, Range]:
     """The loss, and the total weight of the labels that count."""
     terms = _weighted(ranges.neg(x.range), weight)
-    some_ignored = labels.range.holds(ignore_index)
-    if reduction == _NONE:
-        return join(terms, ZERO) if some_ignored else terms, between(0.0, labels.numel)
     each = (ONE if weight is None else weight.range)._replace(dtype=out.dtype)
     counted = ranges.total(join(each, ZERO), labels.numel)
+    if reduction == _NONE:
+        return join(terms, ZERO) if labels.range.holds(ignore_index) else terms, counted
     if not each.zero and each.low > 0 and _some_label_counts(labels, ignore_index):
         counted = counted.within(low=each.low)
     if reduction != _MEAN:

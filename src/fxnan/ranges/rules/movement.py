@@ -84,11 +84,13 @@ def index_fill(out: Value, x: Value, dim: int, index: Value, source: Value | flo
 
 def _accumulated(x: Range, terms: Range, count: int) -> Range:
     """Each element of `x` has up to `count` terms added to it."""
-    return ranges.loosened(ranges.add(x, ranges.total(join(terms, ZERO), count)), count)
+    return ranges.loosened(ranges.add(ranges.total(join(terms, ZERO), count), x), count)
 
 
 @rule(aten.index_put, aten._index_put_impl, aten._unsafe_index_put)
-def index_put(out: Value, x: Value, indices: list[Value | None], new: Value, accumulate: bool = False, *_: Any) -> Range:
+def index_put(
+    out: Value, x: Value, indices: list[Value | None], new: Value, accumulate: bool = False, *_: Any
+) -> Range:
     count = torch.Size(torch.broadcast_shapes(*(i.shape for i in indices if i and i.dtype != torch.bool))).numel()
     return _accumulated(x.range, new.range, count) if accumulate else join(x.range, new.range)
 

@@ -56,7 +56,15 @@ def layer_norm(
 
 @rule(aten.native_group_norm)
 def group_norm(
-    out: Value, x: Value, weight: Value | None, bias: Value | None, _: int, channels: int, size: int, groups: int, eps: float
+    out: Value,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    _: int,
+    channels: int,
+    size: int,
+    groups: int,
+    eps: float,
 ) -> tuple[Range, ...]:
     return _normalise(out, x, channels // groups * size, weight, bias, eps)
 
