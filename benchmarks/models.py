@@ -1,5 +1,7 @@
 """The models that the benchmarks and the end-to-end tests train, each with a batch and a scalar loss."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -33,7 +35,7 @@ class ResNet18(nn.Module):
             nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
         )
         widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-        self.blocks = nn.Sequential(*(ResidualBlock(a, b, b // a) for a, b in zip(widths, widths[1:], strict=False)))
+        self.blocks = nn.Sequential(*(ResidualBlock(a, b, b // a) for a, b in itertools.pairwise(widths)))
         self.fc = nn.Linear(512, classes)
 
     def forward(self, image):

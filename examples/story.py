@@ -29,8 +29,7 @@ def tell(broken, mended, batch, *, failing=None, ranges=None):
     print(f"=== fxnan says\n{report}\n")
 
     after = fxnan.analyze(mended, batch, ranges=ranges)
-    print(
-        f"=== with the fix\n{str(after).splitlines()[0]}\ndetect_anomaly says {anomaly_mode(mended, failing or batch)}\n"
-    )
+    print(f"=== with the fix\n{str(after).splitlines()[0]}")
+    print(f"detect_anomaly says {anomaly_mode(mended, failing or batch)}\n")
     if report.ok or not after.ok:
         raise SystemExit(f"the story did not go as told:\n{after}")

@@ -14,8 +14,9 @@ from fxnan.ranges.floats import dtype_name
 from fxnan.ranges.inputs import input_ranges
 from fxnan.ranges.registry import has_rule
 from fxnan.ranges.sources import analyse_step, assumptions
-from fxnan.report.collect import collect_findings, collect_unchecked
+from fxnan.report.collect import collect_findings
 from fxnan.report.report import Report
+from fxnan.report.unchecked import collect_unchecked
 from fxnan.witness.probes import QUICK, THOROUGH, Evidence, probe, witness_of
 
 
@@ -63,7 +64,7 @@ def analyze(
     return Report(
         subject=_subject(program, step),
         findings=collect_findings(step, values, evidence),
-        assumptions=tuple(assumptions(step, inputs)),
+        assumptions=assumptions(step, inputs),
         unchecked=collect_unchecked(step, values),
     )
 

@@ -106,6 +106,9 @@ class Finding(Site):
     reaches: str = ""
     witness: Witness | None = None
 
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.severity}[{self.kind}] in {self.op}: {self.cause}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Operand:
@@ -127,7 +130,7 @@ class Event(Site):
     op: str
     cause: str
     fix: str
-    reaches: str
+    reaches: str = ""
     operands: tuple[Operand, ...] = ()
     index: tuple[int, ...] | None = None
     """The first failing element of the op's result."""

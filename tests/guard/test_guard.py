@@ -185,11 +185,12 @@ def test_a_row_that_a_mask_closes():
     assert is_culprit(event) and event.kind == "masked-softmax"
 
 
-def test_a_failed_factorisation():
+@BOTH
+def test_a_failed_factorisation(backend):
     def whiten(x):
         return torch.linalg.cholesky(x @ x.T)  # culprit
 
-    event = event_of(torch.compile(whiten, backend=EAGER), torch.zeros(2, 2, requires_grad=True))
+    event = event_of(torch.compile(whiten, backend=backend), torch.zeros(2, 2, requires_grad=True))
     assert is_culprit(event) and event.kind == "failed-check"
 
 
@@ -255,6 +256,43 @@ def test_checkpointing_and_autocast():
     with torch.autocast("cpu", dtype=torch.bfloat16):
         loss = step(*batch(bad=True))
     assert is_culprit(event_of(lambda: loss))
+
+
+def test_a_compiled_function_that_calls_backward_and_steps():
+    model = Model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @torch.compile(backend=EAGER)
+    def train(x, weights):
+        optimizer.zero_grad()
+        model(x, weights).backward()
+        optimizer.step()
+
+    train(*batch())
+    with pytest.raises(fxnan.NonFiniteError) as caught:
+        train(*batch(bad=True))
+    assert is_culprit(caught.value.event) and caught.value.event.replayed
+    assert all(weight.isfinite().all() for weight in model.parameters())
+
+
+def test_the_backward_of_a_custom_function():
+    class Steep(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / ctx.saved_tensors[0]  # culprit
+
+    event = event_of(torch.compile(lambda x: Steep.apply(x), backend=EAGER), torch.zeros(2, requires_grad=True))
+    assert is_culprit(event) and event.phase == "backward"
+
+
+def test_the_input_of_one_of_torchs_own_modules_has_its_name():
+    event = event_of(torch.compile(nn.Linear(2, 2), backend=EAGER), torch.tensor([1, math.nan]))
+    assert (event.source, event.file, event.reaches) == ("input", __file__, "the output, and the gradient of `weight`")
 
 
 def test_two_calls_before_one_backward():

@@ -25,24 +25,27 @@ def assigned(x, y):
 HEALTHY = {
     **{
         name: lambda x, y, name=name: getattr(torch, name)(x)
-        for name in ["neg", "abs", "sign", "floor", "ceil", "round", "trunc", "relu", "sigmoid", "tanh", "erf", "erfc", "sin", "cos", "atan", "asinh", "square"]
+        for name in "neg abs sign floor ceil round trunc relu sigmoid tanh erf erfc sin cos atan asinh square".split()
     },
     **{
         name: lambda x, y, name=name: getattr(F, name)(x)
-        for name in ["gelu", "silu", "elu", "selu", "celu", "leaky_relu", "relu6", "hardtanh", "hardswish", "hardsigmoid", "mish", "softplus", "softsign", "logsigmoid", "tanhshrink", "softshrink", "hardshrink", "glu", "normalize", "dropout", "alpha_dropout"]
+        for name in (
+            "gelu silu elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid mish softplus softsign logsigmoid "
+            "tanhshrink softshrink hardshrink glu normalize dropout alpha_dropout"
+        ).split()
     },
     **{
         name: lambda x, y, name=name: getattr(torch, name)(x, 1)
-        for name in ["sum", "mean", "amax", "amin", "var", "std", "softmax", "log_softmax", "logsumexp", "cumsum"]
+        for name in "sum mean amax amin var std softmax log_softmax logsumexp cumsum".split()
     },
-    **{name: lambda x, y, name=name: getattr(torch, name)(x, 1)[0] for name in ["max", "min", "sort", "median", "cummax"]},
+    **{name: lambda x, y, name=name: getattr(torch, name)(x, 1)[0] for name in "max min sort median cummax".split()},
     **{
         name: lambda x, y, name=name: getattr(torch, name)(x, y)
-        for name in ["add", "sub", "mul", "maximum", "minimum", "copysign", "logaddexp"]
+        for name in "add sub mul maximum minimum copysign logaddexp".split()
     },
     **{
         name: lambda x, y, name=name: getattr(F, name)(x, y)
-        for name in ["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "cosine_similarity", "pairwise_distance"]
+        for name in "mse_loss l1_loss smooth_l1_loss huber_loss cosine_similarity pairwise_distance".split()
     },
     "max of all": lambda x, y: x.max() - y.min(),
     "median of all": lambda x, y: x.median(),
@@ -95,12 +98,14 @@ HEALTHY = {
 HAZARDOUS = {
     **{
         name: lambda x, y, name=name: getattr(torch, name)(x)
-        for name in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "asin", "acos", "atanh", "acosh", "sinh", "cosh", "tan", "erfinv", "logit"]
+        for name in (
+            "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal asin acos atanh acosh sinh cosh tan erfinv logit"
+        ).split()
     },
     **{f"power {p}": lambda x, y, p=p: x**p for p in (-2, -1, -0.5, 0.3, 0.5, 1.5, 2.5)},
     **{
         name: lambda x, y, name=name: getattr(torch, name)(x, y)
-        for name in ["div", "pow", "atan2", "xlogy", "hypot", "remainder", "fmod"]
+        for name in "div pow atan2 xlogy hypot remainder fmod".split()
     },
     "power of two": lambda x, y: 2**x,
     "logit with eps": lambda x, y: torch.logit(x, 1e-6),

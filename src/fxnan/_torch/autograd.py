@@ -1,11 +1,13 @@
 """The autograd engine's inner state, and the identity and versions of tensors."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -49,6 +51,12 @@ def sequence_number(node: Node) -> int:
     return int(node._sequence_nr())
 
 
+def notes_on(node: Any) -> dict[str, Any]:
+    """A dict that lives as long as the autograd node."""
+    notes: dict[str, Any] = node.metadata
+    return notes
+
+
 def running_node() -> Node | None:
     """The autograd node whose backward is running, if any."""
     node: Node | None = torch._C._current_autograd_node()
@@ -66,8 +74,14 @@ def graph_is_retained() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` as the last thing in the current `backward()`, after DDP's own callback."""
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(lambda: engine.queue_callback(callback))
+    queue = cast(Any, torch.autograd.Variable._execution_engine).queue_callback
+    queue(functools.partial(queue, functools.partial(_untraced, callback)))
+
+
+@_disable_dynamo
+def _untraced(callback: Callable[[], None]) -> None:
+    """Dynamo would trace the callback when a compiled function calls `backward()` itself."""
+    callback()
 
 
 def walk_graph(tensors: Iterable[torch.Tensor], *, since: int = 0) -> Iterator[Node]:

@@ -19,6 +19,9 @@ _FAMILIAR = {"_to_copy": "to", "convert_element_type": "to", "_is_all_true": "va
 class DispatchMode(TorchDispatchMode):
     """A dispatch mode that does not import Dynamo."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False

@@ -24,13 +24,17 @@ def step_of(joint: fx.Graph, names: Names) -> Step:
     step = Step()
     copies: dict[fx.Node, fx.Node] = {}
     forward_ops: dict[int | None, fx.Node] = {}
+    from_gradients: set[fx.Node] = set()  # the backward of a custom Function has no tag of its own
     for node in joint.nodes:
         if node.op == "output":
             continue
         node.meta[ORIGINAL] = node.name
         copy = copies[node] = step.graph.node_copy(node, copies.__getitem__)
         copy.meta = {ORIGINAL: node.name}
-        set_info(copy, _describe(node, forward_ops))
+        is_backward = provenance.is_backward(node) or not from_gradients.isdisjoint(node.all_input_nodes)
+        if is_backward or (node.op == "placeholder" and provenance.describe_placeholder(node)[0]):
+            from_gradients.add(node)
+        set_info(copy, _describe(node, forward_ops if is_backward else None))
         if node.op == "get_attr":
             copy.meta["constant"] = constant = operator.attrgetter(str(node.target))(joint.owning_module)
             if isinstance(constant, torch.Tensor):
@@ -80,13 +84,14 @@ def _source(placeholder: fx.Node, names: Names) -> Source:
     return Source("gradient", f"output {position}") if is_gradient else Source(*_named(names, position))
 
 
-def _describe(node: fx.Node, forward_ops: dict[int | None, fx.Node]) -> Info:
+def _describe(node: fx.Node, forward_ops: dict[int | None, fx.Node] | None) -> Info:
+    """`forward_ops` is given for a backward node only."""
     op = called_as(
         short_name(effectful_op(node.target, node.args) or provenance.original_op(node)),
         provenance.called_function(node),
     )
     result = _result(provenance.example_of(node))
-    if not provenance.is_backward(node):
+    if forward_ops is None:
         return Info(site_of(node), op, "forward", result)
     number = provenance.autograd_number(node)
     if number is None or number not in forward_ops:

@@ -101,13 +101,21 @@ def _check_initialised(model: Any) -> None:
                 raise InputError(f"`{name}` is not initialised yet; run the model once before analysing it")
 
 
-def _argument_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
-    names: list[str] = []
+def _signature(model: Any) -> inspect.Signature | None:
     try:
-        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+        return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
     except (TypeError, ValueError):  # a built-in, such as torch.log
-        signature = None
-    if signature is not None:
+        return None
+
+
+def positional_names(model: Any) -> list[str]:
+    signature = _signature(model)
+    parameters = signature.parameters.values() if signature is not None else ()
+    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+
+
+def _argument_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
+    if (signature := _signature(model)) is not None:
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -116,5 +124,5 @@ def _argument_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
                 f"example_input does not fit {_title(model)}({', '.join(signature.parameters)}): {error}; "
                 + (hint if kwargs else "a tuple is passed as positional arguments")
             ) from None
-        names = [n for n, p in signature.parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = positional_names(model)
     return (*names[: len(args)], *(f"args.{i}" for i in range(len(args) - len(names))))

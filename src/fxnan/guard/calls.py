@@ -36,15 +36,17 @@ class Call:
 
     @property
     def alarms(self) -> list[Sentinel]:
-        sentinels = (each for each in self.raised if isinstance(each, Sentinel))
-        return [each for each in sentinels if (each.name, each.test) not in self.plan.masks]
+        return [each for each in self.raised if isinstance(each, Sentinel) and self.is_alarm(each)]
+
+    def is_alarm(self, sentinel: Sentinel) -> bool:
+        return (sentinel.name, sentinel.test) not in self.plan.masks
 
     @property
     def prefix(self) -> str:
         """After a graph break inside a submodule, names in the graph are relative to that submodule."""
         if not self.modules:
             return ""
-        paths = {id(module): path for path, module in uncompiled(self.modules[-1]).named_modules()}
+        paths: dict[int, str] = {id(module): path for path, module in uncompiled(self.modules[-1]).named_modules()}
         return paths.get(id(self.modules[0]), "")
 
     def restore_buffers(self) -> None:

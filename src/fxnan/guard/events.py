@@ -7,10 +7,12 @@ from dataclasses import replace
 import torch
 
 from fxnan import kinds
+from fxnan._torch.modules import uncompiled
 from fxnan.errors import GuardWarning
 from fxnan.findings import Event, Frame, Site
 from fxnan.fixes.advice import advice
-from fxnan.graph.step import info
+from fxnan.graph.program import positional_names
+from fxnan.graph.step import Source, info
 from fxnan.guard.calls import Call
 from fxnan.guard.flags import Sentinel
 from fxnan.guard.plan import Suspect
@@ -21,13 +23,17 @@ from fxnan.hazards.faults import Fault, may_leave
 
 def explain_step(calls: Sequence[Call], counted: Sequence[Call]) -> Event | None:
     """`calls` ran in this order. Only the `counted` ones can raise an alarm; the others may be where it began."""
-    events = []
+    events, spoiled = [], []
     for position, call in enumerate(calls):
         if call in counted and (alarms := _final(call, calls[position + 1 :])) and (event := _explain(call, alarms)):
             events.append(_followed_back(event, calls[:position]))
+            spoiled += [(alarm.role, alarm.name) for alarm in alarms if call.is_alarm(alarm)]
+    if not events:
+        return None
     # A backward fault spoils the gradients of the graphs before it, so the last of those is the first to happen.
     forward = [event for event in events if event.phase == "forward"]
-    return forward[0] if forward else min(reversed(events), key=lambda e: e.kind == kinds.ARRIVED.name, default=None)
+    first = forward[0] if forward else min(reversed(events), key=lambda event: event.kind == kinds.ARRIVED.name)
+    return replace(first, reaches=reach(spoiled))
 
 
 def explain_error(call: Call) -> Event | None:
@@ -53,7 +59,7 @@ def _followed_back(event: Event, earlier: Sequence[Call]) -> Event:
         for position, call in reversed(list(enumerate(earlier))):
             outputs = [alarm for alarm in call.alarms if alarm.role in ("output", "loss")]
             if outputs and (origin := _explain(call, outputs)):
-                return replace(_followed_back(origin, earlier[:position]), reaches=event.reaches)
+                return _followed_back(origin, earlier[:position])
     return event
 
 
@@ -75,14 +81,14 @@ def _explain(call: Call, alarms: list[Sentinel]) -> Event | None:
     spoiled = [sink for sink in sinks if sink.node in tracer.origins]
     masks = {sink.name for sink in spoiled if may_leave(sink, deliberate=True)}
     call.plan.masks |= {(alarm.name, alarm.test) for alarm in alarms if alarm.name in masks and "inf" in alarm.test}
-    rest = [alarm for alarm in alarms if (alarm.name, alarm.test) not in call.plan.masks]
+    rest = [alarm for alarm in alarms if call.is_alarm(alarm)]
     return _from_flags(call, rest) if rest else None
 
 
 def _event(call: Call, fault: Fault) -> Event:
     place, seen = info(fault.node), fault.sighting
-    if fault.source is not None and fault.source.role in ("weight", "buffer"):
-        fault = replace(fault, source=replace(fault.source, name=_joined(call.prefix, fault.source.name)))
+    if fault.source is not None:
+        fault = replace(fault, source=replace(fault.source, name=_full_name(call, fault.source)))
     from_outside = fault.source is not None and fault.source.role == "gradient"
     return Event(
         stack=call.caller if from_outside else _whole_stack(call, place.site),
@@ -92,7 +98,6 @@ def _event(call: Call, fault: Fault) -> Event:
         op=place.op,
         cause=seen_cause(fault) if seen else "this op's guard saw Inf or NaN" + _NOT_REPLAYED,
         fix=advice(fault),
-        reaches=reach(sink.key for sink in fault.reaches),
         operands=seen.operands if seen else (),
         index=seen.index if seen else None,
         source=fault.source.name if fault.source else None,
@@ -107,10 +112,8 @@ def _from_flags(call: Call, alarms: list[Sentinel]) -> Event:
     """Blame the first guard that fired and can reach an alarm; failing that, name what left the graph."""
     alarmed = {(alarm.role, alarm.name) for alarm in alarms}
     for suspect in call.raised:
-        if isinstance(suspect, Suspect):
-            reached = tuple(sink for sink in suspect.fault.reaches if sink.key in alarmed)
-            if reached:
-                return _event(call, replace(suspect.fault, reaches=reached))
+        if isinstance(suspect, Suspect) and any(sink.key in alarmed for sink in suspect.fault.reaches):
+            return _event(call, suspect.fault)
     first = alarms[0]
     return Event(
         stack=_whole_stack(call, first.site),
@@ -121,9 +124,17 @@ def _from_flags(call: Call, alarms: list[Sentinel]) -> Event:
         cause="Inf or NaN leaves the graph at this line, and may have been born before it"
         + (_NOT_REPLAYED if call.plan.step is not None else ""),
         fix="run fxnan.analyze on this batch",
-        reaches=reach((alarm.role, alarm.name) for alarm in alarms),
         replayed=False,
     )
+
+
+def _full_name(call: Call, source: Source) -> str:
+    if source.role in ("weight", "buffer"):
+        return _joined(call.prefix, source.name)
+    # Dynamo calls one of torch's own modules through a function of `*args`.
+    head, _, position = source.name.partition(".")
+    names = positional_names(uncompiled(call.modules[0])) if call.modules and head == "args" else []
+    return names[int(position)] if position.isdecimal() and int(position) < len(names) else source.name
 
 
 def _whole_stack(call: Call, site: Site) -> tuple[Frame, ...]:

@@ -41,7 +41,7 @@ def add_flags(module: fx.GraphModule, plan: Plan, names: Names, done: set[str]) 
     `done` holds the suspects that the forward half already guards, which backward may compute again.
     """
     graph = module.graph
-    checks = [(node, test, meaning) for node, test, meaning in _checks(graph, plan, names, done) if _is_float(node)]
+    checks = [(node, test, meaning) for node, test, meaning in _checks(graph, plan, names, done) if _holds_floats(node)]
     accelerated = any(example_of(node).device.type != "cpu" for node, _, _ in checks)
     by_device: dict[torch.device, list[tuple[fx.Node, Meaning]]] = {}
     for node, test, meaning in checks:
@@ -73,9 +73,12 @@ def _checks(graph: fx.Graph, plan: Plan, names: Names, done: set[str]) -> Iterat
         yield from ((sink.node, test, Sentinel(sink.role, sink.name, test, site, position)) for test in tests)
 
 
-def _is_float(node: fx.Node) -> bool:
+def _holds_floats(node: fx.Node) -> bool:
+    """An empty tensor has nothing to check, and may be a token that only orders side effects."""
     example = example_of(node)
-    return isinstance(example, torch.Tensor) and (example.is_floating_point() or example.is_complex())
+    if not isinstance(example, torch.Tensor) or any(isinstance(size, int) and size == 0 for size in example.shape):
+        return False
+    return example.is_floating_point() or example.is_complex()
 
 
 def _next_op(node: fx.Node) -> fx.Node:

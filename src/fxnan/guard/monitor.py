@@ -52,16 +52,16 @@ def after_forward(call: Call, node: Node | None, *, more_may_follow: bool, grad_
     if node is None:
         thread.without_gradients.add(call)
     else:
-        node.metadata[_KEY] = call, thread  # on CUDA, backward runs in another thread
+        autograd.notes_on(node)[_KEY] = call, thread  # on CUDA, backward runs in another thread
         thread.nodes.add(node)
 
 
 def call_of_running_backward() -> Call | None:
     """The call whose backward graph is about to run. The end of this `backward()` will check it."""
     node = autograd.running_node()
-    if node is None or _KEY not in node.metadata:
+    if node is None or _KEY not in autograd.notes_on(node):
         return None
-    call, thread = node.metadata[_KEY]
+    call, thread = autograd.notes_on(node)[_KEY]
     backward = _backwards.get(autograd.running_backward())
     if backward is None:
         backward = _backwards[autograd.running_backward()] = _Backward(thread, autograd.graph_is_retained())
@@ -80,8 +80,7 @@ class _Backward:
         thread = self.thread
         calls = list(dict.fromkeys([*thread.calls, *reversed(self.calls)]))
         counted = [call for call in calls if call in self.calls or call in thread.without_gradients]
-        _forget(thread, counted)
-        thread.latest.clear()
+        _forget(thread, calls)
         thread.nodes.clear()
         try:
             _check(calls, counted)

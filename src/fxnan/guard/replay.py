@@ -10,7 +10,7 @@ from fxnan._torch.autograd import without_autocast
 from fxnan._torch.ops import changes_in_place, is_collective
 from fxnan.graph.checks import run_past_check
 from fxnan.graph.joint import ORIGINAL
-from fxnan.graph.step import Step
+from fxnan.graph.step import Step, info
 from fxnan.hazards.trace import Tracer
 
 
@@ -28,6 +28,8 @@ def replay(step: Step, inputs: Mapping[str, Any]) -> Tracer:
                 values[node] = node.meta["constant"] if node.op == "get_attr" else inputs[node.meta[ORIGINAL]]
                 if node in step.sources:
                     tracer.arrived(node, step.sources[node], values[node])
+            elif getattr(info(node).result, "shape", None) == (0,):  # a token, which the compiler makes itself
+                values[node] = torch.empty(0)
             for operand in node.all_input_nodes:
                 waiting[operand] -= 1
                 if not waiting[operand]:

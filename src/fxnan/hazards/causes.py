@@ -95,6 +95,8 @@ def _piece(node: fx.Node) -> str:
 def _operand(operand: Operand) -> str:
     if operand.value is not None:
         return _number(operand.value)
+    if 0 in operand.shape:
+        return "no elements"
     return f"{'x'.join(map(str, operand.shape)) or 'scalar'} in [{_number(operand.low)}, {_number(operand.high)}]"
 
 

@@ -36,7 +36,7 @@ class Growth:
         while earlier := [each for each in node.all_input_nodes if 0 < self._peaks.get(each, 0) < math.inf]:
             before = max(earlier, key=self._peaks.__getitem__)
             place = info(node)
-            line = "norms" if place.op in NORMS else (place.site.file, place.site.line, place.op)
+            line: object = "norms" if place.op in NORMS else (place.site.file, place.site.line, place.op)
             gains[line] += math.log10(size / self._peaks[before])
             nodes.setdefault(line, node)
             node, size = before, self._peaks[before]

@@ -141,7 +141,7 @@ def loosened(x: Range, ulps: float = _LIBRARY_ULPS, *, rounds_once: bool = False
         near, far = sorted((abs(low), abs(high)))
         near = 0.0 if near < limits.normal else max(near * (1 - slack) - grain, 0.0)
         far = far * (1 + slack) + (grain * _LIBRARY_ULPS if far else 0.0)
-        result = join(result, between(*sorted((sign * near, sign * far))))
+        result = join(result, between(near, far) if sign > 0 else between(-far, -near))
     return x.with_finite(result)
 
 

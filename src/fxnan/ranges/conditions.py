@@ -66,7 +66,7 @@ class _Narrowing:
         self._done: dict[tuple[int, Index], Range] = {}
 
     def range_at(self, x: Element, depth: int) -> Range:
-        key, value = (id(x.value), x.index), x.value
+        key, value = (id(x.value), x.at), x.value
         if key not in self._done:
             result = value.range
             if depth and value.number > self._earliest and value.op in RULES and RULES[value.op].pointwise:

@@ -26,7 +26,7 @@ _RESHAPES = {"aten::view", "aten::_unsafe_view", "aten::reshape", "aten::squeeze
 
 class Element(NamedTuple):
     value: Value
-    index: Index
+    at: Index
 
     @property
     def op(self) -> str:
@@ -38,7 +38,7 @@ class Element(NamedTuple):
 
     @property
     def key(self) -> tuple[int, Index]:
-        return self.value.number, self.index
+        return self.value.number, self.at
 
     def operand(self, position: int) -> "Element":
         """The element of an operand from which a pointwise op computes this one."""
@@ -46,21 +46,21 @@ class Element(NamedTuple):
 
     def beside(self, other: Value) -> "Element":
         """The element of `other` that broadcasting pairs with this one."""
-        return element(other, _broadcast(self.index, other.shape))
+        return element(other, _broadcast(self.at, other.shape))
 
     def same(self, other: "Element") -> bool:
         return self.value.number == other.value.number and all(
-            a == b or EVERY in (a, b) for a, b in zip(self.index, other.index, strict=True)
+            a == b or EVERY in (a, b) for a, b in zip(self.at, other.at, strict=True)
         )
 
     def reduced(self, position: int = 1) -> "Element":
         """Every element that a reduction gathers into this one. Its `dim` is the argument at `position`."""
         source = self.value.args[0]
         dims = reduced_dims(source, self.value.argument(position, "dim"))
-        kept = iter(self.index)
-        keeps_dims = len(self.index) == len(source.shape)
+        kept = iter(self.at)
+        keeps_dims = len(self.at) == len(source.shape)
         index = [
-            (self.index[dim] if keeps_dims else next(kept)) if dim not in dims else EVERY if size > 1 else None
+            (self.at[dim] if keeps_dims else next(kept)) if dim not in dims else EVERY if size > 1 else None
             for dim, size in enumerate(source.shape)
         ]
         return element(source, tuple(index))

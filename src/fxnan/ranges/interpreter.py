@@ -64,8 +64,8 @@ class Interpreter:
         if node.op != "call_function" or isinstance(result, int | float):
             values[node] = result
         elif node.target is operator.getitem:
-            whole, position = fx.node.map_arg(node.args, values.__getitem__)  # type: ignore[misc]
-            values[node] = None if whole is None else whole[position]
+            whole = values[node.all_input_nodes[0]]
+            values[node] = None if whole is None else whole[node.args[1]]
         elif result is None:
             values[node] = None
         else:

@@ -89,10 +89,10 @@ def _operands_in_order(a: Element, b: Element, depth: int) -> bool:
 
     if a.op in _INCREASING:
         return a.value.dtype.is_floating_point and ordered(0, 0)
-    if a.op == "aten::sum" and is_single(a.index + b.index):
+    if a.op == "aten::sum" and is_single(a.at + b.at):
         return _sums_in_order(a, b, depth)
     # Two operands would each be free to pick their own position for an `EVERY`.
-    if not (_is_plain(a, a.op) and _is_plain(b, b.op) and is_single(a.index + b.index)):
+    if not (_is_plain(a, a.op) and _is_plain(b, b.op) and is_single(a.at + b.at)):
         return False
     if a.op == "aten::sub":
         return ordered(0, 0) and at_most(b.operand(1), a.operand(1), depth)
@@ -104,13 +104,13 @@ def _operands_in_order(a: Element, b: Element, depth: int) -> bool:
 def _sums_in_order(a: Element, b: Element, depth: int) -> bool:
     """Sums of terms in order are in order, if they are added in the same order."""
     first, second = a.value.args[0], b.value.args[0]
-    alike = first.shape == second.shape and a.index == b.index and a.value.args[1:] == b.value.args[1:]
+    alike = first.shape == second.shape and a.at == b.at and a.value.args[1:] == b.value.args[1:]
     return alike and a.value.kwargs == b.value.kwargs and at_most(element(first), element(second), depth)
 
 
 def row_peak(value: Value, dims: set[int]) -> float:
     """A number that some element of each row along `dims` reaches, where the row holds no NaN."""
-    index = tuple(EVERY if dim in dims and s is not None else s for dim, s in enumerate(position_in(value).index))
+    index = tuple(EVERY if dim in dims and s is not None else s for dim, s in enumerate(position_in(value).at))
     return _peak(element(value, index))
 
 
@@ -130,14 +130,14 @@ def _is_positive(x: Range) -> bool:
 
 def _is_own_extreme(row: Element, extreme: Element, which: str) -> bool:
     """Whether `extreme` is the max or min of exactly the elements in `row`."""
-    return is_extreme(extreme, which) and is_single(extreme.index) and extreme.reduced().key == row.key
+    return is_extreme(extreme, which) and is_single(extreme.at) and extreme.reduced().key == row.key
 
 
 def row_with_tie_count(count: Element) -> Element | None:
     """If `count` is how many elements of a row equal the row's extreme, and so at least 1 but for NaN: the row."""
     if count.op in CASTS:
         count = count.operand(0)
-    return _row_with_ties(count.reduced()) if count.op == "aten::sum" and is_single(count.index) else None
+    return _row_with_ties(count.reduced()) if count.op == "aten::sum" and is_single(count.at) else None
 
 
 def _row_with_ties(test: Element) -> Element | None:
@@ -159,4 +159,4 @@ def _row_with_ties(test: Element) -> Element | None:
 
 
 def _is_infinity_norm(x: Element) -> bool:
-    return x.op == "aten::linalg_vector_norm" and math.isinf(x.value.argument(1, "ord", 2)) and is_single(x.index)
+    return x.op == "aten::linalg_vector_norm" and math.isinf(x.value.argument(1, "ord", 2)) and is_single(x.at)

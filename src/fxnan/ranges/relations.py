@@ -1,5 +1,6 @@
 """Facts about a pointwise result that follow from how its operands are related, not from their ranges."""
 
+import math
 from collections.abc import Callable
 
 from fxnan.ranges import arithmetic
@@ -81,13 +82,13 @@ def unit_bound(part: Element, whole: Element) -> float | None:
     if row is None:
         return None
     count = 1
-    for symbol, size in zip(row.index, row.value.shape, strict=True):
+    for symbol, size in zip(row.at, row.value.shape, strict=True):
         count *= size if symbol == EVERY else 1
     # Squares below the least float vanish from the norm, so a small norm can be far too small.
     exact = format_of(compute_dtype(whole.value.dtype))
     floor = whole.range.tiny
     lost = exact.least / floor * count / floor
-    return (1 + lost) ** 0.5 * (1 + (count + 4) * exact.ulp + 2 * format_of(whole.value.dtype).ulp)
+    return math.sqrt(1 + lost) * (1 + (count + 4) * exact.ulp + 2 * format_of(whole.value.dtype).ulp)
 
 
 def length_bound(value: Value, dim: int) -> float | None:
@@ -99,7 +100,7 @@ def length_bound(value: Value, dim: int) -> float | None:
     row = norm_row(part, whole)
     if row is None:
         return None
-    along = [symbol for symbol, reduced in zip(part.index, row.index, strict=True) if reduced == EVERY]
+    along = [symbol for symbol, reduced in zip(part.at, row.at, strict=True) if reduced == EVERY]
     return unit_bound(part, whole) if along == [dim % len(value.shape)] and whole.range.is_finite else None
 
 

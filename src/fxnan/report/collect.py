@@ -6,16 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fxnan import kinds
-from fxnan._torch.ops import qualified_name, short_name
-from fxnan.findings import SEVERITIES, Finding, Link, Severity, Unchecked
+from fxnan.findings import SEVERITIES, Finding, Link, Severity
 from fxnan.fixes.advice import advice
 from fxnan.graph.step import Conflict, Info, Step, info
 from fxnan.hazards import causes
 from fxnan.hazards.escapes import escaping_faults, norm_stack
 from fxnan.hazards.faults import Fault
-from fxnan.ranges.elements import element
 from fxnan.ranges.interpreter import Ranges
-from fxnan.ranges.rules.reductions import BOUND_TESTS, failing_tests
 from fxnan.witness.probes import Evidence
 
 
@@ -25,7 +22,7 @@ class _Group:
     seen: list[Evidence] = field(default_factory=list)
 
 
-def collect_findings(step: Step, ranges: Ranges, evidence: Iterable[Evidence]) -> tuple[Finding, ...]:
+def collect_findings(step: Step, ranges: Ranges, evidence: Iterable[Evidence]) -> list[Finding]:
     groups: dict[Hashable, _Group] = {}
     for fault in escaping_faults(step, ranges):
         groups.setdefault(_line(info(fault.node), fault), _Group()).possible.append(fault)
@@ -37,7 +34,7 @@ def collect_findings(step: Step, ranges: Ranges, evidence: Iterable[Evidence]) -
         findings += _norm_stack_note(step, ranges)
     if not shown & {kinds.OVERFLOW.name, kinds.ZERO_VARIANCE.name}:
         findings += _half_precision_note(ranges)
-    return tuple(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 def _line(place: Info, fault: Fault | None = None) -> Hashable:
@@ -51,32 +48,42 @@ def _rank(fault: Fault) -> tuple[bool, ...]:
 
 
 def _finding(group: _Group, step: Step, ranges: Ranges) -> Finding:
-    seen = min(group.seen, key=lambda each: not each.vouched, default=None)
     faults = group.possible + [each.fault for each in group.seen]
-    fault = min(group.possible, key=_rank) if group.possible else faults[group.seen.index(seen)] if seen else faults[0]
-    subject = causes.subject_of(fault, ranges) if group.possible else None
+    seen = min(group.seen, key=lambda each: not each.vouched, default=None)
+    severity = _severity(group, seen)
+    if seen is not None and not group.possible:  # the ranges assumed it away, or the run took another path
+        fault, subject, cause = seen.fault, None, causes.seen_cause(seen.fault)
+    else:
+        fault = min(group.possible, key=_rank)
+        subject = causes.subject_of(fault, ranges)
+        cause = causes.possible_cause(fault, subject)
 
-    severity: Severity = "warning"
     witness = None
     if seen is not None:
-        is_extreme = seen.fault.kind.magnitude or (seen.fault.sighting is not None and seen.fault.sighting.growth > 0)
-        severity = "error" if seen.vouched or not is_extreme else "warning" if group.possible else "note"
         words = seen.witness.description
         words += f": {causes.seen_cause(seen.fault)}" if group.possible else ""
         words += "; declare ranges= to say whether your data can be like that" if severity != "error" else ""
         witness = replace(seen.witness, description=words)
-    elif fault.kind is kinds.ARRIVED:
-        severity = "error"
     return _describe(
         fault,
         severity,
-        causes.possible_cause(fault, subject) if group.possible else causes.seen_cause(fault),
+        cause,
         fix=advice(fault, subject),
         modules=_modules(faults),
         chain=causes.chain(fault, subject, step, ranges),
         reaches=causes.reach(sink.key for each in group.possible or faults for sink in each.reaches),
         witness=witness,
     )
+
+
+def _severity(group: _Group, seen: Evidence | None) -> Severity:
+    """A witness makes an error, unless it shows mere magnitude at inputs that the user has not vouched for."""
+    if seen is None:
+        return "error" if group.possible[0].kind is kinds.ARRIVED else "warning"
+    is_magnitude = seen.fault.kind.magnitude or (seen.fault.sighting is not None and seen.fault.sighting.growth > 0)
+    if seen.vouched or not is_magnitude:
+        return "error"
+    return "warning" if group.possible else "note"
 
 
 def _modules(faults: Iterable[Fault]) -> tuple[str, ...]:
@@ -99,8 +106,8 @@ def _describe(fault: Fault, severity: Severity, cause: str, **details: Any) -> F
 
 
 def _conflicts(conflicts: Sequence[Conflict]) -> Iterator[Finding]:
-    unique = {(_line(conflict.writer), _line(conflict.reader)): conflict for conflict in reversed(conflicts)}
-    for writer, reader, name in reversed(unique.values()):
+    unique = {(_line(conflict.writer), _line(conflict.reader)): conflict for conflict in conflicts}
+    for writer, reader, name in unique.values():
         tensor = f"`{name}`" if name else "a tensor"
         needed = Link(stack=reader.site.stack, module=reader.site.module, text=f"{reader.op} saved it for its gradient")
         yield Finding(
@@ -134,22 +141,3 @@ def _half_precision_note(ranges: Ranges) -> Iterator[Finding]:
         cause = "at the assumed bounds this float16 result could pass 65504"
         cause += f", and so could {len(nodes) - 1} later ones" if len(nodes) > 1 else ""
         yield _describe(Fault(nodes[0], kinds.OVERFLOW), "note", cause)
-
-
-def collect_unchecked(step: Step, ranges: Ranges) -> tuple[Unchecked, ...]:
-    def at(place: Info, op: str, reason: Any) -> Unchecked:
-        return Unchecked(stack=place.site.stack, module=place.site.module, op=op, reason=reason)
-
-    places = [at(info(node), short_name(node.target), "no rule") for node in ranges.without_rule]
-    for node, place in step.reads:
-        value = ranges.values[node]
-        if value.constant is None and value.range.only is None:
-            places.append(place)
-    for node in step.graph.nodes:
-        if node.op == "call_function" and qualified_name(node.target) == "aten::_is_all_true":
-            tests = failing_tests(element(ranges.values[node.args[0]]))
-            if any(
-                test.op not in BOUND_TESTS and not any(v.range.nan for v in test.value.operands()) for test in tests
-            ):
-                places.append(at(info(node), "argument validation", "argument check"))
-    return tuple({(place.file, place.line, place.op): place for place in reversed(places)}.values())[::-1]

@@ -10,10 +10,10 @@ from fxnan.report.text import render_report
 class Report:
     """What one analysis found. `print` it."""
 
-    findings: tuple[Finding, ...]
+    findings: list[Finding]
     """Errors first, then warnings, then notes."""
-    assumptions: tuple[str, ...]
-    unchecked: tuple[Unchecked, ...]
+    assumptions: list[str]
+    unchecked: list[Unchecked]
     subject: str
     """What was analysed, in words."""
 

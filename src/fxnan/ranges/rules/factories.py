@@ -65,7 +65,8 @@ def arange(out: Value, start: float, end: float | None = None, step: float = 1, 
 
 @rule("prims::iota")
 def iota(out: Value, length: int, *, start: float, step: float, **kwargs: Any) -> Range:
-    return between(*sorted((float(start), float(start + step * max(length - 1, 0)))))
+    ends = float(start), float(start + step * max(length - 1, 0))
+    return between(min(ends), max(ends))
 
 
 @rule(aten.linspace)

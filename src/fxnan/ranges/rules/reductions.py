@@ -9,10 +9,10 @@ from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges import elementwise
 from fxnan.ranges.arithmetic import can_be_true, loosened, truth
-from fxnan.ranges.elements import Element, element, reduced_dims
+from fxnan.ranges.elements import reduced_dims
 from fxnan.ranges.floats import compute_dtype, format_of
 from fxnan.ranges.order import row_peak
-from fxnan.ranges.range import EMPTY, NOBODY, ONE, ZERO, Blame, Range, between, exactly, fault, join, stored
+from fxnan.ranges.range import EMPTY, NOBODY, ONE, Range, between, exactly, fault, join, stored
 from fxnan.ranges.registry import rule
 from fxnan.ranges.rules.movement import positions
 from fxnan.ranges.rules.transcendental import pow_
@@ -139,38 +139,3 @@ def vector_norm(out: Value, x: Value, ord: float = 2, dim: Any = None, *args: An
         return join(loosened(size, 64), between(0.0, size.high))
     powers = intermediate(ranges.total(intermediate(pow_(size, exactly(ord)), out), n), out)
     return join(loosened(pow_(powers, exactly(1 / ord)), 64), size if n == 1 else EMPTY)
-
-
-@rule(aten._is_all_true)
-def validation(out: Value, valid: Value) -> Range:
-    """`torch.distributions` raises unless this is true, so it is true in any step that goes on."""
-    return ONE.plus(nan=_broken_bounds(element(valid)))
-
-
-def failing_tests(valid: Element) -> list[Element]:
-    """The parts of a conjunction that can be false."""
-    if not valid.range.zero:
-        return []
-    if valid.op in ("aten::bitwise_and", "aten::logical_and"):
-        return [test for position in (0, 1) for test in failing_tests(valid.operand(position))]
-    return failing_tests(element(valid.value.args[0])) if valid.op == "aten::all" else [valid]
-
-
-BOUND_TESTS = ("aten::gt", "aten::ge", "aten::le")
-"""How `torch.distributions` tests a parameter against a bound. Its other tests are beyond a range."""
-
-
-def _broken_bounds(valid: Element) -> Blame:
-    blame = NOBODY
-    for test in failing_tests(valid):
-        operands = [operand.range for operand in test.value.operands()]
-        blame = blame.union(*(x.nan for x in operands))
-        if test.op in BOUND_TESTS and not any(x.nan for x in operands):
-            blame |= fault(kinds.FAILED_CHECK, max(operands, key=lambda x: x.high - x.low))
-    return blame
-
-
-@rule(aten._local_scalar_dense, aten.equal, aten.allclose, aten._assert_async, aten._assert_scalar)
-@rule(aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
-def no_tensor(out: Value, *args: Any, **kwargs: Any) -> Range:
-    return ZERO
