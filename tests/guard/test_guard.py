@@ -227,6 +227,18 @@ def test_graph_breaks():
     assert is_culprit(event) and event.module == "inner"
 
 
+def test_a_gradient_that_crosses_a_graph_break():
+    def root(x, cut):
+        size = cut(x)
+        torch._dynamo.graph_break()
+        return size.sqrt().sum()  # culprit
+
+    x = torch.zeros(2, requires_grad=True)
+    torch.compile(root, backend=EAGER)(x, torch.relu).backward()
+    assert x.grad.tolist() == [0, 0]
+    assert is_culprit(event_of(torch.compile(root, backend=EAGER), x, torch.square))
+
+
 def test_the_flags_are_read_once_a_step(monkeypatch):
     step = torch.compile(lambda x, count: Broken(False)(x.exp(), count).sum(), backend=EAGER)
     args = torch.ones(2, requires_grad=True), torch.ones(2)

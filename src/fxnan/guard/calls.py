@@ -10,6 +10,7 @@ from torch import nn
 from fxnan._torch.modules import called_module, uncompiled
 from fxnan.findings import Frame
 from fxnan.graph.sites import caller, frames
+from fxnan.graph.step import SinkRole
 from fxnan.guard.flags import Meaning, Sentinel
 from fxnan.guard.plan import Plan
 
@@ -24,8 +25,8 @@ class Call:
     """The inputs and incoming gradients by placeholder name, as they were before the graph ran."""
     overwritten: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
     """Each buffer that the graph updates, with a copy from before."""
-    addresses: list[int | None] = field(default_factory=list)
-    """Where in memory each output of forward lay, to recognise it as another call's input."""
+    addresses: dict[SinkRole, list[int | None]] = field(default_factory=dict)
+    """Where in memory each output and each gradient lay, to recognise it as another call's input."""
     flags: list[tuple[torch.Tensor, list[Meaning]]] = field(default_factory=list)
     raised: list[Meaning] = field(default_factory=list)
     """The flags that the host found set."""

@@ -24,13 +24,13 @@ from fxnan.hazards.faults import Fault, may_leave
 def explain_step(calls: Sequence[Call], counted: Sequence[Call]) -> Event | None:
     """`calls` ran in this order. Only the `counted` ones can raise an alarm; the others may be where it began."""
     events, spoiled = [], []
-    for position, call in enumerate(calls):
-        if call in counted and (alarms := _final(call, calls[position + 1 :])) and (event := _explain(call, alarms)):
-            events.append(_followed_back(event, calls[:position]))
+    for call in calls:
+        if call in counted and (alarms := _final(call, calls)) and (event := _explain(call, alarms)):
+            events.append(_followed_back(event, call, calls))
             spoiled += [(alarm.role, alarm.name) for alarm in alarms if call.is_alarm(alarm)]
     if not events:
         return None
-    # A backward fault spoils the gradients of the graphs before it, so the last of those is the first to happen.
+    # Backward runs the calls in reverse, so of its faults the last call's is the first to happen.
     forward = [event for event in events if event.phase == "forward"]
     first = forward[0] if forward else min(reversed(events), key=lambda event: event.kind == kinds.ARRIVED.name)
     return replace(first, reaches=reach(spoiled))
@@ -43,23 +43,34 @@ def explain_error(call: Call) -> Event | None:
     return _event(call, faults[0]) if faults else None
 
 
-def _final(call: Call, later: Sequence[Call]) -> list[Sentinel]:
-    """An output that a later graph takes in has not escaped yet: that graph may mask it."""
-    taken = {each.data_ptr() for other in later for each in other.inputs.values() if isinstance(each, torch.Tensor)}
+def _final(call: Call, calls: Sequence[Call]) -> list[Sentinel]:
+    """An output or a gradient that another graph takes in has not escaped yet: that graph may mask it."""
+    position = calls.index(call)
+    taken = {"output": _addresses(calls[position + 1 :]), "gradient": _addresses(calls[:position])}
     return [
         alarm
         for alarm in call.alarms
-        if alarm.role != "output" or alarm.position is None or call.addresses[alarm.position] not in taken
+        if alarm.position is None or call.addresses[alarm.role][alarm.position] not in taken[alarm.role]
     ]
 
 
-def _followed_back(event: Event, earlier: Sequence[Call]) -> Event:
-    """After a graph break, a bad input may be the bad output of an earlier graph."""
-    if event.kind == kinds.ARRIVED.name and event.phase == "forward":
-        for position, call in reversed(list(enumerate(earlier))):
-            outputs = [alarm for alarm in call.alarms if alarm.role in ("output", "loss")]
-            if outputs and (origin := _explain(call, outputs)):
-                return _followed_back(origin, earlier[:position])
+def _addresses(calls: Sequence[Call]) -> set[int]:
+    return {each.data_ptr() for call in calls for each in call.inputs.values() if isinstance(each, torch.Tensor)}
+
+
+def _followed_back(event: Event, call: Call, calls: Sequence[Call]) -> Event:
+    """After a graph break, a bad input may be an earlier graph's output, and a bad gradient a later graph's."""
+    if event.kind != kinds.ARRIVED.name:
+        return event
+    position, is_forward = calls.index(call), event.phase == "forward"
+    for other in calls[:position][::-1] if is_forward else calls[position + 1 :]:
+        handed_on = [
+            alarm
+            for alarm in other.alarms
+            if (alarm.role == "gradient") != is_forward and (alarm.position is not None or alarm.role == "loss")
+        ]
+        if handed_on and (origin := _explain(other, handed_on)):
+            return _followed_back(origin, other, calls)
     return event
 
 

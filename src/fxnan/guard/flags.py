@@ -29,7 +29,7 @@ class Sentinel:
     test: Test
     site: Site
     position: int | None
-    """Where it stands among the graph's outputs."""
+    """Where it stands among the graph's outputs, if another graph may take it in: not so a weight's gradient."""
 
 
 Meaning = Sentinel | Suspect
@@ -68,7 +68,8 @@ def _checks(graph: fx.Graph, plan: Plan, names: Names, done: set[str]) -> Iterat
     for sink in sinks_of(graph, names):
         # An output or a buffer may hold a mask, so each of its infinities has a flag that can be ignored.
         tests: tuple[Test, ...] = ("any",) if sink.role in ("loss", "gradient") else ("NaN", "+inf", "-inf")
-        position = outputs.index(sink.node) if sink.node in outputs else None
+        is_handed_on = sink.role == "output" or (sink.role == "gradient" and ("input", sink.name) in names)
+        position = outputs.index(sink.node) if is_handed_on else None
         site = site_of(sink.node)
         yield from ((sink.node, test, Sentinel(sink.role, sink.name, test, site, position)) for test in tests)
 

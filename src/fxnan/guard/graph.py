@@ -12,6 +12,7 @@ from fxnan._torch import autograd, provenance
 from fxnan.errors import GuardWarning
 from fxnan.graph.checks import has_check
 from fxnan.graph.joint import mutations, step_of
+from fxnan.graph.step import SinkRole
 from fxnan.guard import monitor
 from fxnan.guard.calls import Call
 from fxnan.guard.events import explain_error
@@ -86,13 +87,11 @@ class GuardedGraph:
                     call.inputs[names[position]] = old = args[position].detach().clone()
                     call.overwritten.append((args[position], old))
             try:
-                outputs = _without_flags(compiled(args), meanings, call)
+                return _without_flags(compiled(args), "output", meanings, call)
             except RuntimeError:
                 if can_refuse and (event := explain_error(call)) is not None:
                     monitor.fail(event, [call])
                 raise
-            call.addresses = [each.data_ptr() if isinstance(each, torch.Tensor) else None for each in outputs]
-            return outputs
 
         return run
 
@@ -102,14 +101,17 @@ def _backward(compiled: Boxed, tangents: dict[int, str], meanings: list[list[Mea
         call = monitor.call_of_running_backward()
         if call is not None:
             call.inputs.update((name, args[position]) for position, name in tangents.items())
-        return _without_flags(compiled(args), meanings, call)
+        return _without_flags(compiled(args), "gradient", meanings, call)
 
     return run
 
 
-def _without_flags(outputs: Sequence[Any], meanings: list[list[Meaning]], call: Call | None) -> Sequence[Any]:
+def _without_flags(
+    outputs: Sequence[Any], role: SinkRole, meanings: list[list[Meaning]], call: Call | None
+) -> Sequence[Any]:
     count = len(outputs) - len(meanings)
     if call is not None:  # a second backward through a retained graph replaces the flags of the first
         call.flags = [each for each in call.flags if not any(each[1] is meaning for meaning in meanings)]
         call.flags += zip(outputs[count:], meanings, strict=True)
+        call.addresses[role] = [each.data_ptr() if isinstance(each, torch.Tensor) else None for each in outputs]
     return outputs[:count]
