@@ -6,8 +6,10 @@ from fxnan.kinds import KINDS
 
 HEAD = """# Kinds of fault
 
-`finding.kind` and `event.kind` are one of these names. A report words the fix with your own expression and a
-constant that suits its dtype. `scripts/python scripts/kinds_page.py > docs/kinds.md` writes this page.
+`finding.kind` and `event.kind` are one of these names. In a fix, `x` is the op's operand; a report has your own
+expression there, and an `eps` that suits its dtype.
+
+<!-- Written by: scripts/python scripts/kinds_page.py > docs/kinds.md -->
 """
 
 
