@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributions import Normal
+from torch.distributions import Categorical, Normal
 from torch.utils.checkpoint import checkpoint
 
 import fxnan
@@ -410,3 +410,10 @@ def test_values_that_reach_python_are_unchecked_unless_constant(read):
     (place,) = fxnan.analyze(lambda x: x * read(x), torch.rand(3)).unchecked
     assert (place.reason, place.line) == ("python value", read.__code__.co_firstlineno)
     assert not fxnan.analyze(lambda x: x * read(torch.arange(3.0)), torch.rand(3)).unchecked
+
+
+def test_an_argument_check_that_ranges_cannot_decide_is_unchecked():
+    report = analyze(lambda h, y, m: Categorical(probs=h.tanh().softmax(1), validate_args=True).entropy())
+    assert report.ok and [(place.op, place.reason) for place in report.unchecked] == [
+        ("validate_args", "argument check")
+    ]

@@ -13,7 +13,7 @@ Severity = Literal["error", "warning", "note"]
 Phase = Literal["forward", "backward"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
@@ -35,7 +35,7 @@ class Frame:
 
     @property
     def in_torch(self) -> bool:
-        return self.file.startswith(_TORCH)
+        return self.file.startswith(TORCH_FOLDER)
 
     @property
     def in_library(self) -> bool:

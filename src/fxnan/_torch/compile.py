@@ -44,8 +44,7 @@ def compile_with_inductor(
     patches = dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
     users_pass = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
     patches["joint_custom_pre_pass"] = _JointPass(hooks, users_pass)
-    # AOTAutograd's cache would serve a graph that was compiled without guards. Inductor's own still hits.
-    with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    with _without_autograd_cache():
         compiled: Any = compile_fx(module, inputs, inner_compile=compile_half, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
 
@@ -70,8 +69,13 @@ def compile_with_aot_eager(module: fx.GraphModule, inputs: Sequence[Any], hooks:
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    with _without_autograd_cache():
         return backend(module, inputs)
+
+
+def _without_autograd_cache() -> Any:
+    """AOTAutograd's cache would serve a graph that was compiled without guards. Inductor's own still hits."""
+    return autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
 def _outputs(module: fx.GraphModule) -> Sequence[Any]:

@@ -7,20 +7,17 @@ import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
-import torch
-
-from fxnan.findings import Frame
+from fxnan.findings import TORCH_FOLDER, Frame
 
 _FXNAN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 # Frames that only pass a call on, and tell a reader nothing.
 _PLUMBING = (
     _FXNAN,
     "<eval_with_key>",
-    *(_TORCH + os.path.normpath(part) for part in ("_", "utils", "autograd", "amp", "overrides.py", "fx")),
-    *(_TORCH + os.path.normpath(f"nn/modules/{name}.py") for name in ("module", "container")),
+    *(TORCH_FOLDER + os.path.normpath(part) for part in ("_", "utils", "autograd", "amp", "overrides.py", "fx")),
+    *(TORCH_FOLDER + os.path.normpath(f"nn/modules/{name}.py") for name in ("module", "container")),
 )
-_BACKWARD = os.path.join(_TORCH, "autograd", "graph.py")
+_BACKWARD = os.path.join(TORCH_FOLDER, "autograd", "graph.py")
 
 
 def is_plumbing(file: str) -> bool:

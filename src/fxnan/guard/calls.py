@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -27,7 +28,8 @@ class Call:
     """Each buffer that the graph updates, with a copy from before."""
     addresses: dict[SinkRole, list[int | None]] = field(default_factory=dict)
     """Where in memory each output and each gradient lay, to recognise it as another call's input."""
-    flags: list[tuple[torch.Tensor, list[Meaning]]] = field(default_factory=list)
+    flags: dict[SinkRole, list[tuple[torch.Tensor, list[Meaning]]]] = field(default_factory=dict)
+    """Of forward ("output") and of the latest backward ("gradient"), a tensor for each device."""
     raised: list[Meaning] = field(default_factory=list)
     """The flags that the host found set."""
 
@@ -56,7 +58,7 @@ class Call:
 
     def release(self) -> None:
         """A user who keeps the loss keeps this call, and must not keep the batch with it."""
-        self.inputs, self.overwritten, self.flags = {}, [], []
+        self.inputs, self.overwritten, self.flags = {}, [], {}
 
 
 def read_flags(calls: Sequence[Call]) -> None:
@@ -64,7 +66,7 @@ def read_flags(calls: Sequence[Call]) -> None:
     by_device: dict[torch.device, list[tuple[Call, torch.Tensor, list[Meaning]]]] = {}
     for call in calls:
         call.raised = []
-        for flags, meanings in call.flags:
+        for flags, meanings in chain.from_iterable(call.flags.values()):
             by_device.setdefault(flags.device, []).append((call, flags, meanings))
     for entries in by_device.values():
         bits = torch.cat([flags for _, flags, _ in entries]).tolist()

@@ -27,7 +27,7 @@ def explain_step(calls: Sequence[Call], counted: Sequence[Call]) -> Event | None
     for call in calls:
         if call in counted and (alarms := _final(call, calls)) and (event := _explain(call, alarms)):
             events.append(_followed_back(event, call, calls))
-            spoiled += [(alarm.role, alarm.name) for alarm in alarms if call.is_alarm(alarm)]
+            spoiled += [alarm.key for alarm in alarms if call.is_alarm(alarm)]
     if not events:
         return None
     # Backward runs the calls in reverse, so of its faults the last call's is the first to happen.
@@ -79,7 +79,7 @@ def _explain(call: Call, alarms: list[Sentinel]) -> Event | None:
     step = call.plan.step
     if step is None:
         return _from_flags(call, alarms)
-    alarmed = {(alarm.role, alarm.name) for alarm in alarms}
+    alarmed = {alarm.key for alarm in alarms}
     sinks = [sink for sink in step.sinks if sink.key in alarmed]
     try:
         tracer = replay(step, call.inputs)
@@ -121,7 +121,7 @@ _NOT_REPLAYED = "; a replay did not fail, as happens when a fault depends on ran
 
 def _from_flags(call: Call, alarms: list[Sentinel]) -> Event:
     """Blame the first guard that fired and can reach an alarm; failing that, name what left the graph."""
-    alarmed = {(alarm.role, alarm.name) for alarm in alarms}
+    alarmed = {alarm.key for alarm in alarms}
     for suspect in call.raised:
         if isinstance(suspect, Suspect) and any(sink.key in alarmed for sink in suspect.fault.reaches):
             return _event(call, suspect.fault)

@@ -31,6 +31,11 @@ class Sentinel:
     position: int | None
     """Where it stands among the graph's outputs, if another graph may take it in: not so a weight's gradient."""
 
+    @property
+    def key(self) -> tuple[SinkRole, str]:
+        """The same as that of the `Sink` that it checks."""
+        return self.role, self.name
+
 
 Meaning = Sentinel | Suspect
 

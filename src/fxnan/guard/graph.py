@@ -36,9 +36,8 @@ class GuardedGraph:
     def see_joint(self, graph: fx.Graph) -> None:
         self.plan, self._failure = Plan(), None
         try:
-            self.plan = Plan(step_of(graph, self._names))
-            assert self.plan.step is not None
-            self.plan = plan_guards(self.plan.step)
+            self.plan.step = step = step_of(graph, self._names)  # a replay needs only this
+            self.plan = plan_guards(step)
         except Exception as error:  # a fault of fxnan's must not stop the user's training
             self._failure = error
 
@@ -110,8 +109,7 @@ def _without_flags(
     outputs: Sequence[Any], role: SinkRole, meanings: list[list[Meaning]], call: Call | None
 ) -> Sequence[Any]:
     count = len(outputs) - len(meanings)
-    if call is not None:  # a second backward through a retained graph replaces the flags of the first
-        call.flags = [each for each in call.flags if not any(each[1] is meaning for meaning in meanings)]
-        call.flags += zip(outputs[count:], meanings, strict=True)
+    if call is not None:
+        call.flags[role] = list(zip(outputs[count:], meanings, strict=True))
         call.addresses[role] = [each.data_ptr() if isinstance(each, torch.Tensor) else None for each in outputs]
     return outputs[:count]

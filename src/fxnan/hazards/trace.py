@@ -119,9 +119,11 @@ class Tracer:
     def _moved(self, node: fx.Node, result: torch.Tensor) -> Origins | None:
         """A view or a copy makes nothing. What no operand explains is memory that has not been written yet."""
         known = [self.origins[operand] for operand in reversed(node.all_input_nodes) if operand in self.origins]
-        nans = [each.nan for each in known if each.nan and result.isnan().any()]
-        infs = [each.inf for each in known if each.inf and result.isinf().any()]
-        origins = Origins(next(iter(nans), None), min(infs, key=lambda fault: fault.deliberate, default=None))
+        nans, infs = [each.nan for each in known if each.nan], [each.inf for each in known if each.inf]
+        origins = Origins(
+            nans[0] if nans and result.isnan().any() else None,
+            min(infs, key=lambda fault: fault.deliberate) if infs and result.isinf().any() else None,
+        )
         return origins if origins.worst else None
 
     def _explain(self, node: fx.Node, operands: dict[fx.Node, Any], result: torch.Tensor) -> Origins:

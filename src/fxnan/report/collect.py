@@ -13,6 +13,7 @@ from fxnan.hazards import causes
 from fxnan.hazards.escapes import escaping_faults, norm_stack
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.interpreter import Ranges
+from fxnan.ranges.value import Value
 from fxnan.witness.probes import Evidence
 
 
@@ -68,7 +69,7 @@ def _finding(group: _Group, step: Step, ranges: Ranges) -> Finding:
         fault,
         severity,
         cause,
-        fix=advice(fault, subject),
+        subject,
         modules=_modules(faults),
         chain=causes.chain(fault, subject, step, ranges),
         reaches=causes.reach(sink.key for each in group.possible or faults for sink in each.reaches),
@@ -90,9 +91,9 @@ def _modules(faults: Iterable[Fault]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(info(fault.node).site.module for fault in faults))
 
 
-def _describe(fault: Fault, severity: Severity, cause: str, **details: Any) -> Finding:
+def _describe(fault: Fault, severity: Severity, cause: str, subject: Value | None = None, **details: Any) -> Finding:
     place = info(fault.node)
-    details = {"fix": advice(fault), "modules": _modules([fault])} | details
+    details = {"modules": (place.site.module,)} | details
     return Finding(
         stack=place.site.stack,
         module=place.site.module,
@@ -101,6 +102,7 @@ def _describe(fault: Fault, severity: Severity, cause: str, **details: Any) -> F
         phase=place.phase,
         op=place.op,
         cause=cause,
+        fix=advice(fault, subject),
         **details,
     )
 

@@ -5,9 +5,8 @@ from typing import Any
 from fxnan._torch.ops import qualified_name, short_name
 from fxnan.findings import Unchecked
 from fxnan.graph.step import Info, Step, info
-from fxnan.ranges.elements import element
 from fxnan.ranges.interpreter import Ranges
-from fxnan.ranges.rules.checks import BOUND_TESTS, failing_tests
+from fxnan.ranges.rules.checks import has_undecided_test
 
 
 def collect_unchecked(step: Step, ranges: Ranges) -> list[Unchecked]:
@@ -20,10 +19,7 @@ def collect_unchecked(step: Step, ranges: Ranges) -> list[Unchecked]:
         if value.constant is None and value.range.only is None:
             places.append(place)
     for node in step.graph.nodes:
-        if node.op == "call_function" and qualified_name(node.target) == "aten::_is_all_true":
-            tests = failing_tests(element(ranges.values[node.args[0]]))
-            if any(
-                test.op not in BOUND_TESTS and not any(v.range.nan for v in test.value.operands()) for test in tests
-            ):
-                places.append(at(info(node), "validate_args", "argument check"))
+        is_check = node.op == "call_function" and qualified_name(node.target) == "aten::_is_all_true"
+        if is_check and has_undecided_test(ranges.values[node.args[0]]):
+            places.append(at(info(node), short_name(node.target), "argument check"))
     return list({(place.file, place.line, place.op): place for place in places}.values())

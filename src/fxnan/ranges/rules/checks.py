@@ -19,27 +19,38 @@ def validation(out: Value, valid: Value) -> Range:
     return ONE.plus(nan=_broken_bounds(element(valid)))
 
 
-def failing_tests(valid: Element) -> list[Element]:
+def _failing_tests(valid: Element) -> list[Element]:
     """The parts of a conjunction that can be false."""
     if not valid.range.zero:
         return []
     if valid.op in ("aten::bitwise_and", "aten::logical_and"):
-        return [test for position in (0, 1) for test in failing_tests(valid.operand(position))]
-    return failing_tests(element(valid.value.args[0])) if valid.op == "aten::all" else [valid]
+        return [test for position in (0, 1) for test in _failing_tests(valid.operand(position))]
+    return _failing_tests(element(valid.value.args[0])) if valid.op == "aten::all" else [valid]
 
 
-BOUND_TESTS = ("aten::gt", "aten::ge", "aten::le")
+_BOUND_TESTS = ("aten::gt", "aten::ge", "aten::le")
 """How `torch.distributions` tests a parameter against a bound. Its other tests are beyond a range."""
 
 
 def _broken_bounds(valid: Element) -> Blame:
     blame = NOBODY
-    for test in failing_tests(valid):
-        operands = [operand.range for operand in test.value.operands()]
-        blame = blame.union(*(x.nan for x in operands))
-        if test.op in BOUND_TESTS and not any(x.nan for x in operands):
-            blame |= fault(kinds.FAILED_CHECK, max(operands, key=lambda x: x.high - x.low))
+    for test in _failing_tests(valid):
+        blame |= _blame_for(test)
     return blame
+
+
+def _blame_for(test: Element) -> Blame:
+    """An operand's NaN if it can have one, else a broken bound; nobody for a test that ranges cannot judge."""
+    operands = [operand.range for operand in test.value.operands()]
+    nan = NOBODY.union(*(x.nan for x in operands))
+    if nan or test.op not in _BOUND_TESTS:
+        return nan
+    return fault(kinds.FAILED_CHECK, max(operands, key=lambda x: x.high - x.low))
+
+
+def has_undecided_test(valid: Value) -> bool:
+    """Whether the check can fail for a reason that no hazard stands for."""
+    return not all(map(_blame_for, _failing_tests(element(valid))))
 
 
 @rule(aten._local_scalar_dense, aten.equal, aten.allclose, aten._assert_async, aten._assert_scalar)
