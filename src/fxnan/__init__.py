@@ -3,18 +3,27 @@
 from fxnan.analysis import analyze
 from fxnan.errors import FxnanError, GuardWarning, InputError, NonFiniteError
 from fxnan.findings import Event, Finding
+from fxnan.guarantees import Boxes, Labels, Mask, TokenIds
 from fxnan.guard.backend import Guard, guarded
+from fxnan.precision import headroom
+from fxnan.report.headroom import Headroom
 from fxnan.report.report import Report
 
 __all__ = [
+    "Boxes",
     "Event",
     "Finding",
     "FxnanError",
     "Guard",
     "GuardWarning",
+    "Headroom",
     "InputError",
+    "Labels",
+    "Mask",
     "NonFiniteError",
     "Report",
+    "TokenIds",
     "analyze",
     "guarded",
+    "headroom",
 ]

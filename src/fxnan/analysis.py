@@ -1,23 +1,28 @@
 """`analyze`: record a step, bound every value, keep the hazards that escape, and try to make them happen."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
 
 import torch
 
 from fxnan.errors import InputError
+from fxnan.graph.batches import first_batches, tensors_by_name
 from fxnan.graph.program import Program, program_of
 from fxnan.graph.record import record
 from fxnan.graph.step import Step, info
+from fxnan.guarantees import Guarantee
+from fxnan.hazards.selections import starved_faults
 from fxnan.hazards.trace import Tracer
+from fxnan.ranges.assumptions import assumptions
 from fxnan.ranges.floats import dtype_name
 from fxnan.ranges.inputs import input_ranges
 from fxnan.ranges.registry import has_rule
-from fxnan.ranges.sources import analyse_step, assumptions
+from fxnan.ranges.sources import analyse_step
 from fxnan.report.collect import collect_findings
 from fxnan.report.report import Report
 from fxnan.report.unchecked import collect_unchecked
-from fxnan.witness.probes import QUICK, THOROUGH, Evidence, probe, witness_of
+from fxnan.witness.padding import padded
+from fxnan.witness.probes import EXAMPLE, QUICK, THOROUGH, evidence_in, probe
 
 
 def analyze(
@@ -26,7 +31,10 @@ def analyze(
     *,
     loss_fn: Callable[..., Any] | None = None,
     target: Any = None,
-    ranges: Mapping[str, tuple[float, float]] | None = None,
+    ranges: Mapping[str, tuple[float, float] | Guarantee] | None = None,
+    batches: Iterable[Any] | None = None,
+    weights: Literal["reachable", "current"] = "reachable",
+    optimizer: torch.optim.Optimizer | None = None,
     confirm: bool | None = None,
 ) -> Report:
     """Find the ops that can make Inf or NaN in a training step of `model`, forward and backward.
@@ -39,33 +47,46 @@ def analyze(
         loss_fn: Called as `loss_fn(output, target)`, or `loss_fn(output)` without a target. If there is
             none, a scalar output is the loss, and other outputs are assumed to get finite gradients.
         target: The second argument of `loss_fn`.
-        ranges: `(low, high)` for inputs, by the argument names of `forward`, or `"target"`. An input
-            without one gets a range widened from the example.
+        ranges: For inputs, by the argument names of `forward` or `"target"`: `(low, high)`, or a guarantee
+            such as `Mask()`. An input without one gets a range widened from the example.
+        batches: A `DataLoader` or a list. An input that `ranges` leaves out gets its range from the first 8.
+        weights: "reachable" covers any weights that training could reach, and "current" only the model's own.
+        optimizer: Its update is analysed too, and then undone.
         confirm: By default the model also runs on a few blank and corner inputs, and a finding that
             happens there becomes an error. `True` tries many more of them, and `False` none.
 
     Raises:
         InputError: An argument cannot be used, or the model cannot run on the example.
     """
-    program = program_of(model, example_input, loss_fn, target)
-    inputs = input_ranges(program.inputs, {} if ranges is None else ranges)
+    program = program_of(model, example_input, loss_fn, target, optimizer)
     if not isinstance(confirm, bool | None):
         raise InputError(f"confirm must be True, False or None, not {confirm!r}")
+    if not isinstance(weights, str) or weights not in ("reachable", "current"):
+        raise InputError(f'weights must be "reachable" or "current", not {weights!r}')
+    if weights == "current" and program.is_meta:
+        raise InputError('weights="current" needs values, and the model is on the meta device')
+    seen = [] if batches is None else [tensors_by_name(batch, program) for batch in first_batches(batches)]
+    inputs = input_ranges(program.inputs, {} if ranges is None else ranges, seen)
 
     step, tracer = record(program, has_rule, Tracer)
-    example = witness_of(program, "the example fails here")
-    evidence = [Evidence(fault, example, vouched=True) for fault in tracer.faults(step)]
-    if step.error is not None and not (evidence or step.conflicts):
+    if step.error is not None and not (tracer.faults(step) or step.conflicts):
         raise InputError(_could_not_run(program, step.error)) from step.error
+    steps, evidence = [step], evidence_in(step, tracer, program, EXAMPLE, vouched=True)
+    if (second := padded(program, step, inputs)) is not None:
+        other, tracer = record(second[0], has_rule, Tracer)
+        steps += [other] * (other.error is None)
+        evidence += evidence_in(other, tracer, *second, vouched=True)
 
-    values = analyse_step(step, inputs)
-    if confirm is not False:
-        evidence += probe(program, inputs, THOROUGH if confirm else QUICK)
+    paths = [(each, analyse_step(each, inputs, trains=weights == "reachable")) for each in steps]
+    starved = [fault for path in paths for fault in starved_faults(program, *path)]
+    may_grow = weights == "reachable" and any(values.half_overflows for _, values in paths)
+    if confirm is not False and not program.is_meta:
+        evidence += probe(program, inputs, THOROUGH if confirm else QUICK, measure=may_grow)
     return Report(
         subject=_subject(program, step),
-        findings=collect_findings(step, values, evidence),
-        assumptions=assumptions(step, inputs),
-        unchecked=collect_unchecked(step, values),
+        findings=collect_findings(paths, starved, evidence, may_grow=may_grow),
+        assumptions=assumptions(steps, inputs, trains=weights == "reachable"),
+        unchecked=collect_unchecked(paths),
     )
 
 
@@ -81,4 +102,5 @@ def _subject(program: Program, step: Step) -> str:
         words.insert(0, "training mode" if program.model.training else "eval mode")
     devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
     words += [f"{dtype_name(torch.get_autocast_dtype(device))} autocast" for device in devices[:1]]
+    words += [f"an update by {type(program.optimizer).__name__}"] * (program.optimizer is not None)
     return f"{program.title} ({', '.join(words)})"

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 Severity = Literal["error", "warning", "note"]
-Phase = Literal["forward", "backward"]
+Phase = Literal["forward", "backward", "update"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep

@@ -94,6 +94,16 @@ OVERFLOW = _define(
         magnitude=True,
     )
 )
+CONSTANT_OVERFLOW = _define(
+    Kind(
+        "constant-overflow",
+        "a constant is too large for its dtype",
+        example="score.half() + padding.half() * -1e9",
+        fix="write torch.finfo(x.dtype).min, or a constant that fits, such as -1e4",
+        subject="the exact result",
+        trouble="{dtype} ends at {largest}",
+    )
+)
 INF_MINUS_INF = _define(
     Kind(
         "inf-minus-inf",
@@ -175,6 +185,27 @@ FAILED_CHECK = _define(
         raises=True,
     )
 )
+SINGULAR_MATRIX = _define(
+    Kind(
+        "singular-matrix",
+        "a matrix that can be singular",
+        example="torch.linalg.cholesky(x.T @ x)",
+        fix="add a multiple of the identity that outweighs rounding, and bound the entries or work in float64",
+        subject="each entry",
+        trouble="nothing keeps the matrix from being singular, rounding included",
+        raises=True,
+    )
+)
+NO_ALIGNMENT = _define(
+    Kind(
+        "no-alignment",
+        "CTC with too few frames for its transcript",
+        example="F.ctc_loss(log_probs, labels, frames, lengths)",
+        fix="pass zero_infinity=True, or drop clips with fewer frames than labels and repeated labels",
+        subject="the number of frames",
+        trouble="a transcript needs one for each label, and one more between equal labels",
+    )
+)
 CONSTANT = _define(
     Kind(
         "non-finite-constant",
@@ -205,7 +236,7 @@ UNEXPLAINED = _define(
     Kind(
         "non-finite-result",
         "Inf or NaN from finite operands",
-        example="F.ctc_loss on a clip shorter than its transcript",
+        example="a custom op that has no rule",
         fix="check the operands against the domain that the op documents",
     )
 )

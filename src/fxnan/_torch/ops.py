@@ -67,6 +67,13 @@ def sized_by(op: OpOverload, args: Sequence[Any]) -> list[torch.Tensor]:
     return [args[1 if name == "aten::masked_select" else 0]]
 
 
+def meta_masks_keep_everything() -> Any:
+    """A context in which `x[mask]` has a shape on the meta device."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
+
+
 def is_collective(target: Any) -> bool:
     return isinstance(target, OpOverload) and "c10d" in target.namespace
 

@@ -9,8 +9,8 @@ from fxnan import kinds
 from fxnan.fixes.expressions import operand_text
 from fxnan.graph.step import Spec, info
 from fxnan.hazards.faults import Fault
-from fxnan.ranges.elements import element
 from fxnan.ranges.floats import format_of
+from fxnan.ranges.relations.elements import element
 from fxnan.ranges.value import Value
 
 # The margin that survives beside 0, and the one that survives beside 1.
@@ -24,6 +24,7 @@ _NEAR_ONE = {
 _STABLE_LOGS = {"aten::_softmax": "log_softmax", "aten::sigmoid": "F.logsigmoid"}
 _DIVISIONS = ("div", "reciprocal", "remainder", "floor_divide")
 _SIGNED = "divide by torch.where({x}.abs() < {eps}, {eps}, {x}), or by {x}.clamp_min({eps}) if it is never negative"
+_LABELS_HINT = "; or say that labels always count, with fxnan.Labels(classes), and at_least=2 if the loss shifts them"
 _POLES = (kinds.LOG_DOMAIN, kinds.ZERO_DENOMINATOR, kinds.INFINITE_GRADIENT, kinds.INVERSE_DOMAIN)
 
 
@@ -58,6 +59,14 @@ def _template(fault: Fault, subject: Value | None) -> str:
     op = info(fault.node).op
     if fault.source is not None and fault.source.role == "gradient":
         return "the fault lies after the compiled code, most often in the loss: compile that too, or use fxnan.analyze"
+    if info(fault.node).phase == "update" and info(fault.node).float_dtype == torch.float16:
+        return (
+            "keep the weights in float32 and use autocast, or use bfloat16; failing that, give the optimizer eps=1e-4"
+        )
+    if info(fault.node).phase == "update":
+        return "give the optimizer a larger eps, such as 1e-6, and check its other settings"
+    if fault.kind is kinds.EMPTY_MEAN and op.startswith("nll_loss"):
+        return fault.kind.fix + _LABELS_HINT
     if fault.kind not in _POLES:
         return fault.kind.fix
     if op in _NEAR_ONE:

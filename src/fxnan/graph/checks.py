@@ -7,6 +7,10 @@ import torch
 
 from fxnan._torch.ops import Op, effectful_op, qualified_name
 
+TOO_LARGE = "without overflow"
+"""Part of PyTorch's complaint about a number that does not fit the dtype."""
+_HALF = torch.finfo(torch.float16)
+
 
 def _unit(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.nan_to_num().clamp(0, 1)
@@ -34,6 +38,9 @@ def run_past_check(op: Op, args: Any, kwargs: Any) -> tuple[Any, str | None]:
     except RuntimeError as error:
         if "ZeroDivisionError" in str(error) and isinstance(args[1], torch.Tensor):
             return op(args[0], args[1].masked_fill(args[1] == 0, 1), **kwargs), "integer division by zero"
+        if TOO_LARGE in str(error) and any(isinstance(arg, float) and abs(arg) > _HALF.max for arg in args):
+            fitting = [min(max(arg, _HALF.min), _HALF.max) if isinstance(arg, float) else arg for arg in args]
+            return op(*fitting, **kwargs), str(error)
         if name not in _RETRIES:
             raise
         try:

@@ -40,6 +40,13 @@ class Modules:
             for name, buffer in module.named_buffers(path, recurse=False)
         }
 
+    def name_state(self, weight: torch.Tensor, state: dict[str, Any]) -> None:
+        """An optimizer's state moves from step to step, as a buffer does."""
+        owner = self.tensors.get(id(weight), ("", ""))[1]
+        for key, tensor in state.items():
+            if isinstance(tensor, torch.Tensor):
+                self.tensors[id(tensor)] = "buffer", f"optimizer.state[{owner or len(self.tensors)}].{key}"
+
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         with register_module_forward_pre_hook(self._enter), register_module_forward_hook(self._leave, always_call=True):

@@ -24,6 +24,17 @@ class Program:
     target: Any
     arg_names: tuple[str, ...]
     caller: tuple[Frame, ...]
+    optimizer: torch.optim.Optimizer | None = None
+    forward_only: bool = False
+
+    @property
+    def is_meta(self) -> bool:
+        """Whether the step has shapes but no values."""
+        owner = getattr(self.model, "__self__", self.model)
+        weights = list(owner.parameters()) if isinstance(owner, nn.Module) else []
+        return any(tensor.is_meta for tensor in self.inputs.values()) or (
+            bool(weights) and all(w.is_meta for w in weights)
+        )
 
     @property
     def title(self) -> str:
@@ -32,16 +43,16 @@ class Program:
     @property
     def inputs(self) -> dict[str, torch.Tensor]:
         """Every tensor of the example, under the name that `ranges` uses."""
-        named = dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs | {self._target_name: self.target}
+        named = dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs | {self.target_name: self.target}
         return named_tensors(named)
 
     @property
-    def _target_name(self) -> str:
+    def target_name(self) -> str:
         return "loss_fn.target" if "target" in (*self.arg_names, *self.kwargs) else "target"
 
     def with_inputs(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> "Program":
         args = tuple(map_tensors(change, arg, name) for name, arg in zip(self.arg_names, self.args, strict=True))
-        target = map_tensors(change, self.target, self._target_name)
+        target = map_tensors(change, self.target, self.target_name)
         return replace(self, args=args, kwargs=map_tensors(change, self.kwargs), target=target)
 
     def forward(self) -> Any:
@@ -51,7 +62,7 @@ class Program:
         return self.loss_fn(output) if self.target is None else self.loss_fn(output, self.target)
 
 
-def program_of(model: Any, example: Any, loss_fn: Any = None, target: Any = None) -> Program:
+def program_of(model: Any, example: Any, loss_fn: Any = None, target: Any = None, optimizer: Any = None) -> Program:
     """Check what the user gave `analyze`, and name its tensors after the arguments of `forward`."""
     if isinstance(model, type):
         raise InputError(f"model is the class {model.__name__}; pass an instance, {model.__name__}(...)")
@@ -63,11 +74,13 @@ def program_of(model: Any, example: Any, loss_fn: Any = None, target: Any = None
         raise InputError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
     if target is not None and loss_fn is None:
         raise InputError("target was given without a loss_fn to pass it to")
+    if optimizer is not None:
+        _check_optimizer(optimizer)
     model = uncompiled(model)
     _check_initialised(model)
 
     args, kwargs = _split(example)
-    program = Program(model, args, kwargs, loss_fn, target, _argument_names(model, args, kwargs), caller())
+    program = Program(model, args, kwargs, loss_fn, target, _argument_names(model, args, kwargs), caller(), optimizer)
     for name, tensor in program.inputs.items():
         if not tensor.is_meta and tensor.layout == torch.strided and (count := int(tensor.isnan().sum())):
             raise InputError(
@@ -75,6 +88,16 @@ def program_of(model: Any, example: Any, loss_fn: Any = None, target: Any = None
                 "the fault is in the code that made this batch"
             )
     return program
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if isinstance(optimizer, type):
+        raise InputError(f"optimizer is the class {optimizer.__name__}; pass {optimizer.__name__}(model.parameters())")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise InputError(f"{type(optimizer).__name__} runs the model itself through a closure, which is not analysed")
 
 
 def _split(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

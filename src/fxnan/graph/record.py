@@ -12,7 +12,7 @@ from fxnan._torch.ops import outside_modes
 from fxnan.errors import InputError
 from fxnan.findings import Site
 from fxnan.graph.program import Program
-from fxnan.graph.recorder import Observer, Recorder
+from fxnan.graph.recorder import Observer, Place, Recorder
 from fxnan.graph.run import Result, Run
 from fxnan.graph.sites import stack_inside
 from fxnan.graph.step import Conflict, Info, Sink, Source, Step, info
@@ -36,7 +36,7 @@ def record(
 class _Recording:
     def __init__(self, program: Program, keep_whole: Callable[[Any], bool], observer: Observer) -> None:
         self._run = Run(program)
-        self._recorder = Recorder(self._locate, self._identify, keep_whole, observer)
+        self._recorder = Recorder(self._locate, self._identify, keep_whole, observer, program.inputs)
         self._step = self._recorder.step
         self._inputs = {id(tensor): name for name, tensor in self._run.program.inputs.items()}
 
@@ -54,9 +54,10 @@ class _Recording:
         self._step.graph.output([sink.node for sink in self._step.sinks])
         return self._step
 
-    def _locate(self) -> tuple[Site, bool]:
+    def _locate(self) -> Place:
         stack = stack_inside(Run.step.__code__)
-        return Site(stack=self._run.program.caller + stack, module=self._run.modules.current), bool(stack)
+        site = Site(stack=self._run.program.caller + stack, module=self._run.modules.current)
+        return Place(site, bool(stack), self._run.is_updating)
 
     def _identify(self, tensor: torch.Tensor) -> Source:
         key = id(tensor)
@@ -78,7 +79,13 @@ class _Recording:
                 written = self._recorder.aliases.last_write(source.tensor) is not None
                 source.moves = written or source.name in rebound
                 if written:
-                    self._add_sink(Result(source.tensor, "buffer", source.name))
+                    self._add_sink(
+                        Result(
+                            source.tensor,
+                            "weight" if source.tensor.requires_grad and source.role == "weight" else "buffer",
+                            source.name,
+                        )
+                    )
 
     @contextlib.contextmanager
     def _following_saved_tensors(self) -> Iterator[None]:
@@ -102,6 +109,7 @@ class _PythonReads(TorchFunctionMode):
     """Sees the conversions to Python values for which the dispatcher has no op."""
 
     _CONVERSIONS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
+    _TESTS = frozenset({torch.Tensor.__bool__, torch.Tensor.item})
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -111,9 +119,13 @@ class _PythonReads(TorchFunctionMode):
         if function in self._CONVERSIONS:
             with outside_modes():
                 self._recorder.read(args[0], function.__name__.strip("_"))
+                if args[0].is_meta:
+                    args = self._recorder.stand_in(args[0]), *args[1:]
         reads, kwargs = self._recorder.step.reads, kwargs or {}
         count = len(reads)
         result = function(*args, **kwargs)
+        if len(reads) > count and isinstance(result, bool) and function in self._TESTS:
+            self._recorder.took_branch(result)
         if function is torch.nn.functional.one_hot and (*args[1:], kwargs.get("num_classes", -1))[0] != -1:
             del reads[count:]  # it reads the labels only to validate them
         return result

@@ -1,14 +1,15 @@
 """A dispatch mode that writes every op, forward and backward, into an FX graph."""
 
 import operator
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import fx
 
 from fxnan._torch import autograd, ops
 from fxnan.findings import Site, Unchecked
+from fxnan.graph import meta
 from fxnan.graph.aliases import Aliases, after_write, tensors_in
 from fxnan.graph.checks import run_past_check
 from fxnan.graph.step import Info, Source, Spec, Step, called_as, info, set_info
@@ -19,6 +20,15 @@ aten = torch.ops.aten
 def kernel_result(decomposed: torch.Tensor) -> torch.Tensor:
     """The target of the node for an op's real result, which its decomposition gives only up to rounding."""
     return decomposed
+
+
+class Place(NamedTuple):
+    """Where the step is."""
+
+    site: Site
+    from_python: bool
+    """Whether Python code made the call, rather than autograd."""
+    in_optimizer: bool
 
 
 class Observer(Protocol):
@@ -36,12 +46,13 @@ class Recorder(ops.DispatchMode):
 
     def __init__(
         self,
-        locate: Callable[[], tuple[Site, bool]],
+        locate: Callable[[], Place],
         identify: Callable[[torch.Tensor], Source],
         keep_whole: Callable[[Any], bool],
         observer: Observer,
+        examples: Mapping[str, torch.Tensor],
     ) -> None:
-        """`locate` gives the current site, and whether Python code (rather than autograd) made the call."""
+        """`examples` are the inputs as the user gave them, which can have values where the step's copies have none."""
         super().__init__()
         self.step = Step()
         self.aliases = Aliases(self._add_source, self._add_update)
@@ -51,6 +62,7 @@ class Recorder(ops.DispatchMode):
         self._identify = identify
         self._keep_whole = keep_whole
         self._observer = observer
+        self._examples = examples
         self._decomposing = False
         self._forward_nodes: dict[int, fx.Node] = {}
         self._next_number = autograd.next_sequence_number()
@@ -66,14 +78,17 @@ class Recorder(ops.DispatchMode):
                 return ops.run_composite(op, args, kwargs)
         if self._decomposing:
             return self._record(op, args, kwargs)[1]
-        self.place = self.describe(ops.short_name(op))
+        is_verdict = op is aten._linalg_check_errors.default  # on the factorisation just before it
+        self.place = self.describe(self.place.op if is_verdict else ops.short_name(op))
         node, result = self._record(op, args, kwargs)
         self._claim_autograd_nodes(node, any(tensor.requires_grad for tensor in tensors_in(args)))
         return result
 
     def describe(self, op: str) -> Info:
         """Where the running op belongs. A backward op belongs to its forward line."""
-        site, from_python = self._locate()
+        site, from_python, in_optimizer = self._locate()
+        if in_optimizer:
+            return Info(site, op, "update", None)
         running = autograd.running_node()
         if running is None or (from_python and torch.is_grad_enabled()):  # the latter: a checkpoint recomputes
             return Info(site, called_as(op, site.stack[-1].function if site.stack else ""), "forward", None)
@@ -87,10 +102,23 @@ class Recorder(ops.DispatchMode):
 
     def read(self, tensor: torch.Tensor, how: str) -> None:
         """Note that the tensor's values went to Python, or decided a shape."""
-        site, _ = self._locate()
+        site, _, in_optimizer = self._locate()
+        if in_optimizer:  # it reads its count of steps
+            return
         node = self.aliases.node_of(tensor)
         self.step.suspects = [node]
         self.step.reads.append((node, Unchecked(stack=site.stack, module=site.module, op=how, reason="python value")))
+
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Values for a tensor on the meta device."""
+        node = self.aliases.node_of(tensor)
+        with ops.outside_modes():
+            return meta.stand_in(tensor, node, self.step, self._examples)
+
+    def took_branch(self, holds: bool) -> None:
+        """Note that the last op gave Python a truth value."""
+        assert self._last is not None
+        info(self._last[0]).branch = holds
 
     def _record(self, op: ops.Op, args: Any, kwargs: Any) -> tuple[fx.Node, Any]:
         node_args, node_kwargs = _replace_tensors((args, kwargs), self.aliases.node_of)
@@ -100,7 +128,10 @@ class Recorder(ops.DispatchMode):
         if written:
             operands = _replace_tensors(args, lambda t: t.clone() if any(t is w for w in written) else t)
         try:
-            result, complaint = run_past_check(op, args, kwargs)
+            needs_values = torch.Tag.data_dependent_output in op.tags and args[0].is_meta
+            result, complaint = run_past_check(
+                op, _replace_tensors(args, self.stand_in) if needs_values else args, kwargs
+            )
         except Exception:
             self.step.suspects = [self.aliases.node_of(tensor) for tensor in tensors_in(args)]
             raise

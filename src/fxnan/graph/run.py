@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fxnan._torch.autograd import eager_only, walk_graph, without_autocast
-from fxnan._torch.ops import outside_modes
+from fxnan._torch.ops import meta_masks_keep_everything, outside_modes
 from fxnan.errors import InputError
 from fxnan.graph.modules import Modules
 from fxnan.graph.nested import named_tensors
@@ -32,8 +32,14 @@ class Run:
     """One use of the user's model, on copies of the inputs, that leaves no trace."""
 
     def __init__(self, program: Program) -> None:
+        device = "meta" if program.is_meta else None
+
+        def copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+
         with torch.inference_mode(False):
-            self.program = program.with_inputs(lambda _, t: t.detach().clone().requires_grad_(t.requires_grad))
+            self.program = program.with_inputs(copy)
+        self.is_updating = False
         self.undo = Undo()
         self.modules = Modules(program, self.undo.keep_module)
         self.tangents: dict[int, Source] = {}
@@ -46,6 +52,7 @@ class Run:
             torch.enable_grad(),
             torch.autograd.set_detect_anomaly(False),
             _without_autocast_cache(),
+            meta_masks_keep_everything() if self.program.is_meta else contextlib.nullcontext(),
             self.undo.restoring(),
             self.modules.following(),
         ):
@@ -61,6 +68,12 @@ class Run:
             if id(buffer) not in self.modules.tensors:
                 emit(Result(buffer, "buffer", name))
 
+        if not self.program.forward_only:
+            self._backward(outputs, losses, emit)
+
+    def _backward(
+        self, outputs: dict[str, torch.Tensor], losses: dict[str, torch.Tensor], emit: Callable[[Result], None]
+    ) -> None:
         roots = {name: tensor for name, tensor in (losses or outputs).items() if tensor.requires_grad}
         leaves = [tensor for tensor in self.undo.outside.values() if tensor.requires_grad]
         if not outputs and not leaves:
@@ -76,11 +89,28 @@ class Run:
         for leaf, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None:
                 emit(Result(gradient, "gradient", names.get(id(leaf), "")))
+        if self.program.optimizer is not None:
+            self._update(self.program.optimizer, {id(leaf): g for leaf, g in zip(leaves, gradients, strict=True)})
+
+    def _update(self, optimizer: torch.optim.Optimizer, gradients: dict[int, torch.Tensor | None]) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if all(gradients.get(id(weight)) is None for weight in weights):
+            raise InputError(f"none of the optimizer's weights gets a gradient from {self.program.title}")
+        with outside_modes():
+            self.undo.keep_optimizer(optimizer)
+            for weight in weights:
+                self.undo.keep_tensor(weight)
+                weight.grad = gradients.get(id(weight))
+                self.modules.name_state(weight, optimizer.state.get(weight, {}))
+        self.is_updating = True
+        with without_autocast():
+            optimizer.step()
 
     def _tangent(self, output: torch.Tensor, name: str, *, is_loss: bool) -> torch.Tensor:
         """1 for a loss. Otherwise noise of the size that a mean would send: a constant cancels in softmax and norms."""
         with outside_modes():
-            noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(_SEED), device="cpu")
+            device = "meta" if output.is_meta else "cpu"
+            noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(_SEED), device=device)
             tangent = torch.ones_like(noise) if is_loss else noise / max(output.numel(), 1)
             tangent = tangent.to(output.device, output.dtype)
         self.tangents[id(tangent)] = Source("seed" if is_loss else "gradient", f"`{name}`", tangent)

@@ -29,6 +29,8 @@ class Info:
     """A spec for each tensor that the node gives, or the Python number."""
     forward: fx.Node | None = None
     """The node whose gradient this one computes."""
+    branch: bool | None = None
+    """For a tensor that Python tested: whether it was true."""
 
     @property
     def float_dtype(self) -> torch.dtype:
@@ -71,7 +73,7 @@ class Source:
         return f"{self.role} `{self.name}`" if self.name else "a constant"
 
 
-SinkRole = Literal["loss", "output", "gradient", "buffer"]
+SinkRole = Literal["loss", "output", "gradient", "buffer", "weight"]
 
 
 @dataclass(frozen=True)

@@ -88,12 +88,24 @@ class Undo(DispatchMode):
             elif isinstance(value, torch.Generator):
                 self._keep(value.set_state, value.get_state())
 
+    def keep_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        for table in (vars(optimizer), optimizer.state, *optimizer.state.values(), *optimizer.param_groups):
+            self._keep_container(table)
+
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
+        before_step = register_optimizer_step_pre_hook(lambda optimizer, *_: self.keep_optimizer(optimizer))
+        with before_step, self.keeping_random_state(), self:
+            yield
+
+    @contextlib.contextmanager
+    def keeping_random_state(self, generator: torch.Generator | None = None) -> Iterator[None]:
+        """On leaving, undo everything that has been noted, and every draw of a random number."""
         self._keep_random_state()
+        if isinstance(generator, torch.Generator):
+            self._keep(generator.set_state, generator.get_state())
         try:
-            with register_optimizer_step_pre_hook(self._keep_optimizer), self:
-                yield
+            yield
         finally:
             with torch.no_grad():
                 for tensor, old in reversed(self._data):
@@ -108,10 +120,6 @@ class Undo(DispatchMode):
         old = copy.copy(container)
         self._keep(container.extend if isinstance(container, list) else container.update, old)
         self._actions.append(container.clear)
-
-    def _keep_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        for table in (optimizer.state, *optimizer.state.values()):
-            self._keep_container(table)
 
     def _keep_random_state(self) -> None:
         self._keep(torch.set_rng_state, torch.get_rng_state())

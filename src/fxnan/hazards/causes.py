@@ -10,12 +10,13 @@ from fxnan._torch.ops import short_name
 from fxnan.findings import Link, Operand
 from fxnan.graph.step import Step, info
 from fxnan.hazards.faults import Fault
-from fxnan.ranges.floats import dtype_name, format_of
+from fxnan.ranges.floats import dtype_name, format_of, nearest
 from fxnan.ranges.interpreter import Ranges
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.value import Value
 
 _LINKS = 3
+_GUARDS = {"aten::add", "aten::clamp", "aten::clamp_min", "aten::clamp_max", "aten::maximum", "aten::rsub"}
 
 
 def subject_of(fault: Fault, ranges: Ranges) -> Value | None:
@@ -65,7 +66,35 @@ def possible_cause(fault: Fault, subject: Value | None) -> str:
     shown = subject.range if subject is not None and (from_forward or fault.operand is None) else fault.operand
     trouble = kind.trouble.format(dtype=dtype_name(dtype), largest=f"{format_of(dtype).largest:.5g}")
     noun = "the denominator" if kind is kinds.INFINITE_GRADIENT and info(fault.node).op == "div" else kind.subject
-    return trouble if shown is None else f"{noun} is in {shown}: {trouble}"
+    if kind is kinds.ZERO_DENOMINATOR and shown is not None and not shown.zero:
+        trouble = f"it can be so near 0 that its reciprocal overflows {dtype_name(dtype)}"
+    return (trouble if shown is None else f"{noun} is in {shown}: {trouble}") + _lost_margin(subject)
+
+
+def _lost_margin(value: Value | None) -> str:
+    """Names an eps just before the fault that its dtype rounds away."""
+    for _ in range(_LINKS + 1):
+        if value is None or not value.dtype.is_floating_point:
+            break
+        for number in (each.range.only for each in value.operands() if each.node is None):
+            if (
+                value.op in _GUARDS
+                and number
+                and (held := nearest(number, value.dtype)) != number
+                and abs(held) in (0, 1)
+            ):
+                return f"; {number:.10g} is {held:g} in {dtype_name(value.dtype)}"
+        value = next(iter(each for each in value.operands() if each.node is not None), None)
+    return ""
+
+
+def starved_cause(fault: Fault) -> tuple[str, Link]:
+    """For a fault that needs a mask to keep too little: the cause, and the line that selects."""
+    assert fault.selection is not None
+    site, count = fault.selection
+    left = "one element" if count else "nothing"
+    cause = f"the selection can hold {left}, and then {seen_cause(fault)}"
+    return cause, Link(stack=site.stack, module=site.module, text=f"the mask can keep {left}")
 
 
 def seen_cause(fault: Fault) -> str:
@@ -74,6 +103,8 @@ def seen_cause(fault: Fault) -> str:
     assert seen is not None
     if fault.source is not None:
         return f"{fault.source} holds {_number(seen.value)}{_at(seen.index)}"
+    if seen.is_close_call:
+        return f"it reached {seen.value:,.0f}, and float16 ends at 65,504: training can grow it that far"
     if seen.growth:
         who = "norm layers with almost no variance" if fault.kind is kinds.ZERO_VARIANCE else "this line"
         dtype = dtype_name(info(fault.node).float_dtype)
@@ -150,7 +181,7 @@ def reach(sinks: Iterable[tuple[str, str]]) -> str:
     """For example "the loss, and 2 gradients", from the role and name of each sink."""
     unique = list(dict.fromkeys(sinks))
     parts = ["the loss"] * any(role == "loss" for role, _ in unique)
-    for role in ("output", "gradient", "buffer"):
+    for role in ("output", "gradient", "weight", "buffer"):
         names = [name for its_role, name in unique if its_role == role]
         if len(names) > 1:
             parts.append(f"{len(names)} {role}s")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fxnan import kinds
-from fxnan.findings import Operand
+from fxnan.findings import Operand, Site
 from fxnan.graph.step import Sink, Source, info
 from fxnan.ranges.range import Range
 
@@ -24,6 +24,8 @@ class Sighting:
     """PyTorch's own error, if a domain check failed."""
     growth: float = 0.0
     """For a gradient that overflowed further on: log10 of the factor by which this line multiplied it."""
+    is_close_call: bool = False
+    """Nothing failed: `value` is a float16 result that is near the limit."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Fault:
     source: Source | None = None
     deliberate: bool = False
     reaches: tuple[Sink, ...] = field(default=(), compare=False)
+    selection: tuple[Site, int] | None = None
+    """The fault happens if the mask at this site keeps only so many elements."""
 
 
 def as_users_know_it(kind: kinds.Kind, node: fx.Node) -> kinds.Kind:

@@ -10,14 +10,18 @@ from torch import fx
 
 from fxnan import kinds
 from fxnan._torch.ops import qualified_name
+from fxnan.graph.aliases import tensors_in
+from fxnan.graph.checks import TOO_LARGE
 from fxnan.graph.step import Sink, Source, Step, info
 from fxnan.graph.tensors import dense, first_index, peak_of
 from fxnan.hazards.birth import born_at, is_pointwise, operand_tensors, summarise
 from fxnan.hazards.faults import Fault, Sighting, as_users_know_it, may_leave
 from fxnan.hazards.growth import Growth
+from fxnan.ranges.floats import CLOSE_TO_OVERFLOW, HALF_LIMIT
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.rules.factories import UNINITIALISED
 
+_LEFT_BEHIND = (kinds.UNEXPLAINED, kinds.SINGULAR_MATRIX)
 _NEAR = 6  # how many ops may lie between a bad value and the test that stopped the step
 
 
@@ -37,6 +41,8 @@ class Tracer:
 
     def __init__(self) -> None:
         self.origins: dict[fx.Node, Origins] = {}
+        self.close_calls: list[Fault] = []
+        """The float16 results that came near the limit, from operands that had not."""
         self._several: dict[fx.Node, list[Origins | None]] = {}
         self._refusals: list[Fault] = []
         self._growth = Growth()
@@ -62,6 +68,10 @@ class Tracer:
         results = result if isinstance(result, list | tuple) else [result]
         peaks = [peak_of(each) for each in results]
         self._growth.note(node, max(peaks, default=0.0))
+        if peaks and CLOSE_TO_OVERFLOW < peaks[0] < HALF_LIMIT and results[0].dtype == torch.float16:
+            operands_fit = all(peak_of(each) <= CLOSE_TO_OVERFLOW for each in tensors_in(args))
+            if operands_fit and node.target is not operator.getitem:
+                self.close_calls.append(Fault(node, kinds.OVERFLOW, sighting=Sighting(peaks[0], is_close_call=True)))
         if all(map(math.isfinite, peaks)) or qualified_name(node.target) in UNINITIALISED:
             return
         found: list[Origins | None]
@@ -85,8 +95,9 @@ class Tracer:
         fault = self._accident_near(node.all_input_nodes)
         if fault is None:
             operands = tuple(summarise(arg, None) for arg in args if isinstance(arg, torch.Tensor))
-            kind = kinds.BCE_DOMAIN if info(node).op == "binary_cross_entropy" else kinds.FAILED_CHECK
-            fault = Fault(node, kind, sighting=Sighting(math.nan, operands, complaint=complaint))
+            fault = Fault(
+                node, _kind_of_refusal(node, complaint), sighting=Sighting(math.nan, operands, complaint=complaint)
+            )
         self._refusals.append(fault)
 
     def faults(self, step: Step, sinks: list[Sink] | None = None) -> list[Fault]:
@@ -98,7 +109,7 @@ class Tracer:
         refused = {info(fault.node).site.stack for fault in self._refusals}
         for sink in step.sinks if sinks is None else sinks:
             origin = self.origins[sink.node].worst if sink.node in self.origins else None
-            if origin is not None and origin.kind is kinds.UNEXPLAINED and info(origin.node).site.stack in refused:
+            if origin is not None and origin.kind in _LEFT_BEHIND and info(origin.node).site.stack in refused:
                 continue  # what a failed factorisation leaves behind, had PyTorch not raised
             if origin is not None and not may_leave(sink, deliberate=origin.deliberate):
                 known = reached.get((origin.node, origin.kind), origin)
@@ -160,6 +171,14 @@ class Tracer:
         if mask is not None and mask.source is not None and mask.source.role == "input" and not is_masking:
             return replace(mask, deliberate=False)  # the input's -inf was data after all
         return fault
+
+
+def _kind_of_refusal(node: fx.Node, complaint: str) -> kinds.Kind:
+    if TOO_LARGE in complaint:
+        return kinds.CONSTANT_OVERFLOW
+    if complaint.startswith(("linalg.", "torch.linalg.")):
+        return kinds.SINGULAR_MATRIX
+    return kinds.BCE_DOMAIN if info(node).op == "binary_cross_entropy" else kinds.FAILED_CHECK
 
 
 def _only_moves(node: fx.Node) -> bool:

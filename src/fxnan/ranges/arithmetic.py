@@ -115,7 +115,9 @@ def div(a: Range, b: Range) -> Range:
 def maximum(a: Range, b: Range) -> Range:
     """Each side counts where it can win."""
     finite = join(a.within(low=_floor(b)), b.within(low=_floor(a)))
-    return finite._replace(neg_inf=a.neg_inf | b.neg_inf if a.neg_inf and b.neg_inf else NOBODY)
+    needed = [blame for blame in (a.neg_inf, b.neg_inf) if not any(hazard.deliberate for hazard in blame)]
+    both = NOBODY.union(*needed or (a.neg_inf, b.neg_inf))  # a bound of -inf is not to blame for an accident
+    return finite._replace(neg_inf=both if a.neg_inf and b.neg_inf else NOBODY)
 
 
 def _floor(x: Range) -> float:

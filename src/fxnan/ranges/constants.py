@@ -7,10 +7,13 @@ from torch import fx
 
 from fxnan._torch.ops import changes_in_place
 from fxnan.graph.step import Spec
-from fxnan.ranges.elementwise import MOST_ELEMENTS
 from fxnan.ranges.range import Range, meet, range_of
 from fxnan.ranges.registry import RULES
+from fxnan.ranges.relations import views
+from fxnan.ranges.relations.elementwise import MOST_ELEMENTS
 from fxnan.ranges.value import Value
+
+_SAME_VALUES = views.RESHAPES | views.PERMUTATIONS
 
 
 def fold(out: Value, specs: tuple[Spec | None, ...]) -> list[Any] | None:
@@ -51,7 +54,9 @@ def _fill(value: Value) -> float | None:
     return x.only
 
 
-def range_with_values(constant: torch.Tensor, derived: Range) -> Range:
+def range_with_values(constant: torch.Tensor, value: Value) -> Range:
     """The real values of a constant, with the blames that its rule gave for the non-finite ones."""
+    if value.op in _SAME_VALUES and value.args[0].constant is not None:
+        return value.range
     real = range_of(constant)
-    return meet(derived, real).with_finite(real)
+    return meet(value.range, real).with_finite(real)

@@ -9,12 +9,13 @@ from torch import fx
 
 from fxnan import kinds
 from fxnan.graph.step import info
-from fxnan.ranges.floats import compute_dtype
-from fxnan.ranges.range import Blame, Range, join, passed_on, stored
+from fxnan.ranges.floats import HALF_LIMIT, compute_dtype
+from fxnan.ranges.range import Blame, Range, fault, join, overflowing, passed_on, stored
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.value import Basis, Value
 
 CASTS = frozenset({"aten::_to_copy", "prims::convert_element_type"})
+_WRITES_CONSTANTS = {"aten::add", "aten::sub", "aten::mul", "aten::where", "aten::masked_fill", *CASTS}
 
 
 def exact_result(value: Value, range_at: Callable[[Value], Range] = lambda operand: operand.range) -> Range:
@@ -62,8 +63,17 @@ def finish(exact: Range, value: Value) -> Range:
         above, below = (passed_on(blame, kinds.ZERO_TIMES_INF, exact) for blame in (exact.pos_inf, exact.neg_inf))
         exact = exact._replace(pos_inf=above, neg_inf=below)
     narrow = value.dtype == torch.float16
+    if narrow and exact.magnitude > HALF_LIMIT and _has_huge_constant(value):
+        shown = exact._replace(dtype=torch.float64)
+        exact = overflowing(exact, torch.float16, fault(kinds.CONSTANT_OVERFLOW, shown))
     assume_finite = value.basis >= (Basis.ASSUMED if narrow else Basis.SATURATED)
     return signed(stored(exact, value.dtype, assume_finite=assume_finite), value.node)
+
+
+def _has_huge_constant(value: Value) -> bool:
+    """Whether the op adds, or multiplies by, a written number beyond float16."""
+    numbers = [each.range.only for each in value.operands()] if value.op in _WRITES_CONSTANTS else []
+    return any(number is not None and abs(number) > HALF_LIMIT for number in numbers)
 
 
 def signed(x: Range, node: fx.Node | None) -> Range:

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+HALF_LIMIT = 65504.0
+CLOSE_TO_OVERFLOW = HALF_LIMIT / 4
+"""Weights are assumed to grow fourfold, so a float16 value beyond this is one layer's growth from the limit."""
+
 
 class Format(NamedTuple):
     largest: float

@@ -1,18 +1,22 @@
-"""The range of each input: the one that the user declared, or one widened from the example."""
+"""The range of each input: the one that the user declared, one seen in batches, or one widened from the example."""
 
 import difflib
 import math
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from fxnan import kinds
 from fxnan.errors import InputError
+from fxnan.guarantees import Guarantee
 from fxnan.ranges.floats import nearest
-from fxnan.ranges.range import INF, REALS, UNIT, Range, between, fault, range_of, stored
+from fxnan.ranges.promises import Promise, promise_of
+from fxnan.ranges.range import EMPTY, INF, REALS, UNIT, Range, between, fault, join, range_of, stored
+
+_DECLARE = "; declare it with ranges="
 
 
 @dataclass(frozen=True)
@@ -21,19 +25,51 @@ class InputRange:
     example: Range
     declared: bool
     """Whether the user vouches for the range. A boolean input needs no declaration."""
+    origin: str = "declared"
+    promise: Promise | None = None
 
 
-def input_ranges(inputs: Mapping[str, torch.Tensor], declared: Any) -> dict[str, InputRange]:
-    """A key of `declared` names one tensor, or a nested argument and so every tensor in it."""
+def input_ranges(
+    inputs: Mapping[str, torch.Tensor], declared: Any, batches: Sequence[Mapping[str, torch.Tensor]] = ()
+) -> dict[str, InputRange]:
+    """A key of `declared` names one tensor, or a nested argument and so every tensor in it. `*` is any one part."""
     if not isinstance(declared, Mapping):
         raise InputError(f'ranges must be a dict such as {{"x": (0, 1)}}, not {type(declared).__name__}')
-    bounds: dict[str, tuple[float, float]] = {}
-    for key in sorted(declared, key=lambda key: len(str(key))):  # so the more specific key wins
-        names = [name for name in inputs if name == key or name.startswith(f"{key}.")]
+    said: dict[str, tuple[float, float] | Guarantee] = {}
+    for key in sorted(declared, key=lambda key: (str(key).count("."), -str(key).count("*"))):  # the most specific wins
+        names = [name for name in inputs if _covers(key, name)]
         if not names:
             raise InputError(_unknown_name(key, inputs))
-        bounds |= dict.fromkeys(names, _pair(key, declared[key]))
-    return {name: _range_for(name, tensor, bounds.get(name)) for name, tensor in inputs.items()}
+        said |= dict.fromkeys(names, _checked(key, declared[key]))
+    ranges = {}
+    for name, tensor in inputs.items():
+        given, seen = said.get(name), [batch[name] for batch in batches if name in batch]
+        if isinstance(given, Guarantee):
+            promise = promise_of(given, name, tensor)
+            whole = stored(promise.range, tensor.dtype, assume_finite=True)
+            ranges[name] = InputRange(whole, whole if tensor.is_meta else range_of(tensor), True, promise=promise)
+        elif given is None and seen and tensor.dtype != torch.bool:
+            origin = f"seen in the example and {len(seen)} batch{'es' * (len(seen) > 1)}"
+            ranges[name] = replace(_range_for(name, tensor, _hull(name, [*seen, tensor])), origin=origin)
+        else:
+            ranges[name] = _range_for(name, tensor, given)
+    return ranges
+
+
+def _covers(key: object, name: str) -> bool:
+    wanted, parts = str(key).split("."), name.split(".")
+    return len(wanted) <= len(parts) and all(each in ("*", part) for each, part in zip(wanted, parts, strict=False))
+
+
+def _hull(name: str, tensors: Sequence[torch.Tensor]) -> tuple[float, float] | None:
+    seen = [range_of(tensor) for tensor in tensors if not tensor.is_meta]
+    for number, each in enumerate(seen):
+        if each.nan or each.pos_inf:
+            raise InputError(
+                f"`{name}` already holds Inf or NaN in batch {number}; the fault is in the code that made it"
+            )
+    whole = join(EMPTY, *seen)
+    return None if whole.is_empty else (whole.low, whole.high)
 
 
 def _unknown_name(key: object, inputs: Mapping[str, torch.Tensor]) -> str:
@@ -42,13 +78,19 @@ def _unknown_name(key: object, inputs: Mapping[str, torch.Tensor]) -> str:
     return f"ranges names {key!r}, which is not a tensor of the example{hint} The names are: {', '.join(inputs)}"
 
 
-def _pair(key: str, pair: Any) -> tuple[float, float]:
+def _checked(key: str, pair: Any) -> tuple[float, float] | Guarantee:
     def is_number(bound: Any) -> bool:
         is_scalar = isinstance(bound, numbers.Real) or (isinstance(bound, torch.Tensor) and bound.numel() == 1)
         return is_scalar and not math.isnan(bound)
 
+    if isinstance(pair, Guarantee):
+        return pair
+    if isinstance(pair, type) and issubclass(pair, Guarantee):
+        raise InputError(f"ranges[{key!r}] is the class {pair.__name__}; pass an instance, {pair.__name__}(...)")
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(is_number, pair))):
-        raise InputError(f"ranges[{key!r}] must be two numbers, (low, high), not {pair!r}")
+        raise InputError(
+            f"ranges[{key!r}] must be two numbers, (low, high), or a guarantee such as Mask(), not {pair!r}"
+        )
     low, high = map(float, pair)
     if low > high:
         raise InputError(f"ranges[{key!r}] has low > high: {low:g} > {high:g}; did you mean ({high:g}, {low:g})?")
@@ -59,7 +101,7 @@ def _range_for(name: str, tensor: torch.Tensor, bounds: tuple[float, float] | No
     dtype = tensor.dtype
     if tensor.is_meta:
         whole = stored(between(*bounds) if bounds else REALS, dtype, assume_finite=True)
-        return InputRange(whole, whole, bounds is not None)
+        return InputRange(whole, whole, bounds is not None, "declared" if bounds else "it has no values" + _DECLARE)
     example = range_of(tensor)
     if example.pos_inf:  # only -inf makes a mask
         arrived = fault(kinds.ARRIVED)
@@ -77,7 +119,8 @@ def _range_for(name: str, tensor: torch.Tensor, bounds: tuple[float, float] | No
     if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
         finite = finite.within(float(torch.iinfo(dtype).min), float(torch.iinfo(dtype).max))
     whole = example.with_finite(stored(finite, dtype, assume_finite=True))
-    return InputRange(whole, example, bounds is not None or dtype == torch.bool)
+    origin = "declared" if bounds else "widened from the example" + _DECLARE
+    return InputRange(whole, example, bounds is not None or dtype == torch.bool, origin)
 
 
 def _widened(example: Range) -> Range:

@@ -1,7 +1,9 @@
 """Walk a graph once, and give each node a value."""
 
+import contextlib
+import gc
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +12,16 @@ from torch import fx
 
 from fxnan._torch.ops import is_random, qualified_name
 from fxnan.graph.step import Spec, info
-from fxnan.ranges import constants, elementwise, rules
+from fxnan.ranges import constants, rules
 from fxnan.ranges.arithmetic import spoiled_by
 from fxnan.ranges.evaluate import finish, signed
-from fxnan.ranges.floats import format_of
+from fxnan.ranges.floats import HALF_LIMIT
 from fxnan.ranges.range import REALS, Hazard, Range, exactly
 from fxnan.ranges.registry import RULES, Rule
-from fxnan.ranges.relations import related_result
+from fxnan.ranges.relations import elementwise, rows
+from fxnan.ranges.relations.branches import Path
+from fxnan.ranges.relations.conditions import gate_reach
+from fxnan.ranges.relations.pointwise import related_result
 from fxnan.ranges.value import Basis, Value, values_in
 
 _UNKNOWN = Rule(lambda out, *args, **kwargs: spoiled_by(REALS, *(v.range for v in out.operands())), unbounded=True)
@@ -34,33 +39,53 @@ class Ranges:
     without_rule: list[fx.Node] = field(default_factory=list)
     half_overflows: list[fx.Node] = field(default_factory=list)
     """Float16 results that were assumed to stay finite."""
+    path: Path = field(default_factory=Path)
+    """What the branches that the step took say about its values."""
 
 
 def interpret(graph: fx.Graph, sources: Mapping[fx.Node, Value]) -> Ranges:
     """`sources` has a value for each tensor that the graph does not compute."""
     interpreter = Interpreter()
-    for node in graph.nodes:
-        if node in sources:
-            interpreter.add_source(node, sources[node])
-        elif node.op != "output":
-            interpreter.run(node)
+    with _without_collection():
+        for node in graph.nodes:
+            if node in sources:
+                interpreter.add_source(node, sources[node])
+            elif node.op != "output":
+                interpreter.run(node)
     return interpreter.ranges
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The values all stay alive, so the garbage collector would only walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Interpreter:
     def __init__(self) -> None:
         self.ranges = Ranges()
         self._numbers: dict[Hashable, int] = {}
+        self._folded: dict[int, list[Any] | None] = {}
 
     def add_source(self, node: fx.Node, value: Value) -> None:
         value.node, value.number = node, self._number(node)
         value.range = signed(value.range, node)
-        value.patterned = value.constant is not None and value.range.only is None
+        value.patterned = value.bounds is not None or (value.constant is not None and value.range.only is None)
+        value.some = tuple(fact._replace(key=value.number) for fact in value.some)
+        value.gated = gate_reach(value)
         self._note_hazards(node, value.range)
         self.ranges.values[node] = value
 
     def run(self, node: fx.Node) -> None:
         values, result = self.ranges.values, info(node).result
+        if (holds := info(node).branch) is not None:
+            self.ranges.path.take(self._operand(node.all_input_nodes[0]), holds)
         if node.op != "call_function" or isinstance(result, int | float):
             values[node] = result
         elif node.target is operator.getitem:
@@ -72,9 +97,13 @@ class Interpreter:
             outputs = self._apply(node, (result,) if isinstance(result, Spec) else result)
             values[node] = outputs[0] if isinstance(result, Spec) else outputs
 
+    def _operand(self, node: fx.Node) -> Any:
+        value = self.ranges.values[node]
+        return self.ranges.path.narrowed(value) if isinstance(value, Value) else value
+
     def _apply(self, node: fx.Node, specs: tuple[Spec | None, ...]) -> tuple[Value | None, ...]:
         name = qualified_name(node.target)
-        args, named = fx.node.map_arg((node.args, node.kwargs), self.ranges.values.__getitem__)
+        args, named = fx.node.map_arg((node.args, node.kwargs), self._operand)
         kwargs = {key: item for key, item in named.items() if key != "out"}
         operands = values_in((*args, *kwargs.values()))
         rule = _rule_for(name, node, operands, specs)
@@ -94,10 +123,13 @@ class Interpreter:
             for i, spec in enumerate(specs)
         )
         first = next(filter(None, outputs), None) or Value((), torch.bool, node=node, args=tuple(args), kwargs=kwargs)
+        first.gated = max((v.gated for v in operands), default=0)
         exact = related_result(first) if rule.pointwise else rule.function(first, *args, **kwargs)
         results = [exact] * max(len(outputs), 1) if isinstance(exact, Range) else exact
         is_uniform = results[0] is not None and results[0].only is not None  # then the range says everything
-        folded = constants.fold(first, specs) if repeatable and not is_uniform else None
+        if repeatable and not is_uniform and first.number not in self._folded:  # each layer may build the same mask
+            self._folded[first.number] = constants.fold(first, specs)
+        folded = None if is_uniform else self._folded.get(first.number)
 
         for value, result in zip(outputs or (first,), results, strict=False):
             if value is not None:
@@ -108,15 +140,16 @@ class Interpreter:
         assert value.node is not None
         value.range = finish(exact, value)
         is_half = value.dtype == torch.float16
-        if is_half and exact.magnitude > format_of(torch.float16).largest and value.basis == Basis.ASSUMED:
+        if is_half and exact.magnitude > HALF_LIMIT and value.basis == Basis.ASSUMED:
             self.ranges.half_overflows.append(value.node)
         if constant is not None:
-            value.constant, value.range = constant, constants.range_with_values(constant, value.range)
+            value.constant, value.range = constant, constants.range_with_values(constant, value)
             value.patterned = value.range.only is None
         elif elementwise.keeps_pattern(value.op):
             value.patterned = value.op in elementwise.PIECEWISE or any(v.patterned for v in value.operands())
             if rule.moves and value.patterned and _takes_part(value):
                 value.range = elementwise.tightened(value.range, value)
+        value.some, value.gated = rows.derive(value), gate_reach(value)
         # A check that fails has no result to carry its blame.
         carrier = value.range if value.dtype.is_floating_point else signed(exact, value.node)
         if self._note_hazards(value.node, carrier):  # beside a pole the result is huge, which is no second fault

@@ -21,12 +21,14 @@ class Rule:
     """Its result is bounded whatever its operands are."""
     unbounded: bool = False
     """It gives no bound on the result, which is assumed to stay finite."""
+    assumes: str = ""
+    """What the rule takes for granted, to follow the op's name among a report's assumptions."""
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*targets: Any, **traits: bool) -> Callable[[Function], Function]:
+def rule(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
     """Register `function(out, *args, **kwargs)`. Tensors come as `Value`s; `out` has the result's shape and dtype.
 
     It returns the exact result, or one for each output. A target is an op or its qualified name.
@@ -42,7 +44,7 @@ def rule(*targets: Any, **traits: bool) -> Callable[[Function], Function]:
     return register
 
 
-def pointwise(*targets: Any, **traits: bool) -> Callable[[Function], Function]:
+def pointwise(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
     """Register `function(*args, **kwargs)` for an op that works element by element. Numbers come as `Range`s."""
     return rule(*targets, pointwise=True, **traits)
 

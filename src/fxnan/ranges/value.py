@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -20,6 +20,16 @@ class Basis(IntEnum):
     """Weights lie upstream, but an op such as `sigmoid` has bounded the value whatever they are."""
     ASSUMED = 2
     """They grow with the assumed bounds of weights or inputs, and pass any limit in a deep net."""
+
+
+class Some(NamedTuple):
+    """Each row along `dims` has at least `count` special elements, and each of them is in one of the `cases`."""
+
+    dims: frozenset[int]
+    count: int  # type: ignore[assignment]
+    cases: tuple[Range, ...]
+    key: int
+    """Facts with one key, about values of one shape, speak of the same positions."""
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -42,6 +52,13 @@ class Value:
     """The tensor itself, where it depends on no input and no moving weight."""
     patterned: bool = False
     """Whether `elementwise.bounds` may know more about single elements than `range` does."""
+    bounds: tuple[torch.Tensor, torch.Tensor] | None = None
+    """For an input: the least and greatest value of each element, where its guarantee says more than a range."""
+    some: tuple[Some, ...] = ()
+    gaps: dict[tuple[int, int], float] | None = None
+    """For an input: column i of the last dimension exceeds column j by at least `gaps[i, j]`."""
+    gated: int = 0
+    """Positive if the value is a mask, or a few steps of arithmetic away from one."""
 
     @property
     def numel(self) -> int:

@@ -14,22 +14,42 @@ from fxnan.hazards.escapes import escaping_faults, norm_stack
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.interpreter import Ranges
 from fxnan.ranges.value import Value
-from fxnan.witness.probes import Evidence
+from fxnan.witness.probes import EXAMPLE, Evidence
+
+Path = tuple[Step, Ranges]
 
 
 @dataclass
 class _Group:
+    path: Path
+    """The one on which the ranges first allow the fault."""
     possible: list[Fault] = field(default_factory=list)
     seen: list[Evidence] = field(default_factory=list)
 
 
-def collect_findings(step: Step, ranges: Ranges, evidence: Iterable[Evidence]) -> list[Finding]:
+def collect_findings(
+    paths: Sequence[Path], starved: Iterable[Fault], evidence: Sequence[Evidence], *, may_grow: bool
+) -> list[Finding]:
+    """If float16 results `may_grow` with the weights, one that came close to the limit is a warning."""
     groups: dict[Hashable, _Group] = {}
-    for fault in escaping_faults(step, ranges):
-        groups.setdefault(_line(info(fault.node), fault), _Group()).possible.append(fault)
+
+    def group_of(fault: Fault, path: Path = paths[0]) -> _Group:
+        return groups.setdefault(_line(info(fault.node), fault), _Group(path))
+
+    for path in paths:
+        for fault in escaping_faults(*path):
+            if (group := group_of(fault, path)).path is path:
+                group.possible.append(fault)
+    for fault in starved:
+        if not (group := group_of(fault)).possible:
+            group.possible.append(fault)
     for each in evidence:
-        groups.setdefault(_line(info(each.fault.node), each.fault), _Group()).seen.append(each)
-    findings = [*_conflicts(step.conflicts), *(_finding(group, step, ranges) for group in groups.values())]
+        if not _is_close_call(each):
+            group_of(each.fault).seen.append(each)
+    step, ranges = paths[0]
+    findings = [*_conflicts(step.conflicts), *map(_finding, groups.values())]
+    if may_grow and not any(each.kind == kinds.OVERFLOW.name and each.severity != "note" for each in findings):
+        findings += _close_calls(paths, evidence)
     shown = {finding.kind for finding in findings}
     if kinds.ZERO_VARIANCE.name not in shown:
         findings += _norm_stack_note(step, ranges)
@@ -38,7 +58,24 @@ def collect_findings(step: Step, ranges: Ranges, evidence: Iterable[Evidence]) -
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
-def _line(place: Info, fault: Fault | None = None) -> Hashable:
+def _is_close_call(evidence: Evidence) -> bool:
+    return evidence.fault.sighting is not None and evidence.fault.sighting.is_close_call
+
+
+def _close_calls(paths: Sequence[Path], evidence: Iterable[Evidence]) -> Iterator[Finding]:
+    """Only where the ranges allow an overflow: a mask near the limit stays where it is."""
+    unbounded = {_line(info(node)) for _, ranges in paths for node in ranges.half_overflows}
+    lines: dict[Hashable, list[Evidence]] = {}
+    for each in evidence:
+        if _is_close_call(each) and each.vouched and (line := _line(info(each.fault.node))) in unbounded:
+            lines.setdefault(line, []).append(each)
+    for first, *rest in lines.values():
+        run = first.witness.description
+        cause = f"{'on' if run == EXAMPLE else 'where'} {run} {causes.seen_cause(first.fault)}"
+        yield _describe(first.fault, "warning", cause, modules=_modules(each.fault for each in (first, *rest)))
+
+
+def _line(place: Info, fault: Fault | None = None) -> tuple[Hashable, ...]:
     source = str(fault.source) if fault is not None and fault.source is not None else None
     return place.site.file, place.site.line, place.op, source
 
@@ -48,20 +85,24 @@ def _rank(fault: Fault) -> tuple[bool, ...]:
     return fault.kind is not kinds.BCE_SWAPPED, fault.kind is kinds.OVERFLOW, info(fault.node).phase == "backward"
 
 
-def _finding(group: _Group, step: Step, ranges: Ranges) -> Finding:
+def _finding(group: _Group) -> Finding:
+    step, ranges = group.path
+    links: tuple[Link, ...] = ()
     faults = group.possible + [each.fault for each in group.seen]
     seen = min(group.seen, key=lambda each: not each.vouched, default=None)
     severity = _severity(group, seen)
     if seen is not None and not group.possible:  # the ranges assumed it away, or the run took another path
         fault, subject, cause = seen.fault, None, causes.seen_cause(seen.fault)
+    elif (fault := min(group.possible, key=_rank)).selection is not None:
+        cause, link = causes.starved_cause(fault)
+        subject, links = None, (link,) * ((link.file, link.line) != _line(info(fault.node))[:2])
     else:
-        fault = min(group.possible, key=_rank)
         subject = causes.subject_of(fault, ranges)
         cause = causes.possible_cause(fault, subject)
 
     witness = None
     if seen is not None:
-        words = seen.witness.description
+        words = seen.witness.description + " fails here" * (seen.witness.description == EXAMPLE)
         words += f": {causes.seen_cause(seen.fault)}" if group.possible else ""
         words += "; declare ranges= to say whether your data can be like that" if severity != "error" else ""
         witness = replace(seen.witness, description=words)
@@ -71,7 +112,7 @@ def _finding(group: _Group, step: Step, ranges: Ranges) -> Finding:
         cause,
         subject,
         modules=_modules(faults),
-        chain=causes.chain(fault, subject, step, ranges),
+        chain=links or causes.chain(fault, subject, step, ranges),
         reaches=causes.reach(sink.key for each in group.possible or faults for sink in each.reaches),
         witness=witness,
     )

@@ -11,6 +11,7 @@ from tabulate import tabulate
 from fxnan.findings import SEVERITIES, Event, Finding, Frame, Site, Unchecked
 from fxnan.kinds import INPLACE_WRITE, KINDS
 
+_PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the optimizer's update"}
 _UNCHECKED = {
     "no rule": "has no rule; its result was taken to be any finite value",
     "python value": "turns a tensor's values into a branch, a size or a number; only the example's was analysed",
@@ -24,7 +25,7 @@ def render_report(
     blocks = [[f"fxnan: {subject}: {_verdict(findings, unchecked)}"]]
     if findings:
         rows = [
-            [_plain(cell) for cell in (f.severity, f.kind, f.phase, f.op, _where(f.frame), _modules(f, 1))]
+            [plain(cell) for cell in (f.severity, f.kind, f.phase, f.op, where(f.frame), _modules(f, 1))]
             for f in findings
         ]
         headers = ["severity", "kind", "pass", "op", "line", "module"]
@@ -33,12 +34,12 @@ def render_report(
     blocks.append(["assumptions:", *(f"  - {line}" for line in assumptions)])
     if unchecked:
         blocks.append(["unchecked:", *(f"  - {_located(p)}: {p.op} {_UNCHECKED[p.reason]}" for p in unchecked)])
-    return "\n\n".join("\n".join(map(_plain, block)) for block in blocks)
+    return "\n\n".join("\n".join(map(plain, block)) for block in blocks)
 
 
 def render_event(event: Event) -> str:
     lines = [_headline("error", event), *_source(event, event.module), f"  {event.cause}"]
-    return "\n".join(map(_plain, [*lines, *_ending(event)]))
+    return "\n".join(map(plain, [*lines, *_ending(event)]))
 
 
 def _verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> str:
@@ -68,7 +69,7 @@ def _finding(finding: Finding) -> list[str]:
 
 def _headline(severity: str, fault: Finding | Event) -> str:
     kind = KINDS[fault.kind]
-    return f"{severity}[{kind.name}]: {kind.title}" + ("" if kind is INPLACE_WRITE else f", in the {fault.phase} pass")
+    return f"{severity}[{kind.name}]: {kind.title}" + ("" if kind is INPLACE_WRITE else f", in {_PHASES[fault.phase]}")
 
 
 def _ending(fault: Finding | Event) -> list[str]:
@@ -78,14 +79,14 @@ def _ending(fault: Finding | Event) -> list[str]:
 def _source(site: Site, module: str) -> list[str]:
     """The guilty line. If that is a library's, the user's call too; and torch's own line, if the op is one of many."""
     frame = site.frame
-    lines = [f"  {_where(frame)}{f' in {module}' if module else ''}"]
+    lines = [f"  {where(frame)}{f' in {module}' if module else ''}"]
     if frame is None:
         return lines
     lines += _quoted(frame, 4, underline=True)
     if site.stack[-1] is not frame and not site.stack[-1].source.startswith(("return torch.", "return F.")):
-        lines += [f"  inside {_where(site.stack[-1])}", *_quoted(site.stack[-1], 4)]
+        lines += [f"  inside {where(site.stack[-1])}", *_quoted(site.stack[-1], 4)]
     if frame.in_library and (call := next((f for f in reversed(site.stack) if not f.in_library), None)):
-        lines += [f"  called from {_where(call)}", *_quoted(call, 4)]
+        lines += [f"  called from {where(call)}", *_quoted(call, 4)]
     return lines
 
 
@@ -101,10 +102,10 @@ def _quoted(frame: Frame, indent: int, *, underline: bool = False) -> list[str]:
 
 
 def _located(site: Site) -> str:
-    return _where(site.frame) + (f" in {site.module}" if site.module else "")
+    return where(site.frame) + (f" in {site.module}" if site.module else "")
 
 
-def _where(frame: Frame | None) -> str:
+def where(frame: Frame | None) -> str:
     if frame is None:
         return "(unknown line)"
     installed = re.split(r"(?:site|dist)-packages[/\\]", frame.file)[-1]
@@ -112,20 +113,26 @@ def _where(frame: Frame | None) -> str:
 
 
 def _modules(finding: Finding, shown: int) -> str:
-    """`h.{0-11}.attn` for the same module in many blocks."""
-    families: dict[str, list[list[str]]] = {}
-    for path in filter(None, finding.modules):
-        parts = path.split(".")
-        families.setdefault(".".join("#" if part.isdecimal() else part for part in parts), []).append(parts)
-    names = [name for members in families.values() for name in _family(members)]
+    names = module_names(finding.modules)
     more = len(names) - shown
     return ", ".join(names[:shown]) + (f" and {more} more" if more > 0 else "")
 
 
+def module_names(paths: Iterable[str]) -> list[str]:
+    """`h.{0-11}.attn` for the same module in many blocks."""
+    families: dict[str, list[list[str]]] = {}
+    for path in filter(None, paths):
+        parts = path.split(".")
+        families.setdefault(".".join("#" if part.isdecimal() else part for part in parts), []).append(parts)
+    return [name for members in families.values() for name in _family(members)]
+
+
 def _family(members: list[list[str]]) -> list[str]:
     columns = [list(dict.fromkeys(column)) for column in zip(*members, strict=True)]
-    if sum(len(column) > 1 for column in columns) > 1:
-        return [".".join(parts) for parts in members]
+    varying = [i for i, column in enumerate(columns) if len(column) > 1]
+    if len(varying) > 1:  # one family for each value of the innermost number
+        last = varying[-1]
+        return [name for part in columns[last] for name in _family([m for m in members if m[last] == part])]
     return [".".join(column[0] if len(column) == 1 else _runs(map(int, column)) for column in columns)]
 
 
@@ -139,6 +146,6 @@ def _runs(numbers: Iterable[int]) -> str:
     return "{" + ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Names and source text are the user's, and must not steer a terminal or start a line of their own."""
     return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in text)

@@ -1,5 +1,6 @@
 """The places about which the analysis proves nothing."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from fxnan._torch.ops import qualified_name, short_name
@@ -9,7 +10,11 @@ from fxnan.ranges.interpreter import Ranges
 from fxnan.ranges.rules.checks import has_undecided_test
 
 
-def collect_unchecked(step: Step, ranges: Ranges) -> list[Unchecked]:
+def collect_unchecked(paths: Iterable[tuple[Step, Ranges]]) -> list[Unchecked]:
+    return list({(place.file, place.line, place.op): place for path in paths for place in _places(*path)}.values())
+
+
+def _places(step: Step, ranges: Ranges) -> list[Unchecked]:
     def at(place: Info, op: str, reason: Any) -> Unchecked:
         return Unchecked(stack=place.site.stack, module=place.site.module, op=op, reason=reason)
 
@@ -22,4 +27,4 @@ def collect_unchecked(step: Step, ranges: Ranges) -> list[Unchecked]:
         is_check = node.op == "call_function" and qualified_name(node.target) == "aten::_is_all_true"
         if is_check and has_undecided_test(ranges.values[node.args[0]]):
             places.append(at(info(node), short_name(node.target), "argument check"))
-    return list({(place.file, place.line, place.op): place for place in places}.values())
+    return places

@@ -11,7 +11,20 @@ from fxnan.graph.recorder import kernel_result
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened
 from fxnan.ranges.floats import format_of
-from fxnan.ranges.range import EMPTY, INF, NOBODY, ONE, ZERO, Range, between, exactly, fault, join, passed_on
+from fxnan.ranges.range import (
+    EMPTY,
+    INF,
+    NOBODY,
+    ONE,
+    ZERO,
+    Range,
+    between,
+    exactly,
+    fault,
+    join,
+    overflowing,
+    passed_on,
+)
 from fxnan.ranges.registry import pointwise
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -78,7 +91,8 @@ def floor_divide(a: Range, b: Range) -> Range:
 
 @pointwise(aten.reciprocal, prims.reciprocal)
 def reciprocal(x: Range) -> Range:
-    return ranges.div(ONE, x)
+    """Beside 0 it overflows whatever the weights are, so that is part of the pole."""
+    return overflowing(ranges.div(ONE, x), x.dtype, fault(kinds.ZERO_DENOMINATOR, x))
 
 
 @pointwise(aten.remainder)

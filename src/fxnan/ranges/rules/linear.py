@@ -7,9 +7,11 @@ import torch
 
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
+from fxnan.ranges.floats import compute_dtype, format_of
 from fxnan.ranges.range import REALS, ZERO, Range, between, exactly, join
 from fxnan.ranges.registry import rule
-from fxnan.ranges.relations import length_bound
+from fxnan.ranges.relations.averages import mix
+from fxnan.ranges.relations.lengths import length_bound
 from fxnan.ranges.value import Value
 
 aten = torch.ops.aten
@@ -22,10 +24,31 @@ def _dot(a: Range, b: Range, count: int) -> Range:
     return ranges.total(products, count)
 
 
+def _with_known_factor(result: Range, known: torch.Tensor, dim: int, other: Range) -> Range:
+    """Each sum is extreme where the other factor is at the end of its range that the known one's sign favours."""
+    if not (known.numel() and known.is_floating_point() and other.magnitude < 1e200 and result.is_finite):
+        return result
+    positive, negative = (known.clamp(*ends).sum(dim, dtype=torch.float64) for ends in ((0, None), (None, 0)))
+    limits = format_of(compute_dtype(known.dtype))
+    slack = (known.shape[dim] + 2) * limits.ulp
+    error = slack * (positive - negative) * other.magnitude + known.shape[dim] * limits.normal
+    low, high = positive * other.low + negative * other.high, positive * other.high + negative * other.low
+    if other.low >= 0 and not negative.any():  # nothing cancels, so the error is relative
+        return result.within(
+            float(low.min()) * (1 - slack) - known.shape[dim] * limits.normal, float((high + error).max())
+        )
+    return result.within(float((low - error).min()), float((high + error).max()))
+
+
 @rule(aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(out: Value, a: Value, b: Value, *args: Any) -> Range:
     count = a.shape[-1]
     result = _dot(a.range, b.range, count)
+    mixed = mix(a, {len(a.shape) - 1}, b.range)
+    result = result.within(mixed.low, mixed.high)
+    for known, other, dim in ((a, b, -1), (b, a, -2 if len(b.shape) > 1 else -1)):
+        if known.constant is not None:
+            result = _with_known_factor(result, known.constant, dim, other.range)
     rows, columns = length_bound(a, -1), length_bound(b, -2 if len(b.shape) > 1 else -1)
     if rows is None or columns is None:
         return result
@@ -57,7 +80,10 @@ def convolution(
     *_: Any,
 ) -> Range:
     count = weight.numel // max(weight.shape[1 if transposed else 0], 1)
-    result = _dot(join(x.range, ZERO) if transposed or any(padding) else x.range, weight.range, count)
+    padded = join(x.range, ZERO) if transposed or any(padding) else x.range
+    result = _dot(padded, weight.range, count)
+    if weight.constant is not None and not transposed:
+        result = _with_known_factor(result, weight.constant.flatten(1), 1, padded)
     return result if bias is None else _with_bias(result, bias.range, count)
 
 

@@ -6,10 +6,10 @@ import torch
 
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
-from fxnan.ranges import elementwise
 from fxnan.ranges.arithmetic import loosened
 from fxnan.ranges.range import EMPTY, NOBODY, ONE, ZERO, Range, between, fault, join
 from fxnan.ranges.registry import rule
+from fxnan.ranges.relations import elementwise
 from fxnan.ranges.value import Value
 
 aten = torch.ops.aten
@@ -67,6 +67,8 @@ def _some_label_counts(labels: Value, ignore_index: int) -> bool:
     if not labels.numel or not labels.range.holds(ignore_index):
         return bool(labels.numel)
     everywhere = set(range(len(labels.shape)))
+    if any(not any(case.holds(ignore_index) for case in fact.cases) for fact in labels.some):
+        return True
     return elementwise.each_row_has(labels, everywhere, lambda low, high: (low > ignore_index) | (high < ignore_index))
 
 

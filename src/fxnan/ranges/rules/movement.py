@@ -1,5 +1,6 @@
 """Ops that move, pick or scatter elements."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from fxnan.graph.aliases import Layout, after_write
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.range import EMPTY, ZERO, Range, between, exactly, join
 from fxnan.ranges.registry import rule
+from fxnan.ranges.relations.conditions import given
+from fxnan.ranges.relations.elements import element, position_in
+from fxnan.ranges.relations.matrices import diagonal_of
 from fxnan.ranges.value import Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -24,7 +28,7 @@ def positions(count: int) -> Range:
 
 _REARRANGE = (
     "alias detach clone lift_fresh lift_fresh_copy view _unsafe_view reshape expand permute t transpose squeeze "
-    "unsqueeze select slice split split_with_sizes unsafe_split unsafe_split_with_sizes unbind diagonal unfold flip "
+    "unsqueeze select slice split split_with_sizes unsafe_split unsafe_split_with_sizes unbind unfold flip "
     "roll repeat pixel_shuffle pixel_unshuffle channel_shuffle"
 )
 
@@ -32,12 +36,34 @@ _REARRANGE = (
 @rule(*(f"aten::{name}" for name in _REARRANGE.split()), moves=True)
 @rule(*(f"prims::{name}" for name in ("broadcast_in_dim", "squeeze", "transpose", "view_of", "split_dim")))
 @rule(*(f"prims::{name}" for name in ("collapse_view", "rev", "device_put")))
-@rule(aten.as_strided, aten._reshape_alias, aten.gather, aten.take, aten.index, aten._unsafe_index, aten.index_select)
-@rule(aten.masked_select, aten.embedding, aten._conj, aten._to_dense, aten.unfold_copy)
+@rule(aten.as_strided, aten._reshape_alias, aten.gather, aten.take, aten.embedding)
+@rule(aten._conj, aten._to_dense, aten.unfold_copy)
 @rule(*(f"aten::{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)))
 @rule(*(f"aten::{mode}{n}d" for mode in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)))
 def same_elements(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
     return x.range
+
+
+@rule(aten.index, aten._unsafe_index, aten.index_select)
+def indexed(out: Value, x: Value, *args: Any) -> Range:
+    """`x[x > 0]` is positive."""
+    result, picked = x.range, element(out)
+    for condition in picked.conditions():
+        result = given(picked, condition, True, result)
+    return result
+
+
+@rule(aten.masked_select)
+def masked_select(out: Value, x: Value, mask: Value) -> Range:
+    here = position_in(x)
+    is_elementwise = x.numel and torch.broadcast_shapes(x.shape, mask.shape) == x.shape
+    return given(element(x), here.beside(mask), True, x.range) if is_elementwise else x.range
+
+
+@rule(aten.diagonal, moves=True)
+def diagonal(out: Value, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Range:
+    rank = len(x.shape)
+    return diagonal_of(x) if offset == 0 and {dim1 % rank, dim2 % rank} == {rank - 2, rank - 1} else x.range
 
 
 @rule(aten.tril, aten.triu, aten.select_backward, aten.slice_backward, aten.diag_embed, moves=True)
@@ -91,8 +117,14 @@ def _accumulated(x: Range, terms: Range, count: int) -> Range:
 def index_put(
     out: Value, x: Value, indices: list[Value | None], new: Value, accumulate: bool = False, *_: Any
 ) -> Range:
-    count = torch.Size(torch.broadcast_shapes(*(i.shape for i in indices if i and i.dtype != torch.bool))).numel()
-    return _accumulated(x.range, new.range, count) if accumulate else join(x.range, new.range)
+    if accumulate:
+        shapes = (i.shape for i in indices if i and i.dtype != torch.bool)
+        return _accumulated(x.range, new.range, math.prod(torch.broadcast_shapes(*shapes)))
+    mask = indices[0]
+    if len(indices) > 1 or mask is None or mask.dtype != torch.bool:
+        return join(x.range, new.range)
+    condition = element(mask, position_in(x).at[: len(mask.shape)])  # `x[x == 0] = 1` leaves no zero
+    return join(given(element(x), condition, False, x.range), new.range)
 
 
 @rule(aten.scatter_add, aten.index_add)

@@ -7,13 +7,15 @@ import torch
 
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
-from fxnan.ranges import elementwise
 from fxnan.ranges.arithmetic import can_be_true, loosened, truth
-from fxnan.ranges.elements import reduced_dims
 from fxnan.ranges.floats import compute_dtype, format_of
-from fxnan.ranges.order import row_peak
 from fxnan.ranges.range import EMPTY, NOBODY, ONE, Range, between, exactly, fault, join, stored
 from fxnan.ranges.registry import rule
+from fxnan.ranges.relations import elementwise
+from fxnan.ranges.relations.averages import weighted_sum
+from fxnan.ranges.relations.elements import reduced_dims
+from fxnan.ranges.relations.order import row_peak
+from fxnan.ranges.relations.rows import some_in_each
 from fxnan.ranges.rules.movement import positions
 from fxnan.ranges.rules.transcendental import pow_
 from fxnan.ranges.value import Basis, Value
@@ -43,14 +45,27 @@ def _floor_of_sum(x: Value, dim: Any) -> float:
     dims = reduced_dims(x, dim)
     if x.range.least < 0 or not x.numel:
         return -math.inf
-    if x.patterned and x.range.zero and elementwise.each_row_has(x, dims, lambda low, _: low > 0):
-        return max(x.range.tiny, elementwise.least_positive(x))
-    return row_peak(x, dims)
+    peak = max(row_peak(x, dims), _special_peak(x, dims))
+    if x.patterned and not peak and elementwise.each_row_has(x, dims, lambda low, _: low > 0):
+        peak = max(x.range.tiny, elementwise.least_positive(x))
+    if x.range.tiny >= 1:  # whole numbers add up exactly, as far as a count can matter
+        peak = max([peak, *(min(f.count, 256) for f in some_in_each(x, dims) if not any(c.zero for c in f.cases))])
+    return peak
+
+
+def _special_peak(x: Value, dims: set[int]) -> float:
+    """A number that a special element of each row reaches."""
+    return max((min(case.least for case in fact.cases) for fact in some_in_each(x, dims)), default=-math.inf)
 
 
 @rule(aten.sum, prims.sum)
 def sum_(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> Range:
-    return ranges.total(_terms(out, x), count(x, dim)).within(low=_floor_of_sum(x, dim))
+    result = ranges.total(_terms(out, x), count(x, dim))
+    if out.dtype == x.dtype and out.dtype.is_floating_point:
+        mixed = weighted_sum(x, reduced_dims(x, dim))
+        result = result.within(mixed.low, mixed.high)
+    floor = _floor_of_sum(x, dim)
+    return result.within(low=floor if out.dtype.is_floating_point or floor < 0 else math.floor(floor))
 
 
 @rule(aten.mean)
@@ -78,6 +93,8 @@ def cumprod(out: Value, x: Value, dim: int, **kwargs: Any) -> Range:
 @rule(aten.amax, prims.amax)
 def amax(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> Range:
     """The maximum is -inf only if a whole row is."""
+    if (peak := _special_peak(x, reduced_dims(x, dim))) > -math.inf:
+        return x.range.within(low=peak)._replace(neg_inf=NOBODY)
     if x.range.neg_inf and elementwise.each_row_has(x, reduced_dims(x, dim), lambda low, _: low > -math.inf):
         return x.range._replace(neg_inf=NOBODY)
     return x.range
@@ -100,6 +117,10 @@ def min_(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> tu
 
 @rule(aten.any, aten.all, aten._is_any_true, saturates=True)
 def any_or_all(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
+    for fact in some_in_each(x, reduced_dims(x, out.argument(1, "dim"))):
+        special = join(*fact.cases)
+        if not (can_be_true(special) if out.op == "aten::all" else special.zero):
+            return truth(out.op == "aten::all", out.op != "aten::all")
     return truth(x.range.zero or not x.numel, can_be_true(x.range) or not x.numel)
 
 

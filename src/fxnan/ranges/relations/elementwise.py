@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxnan.ranges.elements import arms
 from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.range import INF, ON_PURPOSE, Range, between, meet
 from fxnan.ranges.registry import RULES
+from fxnan.ranges.relations.elements import arms
 from fxnan.ranges.value import Value
 
 MOST_ELEMENTS = 2**22
@@ -41,6 +41,8 @@ def _bounds(value: Value, lookup: Lookup | None) -> Bounds:
     if value.constant is not None and not value.dtype.is_complex:
         exact = value.constant.detach().to("cpu", torch.float64)
         return exact, exact
+    if value.bounds is not None:
+        return value.bounds
     low, high = (torch.tensor(b, dtype=torch.float64, device="cpu") for b in (value.range.least, value.range.greatest))
     if value.patterned and lookup is not None:
         found = (_STEPS.get(value.op) or _moved)(value, lookup)
@@ -141,8 +143,36 @@ def _not(value: Value, lookup: Lookup) -> Bounds:
 
 def _cast(value: Value, lookup: Lookup) -> Bounds | None:
     source = value.args[0]
-    keeps_order = value.dtype.is_floating_point or source.dtype in (torch.bool, value.dtype)
+    is_mask = value.dtype == torch.bool and source.range.least >= 0 and not source.range.nan
+    keeps_order = value.dtype.is_floating_point or source.dtype in (torch.bool, value.dtype) or is_mask
     return _rounded(lookup(source), value) if keeps_order else None
+
+
+def _compared(value: Value, lookup: Lookup) -> Bounds | None:
+    """It is decided where the bounds decide it, if neither operand is rounded first."""
+    a, b = value.args
+    if any(each.range.nan or (each.dtype != a.dtype and each.range.only not in (0, 1)) for each in (a, b)):
+        return None
+    (a_low, a_high), (b_low, b_high) = map(lookup, value.args)
+    if not _fits(a_low, a_high, b_low, b_high):
+        return None
+    above, below = a_low > b_high, a_high < b_low
+    equal = (a_low == a_high) & (b_low == b_high) & (a_low == b_low)
+    must, cannot = {
+        "eq": (equal, above | below),
+        "ne": (above | below, equal),
+        "gt": (above, a_high <= b_low),
+        "le": (a_high <= b_low, above),
+        "lt": (below, a_low >= b_high),
+        "ge": (a_low >= b_high, below),
+    }[value.op[-2:]]
+    return must.double(), (~cannot).double()
+
+
+def _from_one(value: Value, lookup: Lookup) -> Bounds | None:
+    """`1 - mask`"""
+    is_plain = len(value.args) == 2 and not value.kwargs and value.args[1].range.only == 1
+    return _rounded(_not(value, lookup), value) if is_plain else None
 
 
 def _masked_product(value: Value, lookup: Lookup) -> Bounds | None:
@@ -186,5 +216,7 @@ _STEPS: dict[str, Callable[[Value, Lookup], Bounds | None]] = {
     **dict.fromkeys(("aten::logical_and", "aten::bitwise_and"), _on_flags(_increasing(torch.minimum))),
     **dict.fromkeys(("aten::logical_or", "aten::bitwise_or"), _on_flags(_increasing(torch.maximum))),
     **dict.fromkeys(("aten::logical_not", "aten::bitwise_not"), _on_flags(_not)),
+    **dict.fromkeys((f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")), _compared),
+    "aten::rsub": _from_one,
     **dict.fromkeys(CASTS, _cast),
 }

@@ -8,9 +8,11 @@ import math
 from collections.abc import Iterator
 from itertools import permutations
 
-from fxnan.ranges.elements import EVERY, Element, arms, element, is_single, position_in
 from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.range import Range
+from fxnan.ranges.relations import views
+from fxnan.ranges.relations.elements import Element, arms, element, picked_by, row_in
+from fxnan.ranges.relations.symbols import EVERY, At, Picked, is_single, replaced
 from fxnan.ranges.value import Value
 
 _DEPTH = 5
@@ -27,7 +29,71 @@ def at_most(a: Element, b: Element, depth: int = _DEPTH) -> bool:
         any(at_most(a, smaller, depth - 1) for smaller in _below(b))
         or any(at_most(larger, b, depth - 1) for larger in _above(a))
         or _operands_in_order(a, b, depth - 1)
+        or _is_maximum_below(a, b, depth - 1)
+        or _running_sums_in_order(a, b)
+        or _is_in_its_group(a, b)
     )
+
+
+def floors(x: Element) -> list[Element]:
+    """`x`, and what it was before a clamp from below or an added eps."""
+    if x.op == "aten::clamp_min" or (x.op == "aten::clamp" and x.value.argument(2, "max") is None):
+        return [x, x.operand(0)]
+    if x.op == "aten::add" and len(x.value.args) == 2 and not x.value.kwargs and x.operand(1).range.least >= 0:
+        return [x, x.operand(0)]
+    return [x]
+
+
+def is_union(whole: Element, shared: Element) -> bool:
+    """Whether `whole` is `p + q - shared` with `shared` at most p and q, and so is at least `shared` itself."""
+    if not (whole.is_plain("aten::sub") and whole.operand(1).key == shared.key):
+        return False
+    total = whole.operand(0)
+    return total.is_plain("aten::add") and all(at_most(shared, total.operand(i)) for i in (0, 1))
+
+
+def _is_maximum_below(a: Element, b: Element, depth: int) -> bool:
+    """A maximum is at most `b` if both of its operands are."""
+    if a.op == "aten::relu":
+        return b.range.least >= 0 and at_most(a.operand(0), b, depth)
+    is_maximum = any(a.is_plain(op) for op in ("aten::maximum", "aten::clamp_min", "aten::clamp"))
+    return is_maximum and is_single(a.at + b.at) and all(at_most(a.operand(i), b, depth) for i in (1, 0))
+
+
+def _running_sums_in_order(a: Element, b: Element) -> bool:
+    """The running sum of terms of one sign has its extreme at the end."""
+    value = a.value
+    if a.op != "aten::cumsum" or value.number != b.value.number or not value.shape:
+        return False
+    terms, dim = value.args[0].range, value.args[1] % len(value.shape)
+    last = At(value.shape[dim] - 1)
+    return replaced(a.at, dim) == replaced(b.at, dim) and (
+        (terms.greatest <= 0 and a.at[dim] == last) or (terms.least >= 0 and b.at[dim] == last)
+    )
+
+
+def _is_in_its_group(a: Element, b: Element) -> bool:
+    """Whether `b` is the maximum or the sum of the group into which a scatter puts `a`, as over a node's edges."""
+    if b.op not in ("aten::scatter_reduce", "aten::index_reduce", "aten::scatter_add", "aten::index_add") or not b.at:
+        return False
+    start, dim, positions, terms = b.value.args[:4]
+    dim %= len(b.at)
+    if b.op.endswith("add"):
+        is_bound = min(start.range.least, terms.range.least) >= 0 and not b.value.kwargs
+    else:
+        is_bound = b.value.args[4] == "amax"
+    group = b.at[dim]
+    if not (is_bound and isinstance(group, Picked) and is_single(b.at)):
+        return False
+    if replaced(terms.shape, dim) != replaced(b.value.shape, dim):
+        return False
+    for member in group.at:
+        index = replaced(b.at, dim, member)
+        own = (member,) if b.op.startswith("aten::index") else index
+        is_whole = positions.shape == (terms.shape[dim : dim + 1] if len(own) == 1 else terms.shape)
+        if is_whole and picked_by(positions, own, b.value.shape[dim]) == group and element(terms, index).key == a.key:
+            return True
+    return False
 
 
 def is_extreme(x: Element, which: str) -> bool:
@@ -37,27 +103,22 @@ def is_extreme(x: Element, which: str) -> bool:
     return x.op in (f"aten::a{which}", f"aten::{which}") and x.value.output == 0 and len(x.value.operands()) == 1
 
 
-def _is_plain(x: Element, op: str) -> bool:
-    """Whether `x` is `op` of two operands, with no `alpha` or rounding mode, and no operand is rounded first."""
-    value = x.value
-    return (
-        value.op == op
-        and len(value.args) == 2
-        and not value.kwargs
-        and all(isinstance(arg, Value) and (arg.dtype == value.dtype or arg.node is None) for arg in value.args)
-    )
-
-
 def _below(x: Element) -> Iterator[Element]:
     """Elements that cannot exceed `x`."""
-    if _is_plain(x, "aten::add"):
+    if x.is_plain("aten::add"):
         yield from (x.operand(i) for i in (0, 1) if x.operand(1 - i).range.least >= 0)
-    elif _is_plain(x, "aten::maximum") or _is_plain(x, "aten::clamp_min"):
+    elif x.is_plain("aten::maximum") or x.is_plain("aten::clamp_min"):
         yield from (x.operand(0), x.operand(1))
     elif x.op in ("aten::relu", "aten::abs") or (x.op == "aten::clamp" and x.value.argument(2, "max") is None):
         yield x.operand(0)
     elif is_extreme(x, "max") or x.op == "aten::logsumexp" or (x.op == "aten::sum" and _sums_parts(x.value)):
         yield x.reduced()
+    elif x.op == "aten::cummax" and not x.value.output:
+        yield x.operand(0)
+    elif x.op == "aten::stack":
+        dim, pieces = views.pieces_of(x.value)
+        if x.at[dim] == EVERY:  # only a maximum or a sum leads here
+            yield from (element(each, replaced(x.at, dim)) for each in pieces if each.dtype == x.value.dtype)
 
 
 def _sums_parts(total: Value) -> bool:
@@ -67,11 +128,11 @@ def _sums_parts(total: Value) -> bool:
 
 def _above(x: Element) -> Iterator[Element]:
     """Elements that `x` cannot exceed."""
-    if _is_plain(x, "aten::sub") and x.operand(1).range.least >= 0:
+    if x.is_plain("aten::sub") and x.operand(1).range.least >= 0:
         yield x.operand(0)
-    elif _is_plain(x, "aten::minimum") or _is_plain(x, "aten::clamp_max"):
+    elif x.is_plain("aten::minimum") or x.is_plain("aten::clamp_max"):
         yield from (x.operand(0), x.operand(1))
-    elif _is_plain(x, "aten::mul"):
+    elif x.is_plain("aten::mul"):
         ranges = [x.operand(i).range for i in (0, 1)]
         if all(each.least >= 0 for each in ranges):
             yield from (x.operand(i) for i in (0, 1) if ranges[1 - i].greatest <= 1)
@@ -92,7 +153,7 @@ def _operands_in_order(a: Element, b: Element, depth: int) -> bool:
     if a.op == "aten::sum" and is_single(a.at + b.at):
         return _sums_in_order(a, b, depth)
     # Two operands would each be free to pick their own position for an `EVERY`.
-    if not (_is_plain(a, a.op) and _is_plain(b, b.op) and is_single(a.at + b.at)):
+    if not (a.is_plain(a.op) and b.is_plain(b.op) and is_single(a.at + b.at)):
         return False
     if a.op == "aten::sub":
         return ordered(0, 0) and at_most(b.operand(1), a.operand(1), depth)
@@ -110,16 +171,15 @@ def _sums_in_order(a: Element, b: Element, depth: int) -> bool:
 
 def row_peak(value: Value, dims: set[int]) -> float:
     """A number that some element of each row along `dims` reaches, where the row holds no NaN."""
-    index = tuple(EVERY if dim in dims and s is not None else s for dim, s in enumerate(position_in(value).at))
-    return _peak(element(value, index))
+    return _peak(row_in(value, dims))
 
 
 def _peak(row: Element) -> float:
     if row.op == "aten::exp" and _peak(row.operand(0)) >= 0:
         return max(1.0, row.range.least)
-    if _is_plain(row, "aten::sub") and _is_own_extreme(row.operand(0), row.operand(1), "max"):
+    if row.is_plain("aten::sub") and _is_own_extreme(row.operand(0), row.operand(1), "max"):
         return 0.0
-    if (_is_plain(row, "aten::mul") or _is_plain(row, "aten::div")) and _is_positive(row.operand(1).range):
+    if (row.is_plain("aten::mul") or row.is_plain("aten::div")) and _is_positive(row.operand(1).range):
         return 0.0 if _peak(row.operand(0)) >= 0 else row.range.least
     return row.range.least
 

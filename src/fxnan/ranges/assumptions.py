@@ -1,0 +1,76 @@
+"""Everything that the analysis of a step takes for granted, in words."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import fx
+
+from fxnan._torch.ops import changes_in_place, qualified_name, short_name
+from fxnan.graph.step import Step
+from fxnan.ranges.inputs import InputRange
+from fxnan.ranges.registry import RULES
+from fxnan.ranges.rules.factories import UNINITIALISED
+from fxnan.ranges.sources import FLOOR, GROWTH, places_in_batch_norms
+
+_REACH = f"max({FLOOR:g}, {GROWTH:g} * its largest magnitude now)"
+_ALWAYS = (
+    "every batch has the example's shapes and dtypes",
+    "sums, products, and quotients by a non-zero value stay finite in gradients, and where a bound grows with the "
+    "weights or an undeclared input",
+)
+
+
+def assumptions(steps: Sequence[Step], inputs: Mapping[str, InputRange], *, trains: bool) -> list[str]:
+    """The first step is the example's, and a second one is the path that padding takes."""
+    lines = [_about_input(name, given) for name, given in inputs.items()]
+    lines += (line for step in steps for line in (*_about_state(step, trains), *_about_path(step)))
+    if len(steps) > 1:
+        lines.append("a batch takes the example's path, or the one that it takes once its masks have padding")
+    return list(dict.fromkeys((*lines, *_ALWAYS)))
+
+
+def _about_input(name: str, given: InputRange) -> str:
+    if given.promise is not None:
+        return f"`{name}` holds {given.promise.words} (declared)"
+    if given.range.dtype == torch.bool:
+        return f"`{name}` can be any pattern of True and False" if given.range.only is None else f"`{name}` is fixed"
+    return f"`{name}` is in {given.range} ({given.origin})"
+
+
+def _about_state(step: Step, trains: bool) -> Iterator[str]:
+    state = [
+        (n, s, s.tensor) for n, s in step.sources.items() if s.role in ("weight", "buffer") and s.tensor is not None
+    ]
+    if not trains:
+        yield from ["weights and buffers have their current values"] * bool(state)
+        return
+    if any(tensor.is_meta for _, _, tensor in state):
+        yield f"each weight and buffer on the meta device stays within +-{FLOOR:g}"
+    real = [(node, source, tensor) for node, source, tensor in state if not tensor.is_meta]
+    if any(tensor.requires_grad for _, _, tensor in real):
+        yield f"each trainable weight stays within +-{_REACH}"
+    if any((source.moves and source.role == "buffer") or places_in_batch_norms(node) for node, source, _ in real):
+        yield f"each running statistic stays within {_REACH} of 0"
+    if any(not tensor.requires_grad for _, _, tensor in real):
+        yield "frozen weights and other buffers keep their values"
+
+
+def _about_path(step: Step) -> Iterator[str]:
+    roles = {source.role for source in step.sources.values()}
+    if "gradient" in roles:
+        yield "the gradients that arrive at the outputs are finite (pass loss_fn= to analyse the loss too)"
+    if not roles & {"gradient", "seed"} and step.error is None:
+        yield "no output needs a gradient, so there is no backward pass"
+    calls = [node for node in step.graph.nodes if node.op == "call_function"]
+    if any(map(_is_filled_in_parts, calls)):
+        yield "memory from torch.empty is written before it is read"
+    for target in dict.fromkeys(node.target for node in calls):
+        if (rule := RULES.get(qualified_name(target))) is not None and rule.assumes:
+            yield f"{short_name(target)} {rule.assumes}"
+    if step.error is not None:
+        yield f"the step ends where the example raised {type(step.error).__name__}; the rest was not analysed"
+
+
+def _is_filled_in_parts(node: fx.Node) -> bool:
+    """Whether the node is uninitialised memory that no single op fills."""
+    return qualified_name(node.target) in UNINITIALISED and not all(changes_in_place(u.target) for u in node.users)

@@ -1,0 +1,63 @@
+"""What a Python `if` on a tensor says about the rest of the path: under `if n > 0:`, `n` is positive."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from fxnan.ranges.arithmetic import ANYTHING, can_be_true
+from fxnan.ranges.range import ONE, ZERO, Range, meet
+from fxnan.ranges.relations.conditions import facts_from
+from fxnan.ranges.relations.elements import Element, element
+from fxnan.ranges.relations.symbols import EVERY
+from fxnan.ranges.value import Some, Value
+
+_NOT_ZERO = ANYTHING._replace(zero=False)
+
+
+class Path:
+    """Only finite values are narrowed: a NaN that a branch tests for has still been made."""
+
+    def __init__(self) -> None:
+        self._every: dict[int, Range] = {}
+        self._some: dict[int, Range] = {}
+        self._narrowed: dict[Value, Value] = {}
+
+    def take(self, test: Value, holds: bool) -> None:
+        if not (can_be_true(test.range) if holds else test.range.zero):  # a guess on the meta device can be wrong
+            return
+        self._narrowed.clear()
+        for subject, fact, is_of_all in _learned(element(test), holds):
+            if all(symbol in (None, EVERY) for symbol in subject.at):
+                known = self._every if is_of_all else self._some
+                known[subject.value.number] = meet(known.get(subject.value.number, ANYTHING), fact)
+
+    def narrowed(self, value: Value) -> Value:
+        """The value as the ops after the branches see it."""
+        if value.number not in self._every and value.number not in self._some:
+            return value
+        if value not in self._narrowed:
+            every = value.range.with_finite(meet(value.range, self._every.get(value.number, ANYTHING)))
+            some = value.some
+            if value.number in self._some:
+                case = every.with_finite(meet(every, self._some[value.number]))
+                some = (Some(frozenset(range(len(value.shape))), 1, (case,), value.number), *some)
+            self._narrowed[value] = replace(value, range=every, some=some)
+        return self._narrowed[value]
+
+
+def _learned(test: Element, holds: bool) -> Iterator[tuple[Element, Range, bool]]:
+    """Each fact, and whether it is about every element of its subject or about some element."""
+    for subject, fact in facts_from(test, holds):
+        yield subject, fact, True
+        is_zero = fact.only == 0
+        if subject.op not in ("aten::any", "aten::all", "aten::sum") or (fact.zero and not is_zero):
+            continue
+        terms = subject.reduced()
+        if subject.op == "aten::sum" and terms.range.least < 0:
+            continue
+        if is_zero == (subject.op == "aten::all"):
+            flag = terms.value.dtype == torch.bool
+            yield terms, ZERO if is_zero else ONE if flag else _NOT_ZERO, False
+        else:
+            yield from _learned(terms, not is_zero)

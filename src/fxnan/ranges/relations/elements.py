@@ -1,0 +1,253 @@
+"""One element of a value, followed through views, casts and indexing to the op that computed it.
+
+Relations hold between elements, not between tensors: `x - x.amax(1, keepdim=True)` is at most 0, and
+`x - x.amax(1)` on a square `x` is not. An index has a symbol for each dimension, so the two differ.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from fxnan.ranges.arithmetic import can_be_true
+from fxnan.ranges.evaluate import CASTS
+from fxnan.ranges.floats import format_of
+from fxnan.ranges.range import Range, meet
+from fxnan.ranges.relations import views
+from fxnan.ranges.relations.symbols import (
+    EVERY,
+    At,
+    Index,
+    Kept,
+    Picked,
+    at,
+    broadcast,
+    is_single,
+    leaves,
+    replaced,
+    reshaped,
+    shifted,
+)
+from fxnan.ranges.value import Value
+
+_FURTHEST = 64  # a cache that grows by one `cat` a step would otherwise be walked again at every step
+
+
+class Element(NamedTuple):
+    value: Value
+    at: Index
+    seen: Range | None = None
+    """What a part of the value that holds this element is known to be in."""
+
+    @property
+    def op(self) -> str:
+        return self.value.op
+
+    @property
+    def range(self) -> Range:
+        return self.value.range if self.seen is None else meet(self.value.range, self.seen)
+
+    @property
+    def key(self) -> tuple[int, Index]:
+        return self.value.number, self.at
+
+    def operand(self, position: int) -> "Element":
+        """The element of an operand from which a pointwise op computes this one."""
+        return self.beside(self.value.args[position])
+
+    def beside(self, other: Value) -> "Element":
+        """The element of `other` that broadcasting pairs with this one."""
+        return element(other, broadcast(self.at, other.shape))
+
+    def same(self, other: "Element") -> bool:
+        return self.value.number == other.value.number and all(
+            a == b or EVERY in (a, b) for a, b in zip(self.at, other.at, strict=True)
+        )
+
+    def is_plain(self, op: str) -> bool:
+        """Whether this is `op` of two operands, with no `alpha` or rounding mode, and no operand is rounded first."""
+        value = self.value
+        return (
+            value.op == op
+            and len(value.args) == 2
+            and not value.kwargs
+            and all(isinstance(arg, Value) and (arg.dtype == value.dtype or arg.node is None) for arg in value.args)
+        )
+
+    def reduced(self, position: int = 1) -> "Element":
+        """Every element that a reduction gathers into this one. Its `dim` is the argument at `position`."""
+        source = self.value.args[0]
+        dims = reduced_dims(source, self.value.argument(position, "dim"))
+        kept = iter(self.at)
+        keeps_dims = len(self.at) == len(source.shape)
+        index = [
+            (self.at[dim] if keeps_dims else next(kept)) if dim not in dims else EVERY if size > 1 else None
+            for dim, size in enumerate(source.shape)
+        ]
+        return element(source, tuple(index))
+
+    def conditions(self) -> Iterator["Element"]:
+        """The elements of masks that are true because they selected this one."""
+        for kept in dict.fromkeys(leaf for leaf in leaves(self.at) if isinstance(leaf, Kept)):
+            yield element(kept.mask, _kept(kept.mask, kept.row))
+
+
+def reduced_dims(source: Value, dim: object) -> set[int]:
+    rank = len(source.shape)
+    dims = [dim] if isinstance(dim, int) and not isinstance(dim, bool) else dim if isinstance(dim, list | tuple) else ()
+    return {each % rank for each in dims} if dims and rank else set(range(rank))
+
+
+def position_in(value: Value) -> Element:
+    """Any one element of the value, as its own op computes it."""
+    return Element(value, tuple(dim if size != 1 else None for dim, size in enumerate(value.shape)))
+
+
+def row_in(value: Value, dims: set[int]) -> Element:
+    """Every element of any one row along `dims`, traced to the op that computed them."""
+    index = position_in(value).at
+    return element(value, tuple(EVERY if dim in dims and s is not None else s for dim, s in enumerate(index)))
+
+
+def element(value: Value, index: Index | None = None) -> Element:
+    """The element at `index`, or any one, traced to the op that computed it."""
+    index, seen = position_in(value).at if index is None else index, None
+    for _ in range(_FURTHEST):
+        step = _STEPS.get(value.op)
+        if step is None or not value.numel or (earlier := step(value, index)) is None:
+            break
+        if seen is None and value.numel < earlier[0].numel and value.range != earlier[0].range:
+            seen = value.range
+        value, index = earlier
+    return Element(value, index, seen)
+
+
+def arms(value: Value) -> tuple[Value, Value, Value]:
+    """The condition of a `where` or `masked_fill`, then the value where it holds, then the other."""
+    first, second, third = value.args
+    return (first, second, third) if value.op == "aten::where" else (second, third, first)
+
+
+Earlier = tuple[Value, Index] | None
+
+
+def _copied(value: Value, index: Index) -> Earlier:
+    return value.args[0], broadcast(index, value.args[0].shape)
+
+
+def _cast(value: Value, index: Index) -> Earlier:
+    return (value.args[0], index) if _is_lossless(value.args[0].dtype, value.dtype) else None
+
+
+def _is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
+    if source == target or source == torch.bool:
+        return True
+    if not (source.is_floating_point and target.is_floating_point):
+        return False
+    return format_of(source).ulp >= format_of(target).ulp and format_of(source).largest <= format_of(target).largest
+
+
+def _reshape(value: Value, index: Index) -> Earlier:
+    return value.args[0], reshaped(index, value.shape, value.args[0].shape)
+
+
+def _permutation(value: Value, index: Index) -> Earlier:
+    order = views.order_of(value)
+    return value.args[0], tuple(index[order.index(dim)] for dim in range(len(order)))
+
+
+def _select(value: Value, index: Index) -> Earlier:
+    source = value.args[0]
+    dim, position = views.selection_of(value)
+    return source, (*index[:dim], at(position, source.shape[dim]), *index[dim:])
+
+
+def _slice(value: Value, index: Index) -> Earlier:
+    source = value.args[0]
+    if source.shape == value.shape:
+        return source, index
+    dim, start, step = views.slice_of(value)
+    if not is_single(index[dim]):  # every position of a slice is not every position of its source
+        return None
+    return source, replaced(index, dim, shifted(index[dim], start, step, source.shape[dim]))
+
+
+def _piece(value: Value, index: Index) -> Earlier:
+    dim, pieces = views.pieces_of(value)
+    symbol = index[dim]
+    if len(pieces) == 1 and value.op == "aten::cat":
+        return (pieces[0], index) if pieces[0].dtype == value.dtype else None
+    if not (symbol is None or isinstance(symbol, At)):
+        return None
+    position = symbol.position if symbol else 0
+    for piece in pieces:
+        size = piece.shape[dim] if value.op == "aten::cat" else 1
+        if position < size:
+            inside = [at(position, size)] * (value.op == "aten::cat")
+            return (piece, replaced(index, dim, *inside)) if piece.dtype == value.dtype else None
+        position -= size
+    return None
+
+
+def _kept(mask: Value, row: Hashable) -> Index:
+    return tuple(Kept(mask.number, row, dim, mask) if size > 1 else None for dim, size in enumerate(mask.shape))
+
+
+def picked_by(positions: Value, index: Index, size: int) -> Hashable:
+    """The position that the element of `positions` at `index` holds, in a dimension of `size`."""
+    holder = element(positions, broadcast(index, positions.shape))
+    if size > 1 and holder.op == "aten::nonzero":
+        (row, column), mask = holder.at, holder.value.args[0]
+        if column is None or isinstance(column, At):
+            return Kept(mask.number, row, column.position if column else 0, mask)
+    return Picked(*holder.key) if size > 1 else None
+
+
+def _indexed(value: Value, index: Index) -> Earlier:
+    """`x[i]`, `x[:, i, j]` and `x[mask]`, where the indexed dimensions are neighbours."""
+    source, indices = value.args[:2]
+    given = [dim for dim, each in enumerate(indices) if each is not None]
+    first, tensors = given[0], [indices[dim] for dim in given]
+    is_mask = [each.dtype in (torch.bool, torch.uint8) for each in tensors]
+    width = 1 if any(is_mask) else max(len(each.shape) for each in tensors)
+    own = index[first : first + width]
+    if given[-1] - first >= len(given) or not is_single(own) or (any(is_mask) and len(tensors) > 1):
+        return None
+    if any(is_mask):
+        symbols = _kept(tensors[0], own[0])
+    else:
+        symbols = tuple(picked_by(each, own, source.shape[dim]) for dim, each in zip(given, tensors, strict=True))
+    return source, (*index[:first], *symbols, *index[first + width :])
+
+
+def _gathered(value: Value, index: Index) -> Earlier:
+    source, dim, positions = value.args[:3]
+    if not source.shape or len(positions.shape) != (len(index) if value.op == "aten::gather" else 1):
+        return None
+    dim %= len(index)
+    own = index if value.op == "aten::gather" else (index[dim],)
+    if not is_single(own) or replaced(source.shape, dim) != replaced(value.shape, dim):
+        return None
+    return source, replaced(index, dim, picked_by(positions, own, source.shape[dim]))
+
+
+def _decided(value: Value, index: Index) -> Earlier:
+    condition, if_true, if_false = arms(value)
+    if condition.range.zero and can_be_true(condition.range):
+        return None
+    arm = if_false if condition.range.zero else if_true
+    return (arm, broadcast(index, arm.shape)) if arm.dtype == value.dtype else None
+
+
+_STEPS: dict[str, Callable[[Value, Index], Earlier]] = {
+    **dict.fromkeys(views.COPIES, _copied),
+    **dict.fromkeys(CASTS, _cast),
+    **dict.fromkeys(views.RESHAPES, _reshape),
+    **dict.fromkeys(views.PERMUTATIONS, _permutation),
+    **dict.fromkeys(views.SELECTIONS, _select),
+    **dict.fromkeys(views.SLICES, _slice),
+    **dict.fromkeys(views.JOINS, _piece),
+    **dict.fromkeys(("aten::index", "aten::_unsafe_index"), _indexed),
+    **dict.fromkeys(("aten::gather", "aten::index_select"), _gathered),
+    **dict.fromkeys(("aten::where", "aten::masked_fill"), _decided),
+}
