@@ -1,13 +1,15 @@
 """Check the range analysis against real kernels, at every node of a recorded step."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
-from fxnan.graph.program import program_of
+from fxnan import InputError, kinds
+from fxnan.graph.program import Program, program_of
 from fxnan.graph.record import record
-from fxnan.ranges.inputs import input_ranges
-from fxnan.ranges.range import range_of
+from fxnan.ranges.inputs import InputRange, input_ranges
+from fxnan.ranges.range import fault, range_of
 from fxnan.ranges.registry import has_rule
 from fxnan.ranges.sources import analyse_step
 from fxnan.ranges.value import Basis, Value
@@ -16,25 +18,31 @@ from fxnan.ranges.value import Basis, Value
 class Collector:
     def __init__(self):
         self.real = {}
+        self.refusals = set()
 
     def arrived(self, node, source, tensor):
         pass
 
     def ran(self, node, args, kwargs, result):
-        if isinstance(result, torch.Tensor) and not result.is_complex():
+        if isinstance(result, torch.Tensor):
             self.real[node] = range_of(result)
 
     def refused(self, node, args, complaint):
-        raise AssertionError(complaint)
+        self.refusals.add(node)
+
+
+class Outcome(NamedTuple):
+    violations: list
+    without_rule: list
 
 
 def analysed(function, args, ranges=None):
-    """The step, its ranges, and the real range at each node."""
+    """The step, its ranges, and what the real run showed."""
     program = program_of(function, args)
     step, collector = record(program, has_rule, Collector)
     if step.error is not None:
         raise step.error
-    return step, analyse_step(step, input_ranges(program.inputs, ranges or {})), collector.real
+    return step, analyse_step(step, input_ranges(program.inputs, ranges or {})), collector
 
 
 def result_range(function, args, **ranges):
@@ -42,24 +50,43 @@ def result_range(function, args, **ranges):
     return values.values[step.sinks[0].node].range
 
 
-def tightest(args):
-    """Ranges for `function(*args)` that hold the arguments and nothing else."""
-    found = {f"args.{i}": range_of(arg) for i, arg in enumerate(args)}
-    return {name: (x.low, math.inf if x.pos_inf else x.high) for name, x in found.items() if not x.is_empty}
+def violations(function, args, ranges):
+    """The first node whose real values leave their range, with the inputs anywhere in `ranges`."""
+    return _violations(*analysed(function, args, ranges))
 
 
-def violations(function, args, ranges=None):
-    """The first node whose real values leave their range, unless an overflow that was assumed away came before."""
-    step, values, real = analysed(function, args, ranges)
+def check(function, args):
+    """The same, with ranges that hold the arguments and nothing else. A step that raises is checked up to there."""
+    program = Program(function, args, {}, None, None, tuple(f"args.{i}" for i in range(len(args))), ())
+    try:
+        step, collector = record(program, has_rule, Collector)
+    except InputError:  # it gives no tensor
+        return Outcome([], [])
+    exact = {name: range_of(tensor) for name, tensor in program.inputs.items()}
+    exact = {name: x._replace(nan=x.nan and fault(kinds.ARRIVED)) for name, x in exact.items()}
+    values = analyse_step(step, {name: InputRange(x, x, declared=True) for name, x in exact.items()})
+    return Outcome(_violations(step, values, collector), values.without_rule)
+
+
+def _violations(step, values, collector):
+    """It stops at an overflow that the printed assumptions exclude, and at a failed check, which has to be foreseen."""
     unwritten = set()
     for node in step.graph.nodes:
+        if node in collector.refusals:
+            foreseen = any(h.kind.raises or not h.deliberate for h in values.hazards) or not collector.real
+            spoiled = any(not seen.is_finite for seen in collector.real.values())
+            return [] if foreseen or spoiled else [f"{node.target} raised, and no hazard says that it can"]
         value = values.values.get(node)
-        if node not in real or not isinstance(value, Value):
+        if node not in collector.real or not isinstance(value, Value):
             continue
+        if node in values.without_rule:
+            return []
         if "empty" in value.op or (unwritten & set(node.all_input_nodes) and "copy" not in value.op):
             unwritten.add(node)
             continue
-        x, seen = value.range, real[node]
+        x, seen = value.range, collector.real[node]
+        if any(hazard.kind.raises and hazard.node is value.node for hazard in x.blame):  # its result is never used
+            return []
         points = [] if seen.is_empty else [seen.low, seen.high] + [0.0] * seen.zero
         specials = [
             n for n, blame in ((math.nan, seen.nan), (math.inf, seen.pos_inf), (-math.inf, seen.neg_inf)) if blame
@@ -68,11 +95,13 @@ def violations(function, args, ranges=None):
             return []
         if not all(map(x.holds, points + specials)) or seen.tiny < x.tiny:
             operands = ", ".join(str(each.range) for each in value.operands())
-            return [f"{node.target}({operands}): real {seen[:4]} {specials} is not in {x[:4]} {x}"]
+            return [f"{value.node.target}({operands}): real {seen[:4]} {specials} is not in {x[:4]} {x}"]
     return []
 
 
 def _can_overflow(value):
+    if not (value.dtype.is_floating_point or value.dtype.is_complex):
+        return False
     return value.range.magnitude >= torch.finfo(value.dtype).max or any(
         each.range.magnitude > 1e18 for each in value.operands()
     )

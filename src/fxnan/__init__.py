@@ -1,6 +1,7 @@
 """Find the line that makes a PyTorch model go NaN, before training or the moment it happens."""
 
 from fxnan.analysis import analyze
+from fxnan.custom import register_rule
 from fxnan.errors import FxnanError, GuardWarning, InputError, NonFiniteError
 from fxnan.findings import Event, Finding
 from fxnan.guarantees import Boxes, Labels, Mask, TokenIds
@@ -26,4 +27,5 @@ __all__ = [
     "analyze",
     "guarded",
     "headroom",
+    "register_rule",
 ]

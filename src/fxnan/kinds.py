@@ -73,6 +73,15 @@ INVERSE_DOMAIN = _define(
         trouble="the function is not finite on all of it",
     )
 )
+SPECIAL_DOMAIN = _define(
+    Kind(
+        "special-domain",
+        "lgamma or its kin at a pole",
+        example="torch.lgamma(F.softplus(raw))",
+        fix="keep the operand inside the function's domain, as {x}.clamp_min({eps}) does for the gamma family",
+        trouble="the function is not finite on all of it",
+    )
+)
 EXP_OVERFLOW = _define(
     Kind(
         "exp-overflow",

@@ -9,10 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxnan.ranges.floats import nearest, next_above
-from tests.soundness import result_range, tightest, violations
+from tests.soundness import result_range
 
 INF = math.inf
 CAUSAL = torch.ones(4, 4, dtype=torch.bool).triu(1)
+
+
+def group_peak(x, groups):
+    return torch.zeros_like(x).scatter_reduce(0, groups[:, None].expand(4, 4), x, "amax", include_self=False)
 
 
 def range_of(function):
@@ -44,11 +48,40 @@ def range_of(function):
         (lambda x: x.masked_fill(CAUSAL, -INF).softmax(1), 0, 1),
         (lambda x: (x / 2 + torch.zeros(4, 4).masked_fill(CAUSAL, -INF)).softmax(1), 0, 1),
         (lambda x: x.masked_fill((x > 0) & ~torch.eye(4, dtype=torch.bool), -INF).softmax(1), 0, 1),
+        (lambda x: 0.5 * x * x, 0, 5e3),
+        (lambda x: x[:, 1:3] * x.T[1:3].T, 0, 1e4),
+        (lambda x: x[x > 2], 2.000000238418579, 100),
+        (lambda x: x.abs() + (x == 0), 1.401298464324817e-45, 100),
+        (lambda x: (x.abs() + 1) * (x.T > 0) + (1 - (x.T > 0).float()), 1, 101),
+        (lambda x: x - x.cummax(1).values, -200, 0),
+        (lambda x: x - torch.stack([x, x.T]).amax(0), -200, 0),
+        (lambda x: (c := x.abs().cumsum(1))[:, -1:] - c, 0, 400),
+        (lambda x: x.masked_fill(x < x.topk(2).values[:, -1:], -INF).softmax(1), 0, 1),
+        (lambda x: torch.full_like(x, -INF).scatter(1, x.topk(2).indices, x.topk(2).values).softmax(1), 0, 1),
+        (lambda x: x.masked_fill(x > 0, -INF).softmax(1).masked_fill(x > 0, 0), 0, 1),
+        (lambda x: (x == x.amax(1, keepdim=True)).sum(1), 1, 4),
+        (lambda x: x - group_peak(x, x.argmax(1))[x.argmax(1)], -200, 0),
     ],
 )
 def test_the_relation_gives_the_tight_range(function, low, high):
     x = range_of(function)
     assert (x.low, x.high, x.is_finite) == (low, high, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "low", "high"),
+    [
+        (lambda x: x.softmax(1).sum(1), 1, 1),
+        (lambda x: x.softmax(1) @ x, -100, 100),
+        (lambda x: (x.softmax(0) * (x.abs() + 1)).sum(0), 1, 101),
+        (lambda x: ((x / 100) ** 2).mean(1) - (x / 100).mean(1) ** 2, 0, 1),
+        (lambda x: x @ torch.tensor([[1.0], [-0.5], [0.0], [0.0]]), -150, 150),
+    ],
+)
+def test_the_relation_is_tight_but_for_rounding(function, low, high):
+    x = range_of(function)
+    assert x.low < low and x.high >= high
+    assert (x.low, x.high) == pytest.approx((low, high), rel=1e-4, abs=1e-4)
 
 
 def test_a_cosine_exceeds_one_only_by_rounding():
@@ -75,6 +108,22 @@ def test_a_cosine_exceeds_one_only_by_rounding():
         (lambda x: torch.where(x.log() < 0, 0.0, x.log()), math.nan),
         (lambda x: x.masked_fill(CAUSAL | torch.eye(4, dtype=torch.bool), -INF).softmax(1), math.nan),
         (lambda x: x.masked_fill(torch.arange(4) > 1, -INF).softmax(0), math.nan),
+        (lambda x: x[:, :2] * x[:, 1:3], -1),
+        (lambda x: x[x.T > 2], -1),
+        (lambda x: x.abs() + (x.T == 0), 0),
+        (lambda x: (c := x.cumsum(1))[:, -1:] - c, -1),
+        (lambda x: (c := x.abs().cumsum(1))[:, 2:3] - c, -1),
+        (lambda x: x - group_peak(x, x.argmax(1))[x.argmin(1)], 1),
+        (lambda x: x.softmax(1).sum(0), 3),
+        (lambda x: x.softmax(1)[:, 1:].sum(1), 0),
+        (lambda x: x.softmax(1).topk(2, largest=False).values.sum(1), 0),
+        (lambda x: x.softmax(0) @ x, 300),
+        (lambda x: (x * x).mean(1) - x.mean(0) ** 2, -1000),
+        (lambda x: x.masked_fill(x <= x.topk(2).values[:, -1:], -INF).softmax(1), math.nan),
+        (lambda x: x.masked_fill(x < x.topk(2).values[:, -1:], -INF).softmax(0), math.nan),
+        (lambda x: x.masked_fill(x < x.amax(1), -INF).softmax(1), math.nan),
+        (lambda x: x.masked_fill(x > 0, -INF).softmax(1).masked_fill(x.T > 0, 0), math.nan),
+        (lambda x: (x[:, :3] == x.amax(1, keepdim=True)).sum(1), 0),
     ],
 )
 def test_a_lookalike_keeps_what_it_can_reach(function, reachable):
@@ -89,48 +138,3 @@ def test_rounding_agrees_with_pytorch(dtype, number):
     assert nearest(number, dtype) == rounded.item()
     if rounded.abs() < torch.finfo(dtype).max:
         assert next_above(rounded.item(), dtype) == rounded.nextafter(torch.tensor(INF, dtype=dtype)).item()
-
-
-STEPS = [
-    lambda a, b: a + b,
-    lambda a, b: a - b,
-    lambda a, b: a * b,
-    lambda a, b: a / b,
-    lambda a, b: a / (b + 1e-3),
-    lambda a, b: torch.maximum(a, b),
-    lambda a, b: torch.minimum(a, b),
-    lambda a, b: torch.where(a > 0, b, a),
-    lambda a, b: torch.where(a <= b, a, 1.0),
-    lambda a, b: a.masked_fill(b == 0, 2.0),
-    lambda a, b: a.masked_fill(CAUSAL, -INF),
-    lambda a, b: a.masked_fill(a.isnan(), 0.0),
-    lambda a, b: a.T,
-    lambda a, b: a.abs(),
-    lambda a, b: a.relu(),
-    lambda a, b: a.exp(),
-    lambda a, b: a.log(),
-    lambda a, b: a.sqrt(),
-    lambda a, b: a.clamp(min=0.25),
-    lambda a, b: a.softmax(1),
-    lambda a, b: a.amax(1, keepdim=True).expand(4, 4),
-    lambda a, b: a.amin(1).expand(4, 4),
-    lambda a, b: a.sum(0, keepdim=True).expand(4, 4),
-    lambda a, b: torch.cat([a, b])[2:6],
-]
-
-
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(
-    program=st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4), st.integers(1, 4)), min_size=2, max_size=8),
-    values=st.lists(st.sampled_from([0.0, 1.0, -1.0, 0.3, 2.5, -7.0]), min_size=1, max_size=4),
-)
-def test_random_programs_stay_inside_their_ranges(program, values):
-    def run(*args):
-        made = list(args)
-        for step, first, second in program:
-            made.append(step(made[-min(first, len(made))], made[-min(second, len(made))]))
-        return made[-1]
-
-    picks = torch.randint(len(values), (2, 4, 4), generator=torch.Generator().manual_seed(len(program)))
-    args = tuple(each.clone().requires_grad_() for each in torch.tensor(values)[picks])
-    assert not violations(run, args, tightest(args))

@@ -7,7 +7,7 @@ import torch
 
 import fxnan
 from tests.ranges.ops import HAZARDOUS, HEALTHY
-from tests.soundness import tightest, violations
+from tests.soundness import check
 
 OPS = HEALTHY | HAZARDOUS
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -41,9 +41,7 @@ def samples(dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", OPS)
 def test_real_results_lie_inside_their_ranges(name, dtype):
-    found = [
-        line for args in samples(dtype) for line in violations(lambda *args: OPS[name](*args), args, tightest(args))
-    ]
+    found = [line for args in samples(dtype) for line in check(OPS[name], args).violations]
     assert not found, "\n".join(found)
 
 

@@ -1,7 +1,7 @@
 """What the dispatcher knows about an op: its name, what it writes, and how it decomposes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,13 @@ outside_modes = _disable_current_modes
 # These write their running statistics in training, although their schemas say otherwise.
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
 _FAMILIAR = {"_to_copy": "to", "convert_element_type": "to", "_is_all_true": "validate_args"}
+_FOREACH: dict[str, Callable[..., torch.Tensor]] = {
+    "norm": torch.linalg.vector_norm,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "zero": torch.zeros_like,
+    "copy": torch.ops.aten.copy.default,
+}
 
 
 class DispatchMode(TorchDispatchMode):
@@ -38,6 +45,15 @@ def qualified_name(target: Any) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+def find_op(op: Any) -> Any:
+    """The op that a user means by a `custom_op`, a member of `torch.ops` or a name; or None."""
+    if isinstance(op, str):
+        namespace, _, name = op.replace("::", ".").partition(".")
+        op = getattr(getattr(torch.ops, namespace, None), name, None) if namespace and name else None
+    op = getattr(op, "_opoverload", op)
+    return op if isinstance(op, OpOverload | OpOverloadPacket) else None
+
+
 def short_name(target: Any) -> str:
     """The op as users call it: `softmax` for `aten._softmax.default`, `batch_norm` for its many kernels."""
     namespace, _, name = qualified_name(target).rpartition("::")
@@ -45,7 +61,9 @@ def short_name(target: Any) -> str:
         return f"{namespace}::{name}"
     if "batch_norm" in name:
         return "batch_norm"
-    return _FAMILIAR.get(name) or name.strip("_").removeprefix("native_").removesuffix("_forward")
+    return _FAMILIAR.get(name) or name.strip("_").removeprefix("native_").removeprefix("foreach_").removesuffix(
+        "_forward"
+    ).removesuffix("_ex")
 
 
 def effectful_op(target: Any, args: Sequence[Any]) -> Any:
@@ -62,7 +80,7 @@ def sized_by(op: OpOverload, args: Sequence[Any]) -> list[torch.Tensor]:
     name = qualified_name(op)
     if name == "aten::index":
         return [index for index in args[1] if index is not None and index.dtype in (torch.bool, torch.uint8)]
-    if torch.Tag.dynamic_output_shape not in op.tags:
+    if torch.Tag.dynamic_output_shape not in op.tags or name == "aten::_ctc_loss":  # that sizes only its workspace
         return []
     return [args[1 if name == "aten::masked_select" else 0]]
 
@@ -122,6 +140,8 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
 
     if is_random(op):  # running it beside the real kernel would draw twice
         return None
+    if qualified_name(op).startswith("aten::_foreach_"):
+        return partial(_one_by_one, qualified_name(op).removeprefix("aten::_foreach_"))
     if changes_in_place(op):
         namespace, _, name = qualified_name(op).partition("::")
         twin = getattr(getattr(getattr(torch.ops, namespace), name, None), op._overloadname, None)
@@ -129,3 +149,16 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
             return None
         op = twin
     return decomposition_table.get(op)
+
+
+def _one_by_one(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """A `_foreach_` op as a plain op on each tensor of its lists."""
+    if name in ("addcmul", "addcdiv") and len(args) == 4:
+        args, kwargs = args[:3], {"value": args[3].tolist() if isinstance(args[3], torch.Tensor) else args[3]}
+    function = _FOREACH.get(name) or getattr(torch, name)
+    count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+
+    def item(arg: Any, i: int) -> Any:
+        return arg[i] if isinstance(arg, list | tuple) else arg
+
+    return [function(*(item(a, i) for a in args), **{k: item(a, i) for k, a in kwargs.items()}) for i in range(count)]

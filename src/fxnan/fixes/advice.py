@@ -55,11 +55,17 @@ def _divides_by_a_count(fault: Fault) -> bool:
     return isinstance(spec, Spec) and not spec.dtype.is_floating_point
 
 
+def _reads_float16(node: fx.Node, depth: int = 2) -> bool:
+    """A decomposed op casts its operands up first."""
+    is_half = info(node).float_dtype == torch.float16
+    return is_half or (depth > 0 and any(_reads_float16(each, depth - 1) for each in node.all_input_nodes))
+
+
 def _template(fault: Fault, subject: Value | None) -> str:
     op = info(fault.node).op
     if fault.source is not None and fault.source.role == "gradient":
         return "the fault lies after the compiled code, most often in the loss: compile that too, or use fxnan.analyze"
-    if info(fault.node).phase == "update" and info(fault.node).float_dtype == torch.float16:
+    if info(fault.node).phase == "update" and _reads_float16(fault.node):
         return (
             "keep the weights in float32 and use autocast, or use bfloat16; failing that, give the optimizer eps=1e-4"
         )

@@ -8,10 +8,12 @@ import torch
 from torch import fx
 
 from fxnan._torch import autograd, ops
+from fxnan.errors import InputError
 from fxnan.findings import Site, Unchecked
 from fxnan.graph import meta
 from fxnan.graph.aliases import Aliases, after_write, tensors_in
 from fxnan.graph.checks import run_past_check
+from fxnan.graph.references import REFERENCES, check_agreement
 from fxnan.graph.step import Info, Source, Spec, Step, called_as, info, set_info
 
 aten = torch.ops.aten
@@ -73,6 +75,8 @@ class Recorder(ops.DispatchMode):
         if op is aten.detach.default:  # the same elements of the same memory, so the same node
             self.aliases.node_of(args[0])
             return op(*args)
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
         if not self._keep_whole(op) and ops.is_composite(op):
             with self:
                 return ops.run_composite(op, args, kwargs)
@@ -136,10 +140,15 @@ class Recorder(ops.DispatchMode):
             self.step.suspects = [self.aliases.node_of(tensor) for tensor in tensors_in(args)]
             raise
 
-        returned = list(result) if isinstance(result, list | tuple) else [result] * (result is not None)
+        returned = _flat(result) if result is not None else []
         outputs = returned + [w for w in written if not any(w is r for r in returned)]
+        if parts is not None and ops.qualified_name(op) in REFERENCES:
+            with ops.outside_modes():
+                check_agreement(ops.qualified_name(op), parts, outputs)
         if parts is not None and len(parts) == len(outputs) > 0:
-            nodes = [self._add(kernel_result, (p,), {}, (t,), t) for p, t in zip(parts, outputs, strict=True)]
+            self.place.whole = tuple(self.aliases.node_of(tensor) for tensor in tensors_in(args))
+            pieces = _replace_tensors(parts, self.aliases.node_of)
+            nodes = [self._add(kernel_result, (p,), {}, (t,), t) for p, t in zip(pieces, outputs, strict=True)]
             node = nodes[0]
         else:
             single = len(outputs) == 1 and not isinstance(result, list | tuple)
@@ -157,21 +166,23 @@ class Recorder(ops.DispatchMode):
         return node, result
 
     def _decompose(self, op: ops.Op, args: Any, kwargs: Any) -> list[Any] | None:
-        """Record the op's decomposition, and give the nodes of its results."""
-        decomposition = ops.decomposition(op)
+        """Record the op's decomposition, and give its results."""
+        reference = REFERENCES.get(ops.qualified_name(op))
+        decomposition = reference or ops.decomposition(op)
         if decomposition is None:
             return None
         outer, self._decomposing = self._decomposing, True
         try:
             with self:
                 result = decomposition(*args, **kwargs)
-        except Exception:  # the real kernel either copes, and the op is listed as unchecked, or gives a better error
-            return None
+        except Exception as error:
+            if reference is not None:
+                name = ops.qualified_name(op)
+                raise InputError(f"the rule for {name} raised {type(error).__name__}: {error}") from error
+            return None  # the real kernel either copes, and the op is listed as unchecked, or gives a better error
         finally:
             self._decomposing = outer
-        if result is NotImplemented:
-            return None
-        return list(_replace_tensors(result if isinstance(result, list | tuple) else [result], self.aliases.node_of))
+        return None if result is NotImplemented else _flat(result)
 
     def _unpack(self, node: fx.Node, outputs: list[Any]) -> list[fx.Node]:
         return [self._add(operator.getitem, (node, i), {}, (outputs, i), output) for i, output in enumerate(outputs)]
@@ -202,7 +213,7 @@ class Recorder(ops.DispatchMode):
 
         place = self.place
         specs = tuple(map(spec, result)) if isinstance(result, list) else spec(result)
-        set_info(node, Info(place.site, place.op, place.phase, specs, place.forward))
+        set_info(node, Info(place.site, place.op, place.phase, specs, place.forward, whole=place.whole))
 
     def _claim_autograd_nodes(self, node: fx.Node, differentiable: bool) -> None:
         """Tie the autograd nodes made since the last op to the op that they differentiate.
@@ -221,6 +232,10 @@ class Recorder(ops.DispatchMode):
             elif last.target is aten.clone.default and ops.changes_in_place(node.target) and not numbers:
                 self._forward_nodes.update(dict.fromkeys(last_numbers, node))
         self._last = node, numbers
+
+
+def _flat(result: Any) -> list[Any]:
+    return [item for each in result for item in _flat(each)] if isinstance(result, list | tuple) else [result]
 
 
 def _replace_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:

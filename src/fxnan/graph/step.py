@@ -31,6 +31,8 @@ class Info:
     """The node whose gradient this one computes."""
     branch: bool | None = None
     """For a tensor that Python tested: whether it was true."""
+    whole: tuple[fx.Node, ...] = ()
+    """For the result of a decomposed op: that op's operands. Its kernel may pass on a NaN that the pieces drop."""
 
     @property
     def float_dtype(self) -> torch.dtype:

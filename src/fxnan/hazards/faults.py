@@ -10,7 +10,7 @@ from fxnan.graph.step import Sink, Source, info
 from fxnan.ranges.range import Range
 
 NORMS = frozenset({"batch_norm", "instance_norm", "layer_norm", "group_norm", "fused_rms_norm"})
-_POLES = (kinds.ZERO_DENOMINATOR, kinds.LOG_DOMAIN, kinds.NEGATIVE_ROOT, kinds.INVERSE_DOMAIN)
+_POLES = (kinds.ZERO_DENOMINATOR, kinds.LOG_DOMAIN, kinds.NEGATIVE_ROOT, kinds.INVERSE_DOMAIN, kinds.SPECIAL_DOMAIN)
 
 
 @dataclass(frozen=True)

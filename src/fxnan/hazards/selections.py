@@ -88,7 +88,8 @@ def _origin(mask: Value, step: Step) -> Value | None:
         return None
     if mask.node in step.sources:
         return mask if step.sources[mask.node].role == "input" else None
-    return mask if mask.op in RULES and RULES[mask.op].pointwise else None
+    is_test = mask.op in ("aten::any", "aten::all") or (mask.op in RULES and RULES[mask.op].pointwise)
+    return mask if is_test else None
 
 
 def _is_built_by_position(mask: Value, depth: int = 3) -> bool:

@@ -157,6 +157,9 @@ class Tracer:
         for operand, origins in spoiled:
             if origins.nan and (is_nan or not pointwise) and where(operand, torch.isnan).any():
                 return origins.nan
+        for operand in info(node).whole if is_nan and not spoiled else ():
+            if operand in self.origins and (passed := self.origins[operand].worst) and not passed.deliberate:
+                return passed
         unexplained, mask = bad, None
         for operand, origins in spoiled:
             if origins.inf and (overlap := where(operand, torch.isinf)).any():

@@ -15,8 +15,8 @@ from fxnan.ranges.sources import FLOOR, GROWTH, places_in_batch_norms
 _REACH = f"max({FLOOR:g}, {GROWTH:g} * its largest magnitude now)"
 _ALWAYS = (
     "every batch has the example's shapes and dtypes",
-    "sums, products, and quotients by a non-zero value stay finite in gradients, and where a bound grows with the "
-    "weights or an undeclared input",
+    "sums, products, and quotients by a non-zero value stay finite in gradients, in fused kernels, and where a bound "
+    "grows with the weights or an undeclared input",
 )
 
 

@@ -78,22 +78,22 @@ def _unknown_name(key: object, inputs: Mapping[str, torch.Tensor]) -> str:
     return f"ranges names {key!r}, which is not a tensor of the example{hint} The names are: {', '.join(inputs)}"
 
 
-def _checked(key: str, pair: Any) -> tuple[float, float] | Guarantee:
+def _checked(key: str, given: Any) -> tuple[float, float] | Guarantee:
+    if isinstance(given, type) and issubclass(given, Guarantee):
+        raise InputError(f"ranges[{key!r}] is the class {given.__name__}; pass an instance, {given.__name__}(...)")
+    return given if isinstance(given, Guarantee) else checked_pair(f"ranges[{key!r}]", given)
+
+
+def checked_pair(name: str, pair: Any) -> tuple[float, float]:
     def is_number(bound: Any) -> bool:
         is_scalar = isinstance(bound, numbers.Real) or (isinstance(bound, torch.Tensor) and bound.numel() == 1)
         return is_scalar and not math.isnan(bound)
 
-    if isinstance(pair, Guarantee):
-        return pair
-    if isinstance(pair, type) and issubclass(pair, Guarantee):
-        raise InputError(f"ranges[{key!r}] is the class {pair.__name__}; pass an instance, {pair.__name__}(...)")
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(is_number, pair))):
-        raise InputError(
-            f"ranges[{key!r}] must be two numbers, (low, high), or a guarantee such as Mask(), not {pair!r}"
-        )
+        raise InputError(f"{name} must be two numbers, (low, high), not {pair!r}")
     low, high = map(float, pair)
     if low > high:
-        raise InputError(f"ranges[{key!r}] has low > high: {low:g} > {high:g}; did you mean ({high:g}, {low:g})?")
+        raise InputError(f"{name} has low > high: {low:g} > {high:g}; did you mean ({high:g}, {low:g})?")
     return low, high
 
 

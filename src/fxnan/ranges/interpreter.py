@@ -12,19 +12,21 @@ from torch import fx
 
 from fxnan._torch.ops import is_random, qualified_name
 from fxnan.graph.step import Spec, info
-from fxnan.ranges import constants, rules
+from fxnan.ranges import constants, rules  # noqa: F401  (importing `rules` fills the registry)
 from fxnan.ranges.arithmetic import spoiled_by
 from fxnan.ranges.evaluate import finish, signed
 from fxnan.ranges.floats import HALF_LIMIT
 from fxnan.ranges.range import REALS, Hazard, Range, exactly
-from fxnan.ranges.registry import RULES, Rule
+from fxnan.ranges.registry import COMPLEX, RULES, Rule
 from fxnan.ranges.relations import elementwise, rows
 from fxnan.ranges.relations.branches import Path
 from fxnan.ranges.relations.conditions import gate_reach
 from fxnan.ranges.relations.pointwise import related_result
 from fxnan.ranges.value import Basis, Value, values_in
 
-_UNKNOWN = Rule(lambda out, *args, **kwargs: spoiled_by(REALS, *(v.range for v in out.operands())), unbounded=True)
+_UNKNOWN = Rule(
+    lambda out, *args, **kwargs: spoiled_by(REALS, *(v.range for v in out.operands())), unbounded=True, repeatable=False
+)
 _SMALL = 2**16  # the pieces of a `cat` are followed at every slice, so only in tensors of at most this size
 
 
@@ -102,11 +104,10 @@ class Interpreter:
         return self.ranges.path.narrowed(value) if isinstance(value, Value) else value
 
     def _apply(self, node: fx.Node, specs: tuple[Spec | None, ...]) -> tuple[Value | None, ...]:
-        name = qualified_name(node.target)
         args, named = fx.node.map_arg((node.args, node.kwargs), self._operand)
         kwargs = {key: item for key, item in named.items() if key != "out"}
         operands = values_in((*args, *kwargs.values()))
-        rule = _rule_for(name, node, operands, specs)
+        name, rule = _rule_for(node, operands, specs)
         if rule is _UNKNOWN:
             self.ranges.without_rule.append(node)
         if rule.pointwise:
@@ -115,11 +116,10 @@ class Interpreter:
 
         basis = Basis.ASSUMED if rule.unbounded else max((v.basis for v in operands), default=Basis.DECLARED)
         basis = min(basis, Basis.SATURATED) if rule.saturates else basis
-        repeatable = rule is not _UNKNOWN and not is_random(node.target) and name not in rules.UNREPEATABLE
+        repeatable = rule.repeatable and not is_random(node.target)
         identity = (name, _key(args), _key(tuple(kwargs.items()))) if repeatable else node
-        op = "" if rule is _UNKNOWN else name
         outputs = tuple(
-            spec and Value(*spec, REALS, basis, node, op, tuple(args), kwargs, i, self._number((identity, i, spec)))
+            spec and Value(*spec, REALS, basis, node, name, tuple(args), kwargs, i, self._number((identity, i, spec)))
             for i, spec in enumerate(specs)
         )
         first = next(filter(None, outputs), None) or Value((), torch.bool, node=node, args=tuple(args), kwargs=kwargs)
@@ -145,13 +145,13 @@ class Interpreter:
         if constant is not None:
             value.constant, value.range = constant, constants.range_with_values(constant, value)
             value.patterned = value.range.only is None
-        elif elementwise.keeps_pattern(value.op):
+        elif elementwise.keeps_pattern(value.op) and not value.dtype.is_complex:
             value.patterned = value.op in elementwise.PIECEWISE or any(v.patterned for v in value.operands())
             if rule.moves and value.patterned and _takes_part(value):
                 value.range = elementwise.tightened(value.range, value)
         value.some, value.gated = rows.derive(value), gate_reach(value)
         # A check that fails has no result to carry its blame.
-        carrier = value.range if value.dtype.is_floating_point else signed(exact, value.node)
+        carrier = value.range if value.dtype.is_floating_point or value.dtype.is_complex else signed(exact, value.node)
         if self._note_hazards(value.node, carrier):  # beside a pole the result is huge, which is no second fault
             value.basis = Basis.ASSUMED
 
@@ -173,11 +173,14 @@ class Interpreter:
         return self._numbers.setdefault(identity, len(self._numbers))
 
 
-def _rule_for(name: str, node: fx.Node, operands: list[Value], specs: tuple[Spec | None, ...]) -> Rule:
-    rule = RULES.get(name, _UNKNOWN)
+def _rule_for(node: fx.Node, operands: list[Value], specs: tuple[Spec | None, ...]) -> tuple[str, Rule]:
+    name = qualified_name(node.target)
+    rule = RULES.get(name)
     is_complex = any(each is not None and each.dtype.is_complex for each in (*operands, *specs))
+    if is_complex and not (rule is not None and (rule.moves or rule.complex)):
+        name += COMPLEX
     reinterprets = name == "aten::view" and isinstance(node.args[1], torch.dtype)
-    return _UNKNOWN if reinterprets or (is_complex and not rule.moves) else rule
+    return ("", _UNKNOWN) if reinterprets or name not in RULES else (name, RULES[name])
 
 
 def _takes_part(value: Value) -> bool:

@@ -237,8 +237,9 @@ def stored(x: Range, dtype: torch.dtype, *, assume_finite: bool = False) -> Rang
     if dtype == torch.bool:
         can_be_true = x.magnitude > 0 or not x.is_finite
         return between(0.0 if x.zero else 1.0, 1.0 if can_be_true else 0.0, 1.0)._replace(dtype=dtype)
-    if dtype.is_complex:  # only the blames are followed, and the bounds say nothing
-        return x.with_finite(between(-format_of(dtype).largest, format_of(dtype).largest))._replace(dtype=dtype)
+    if dtype.is_complex:  # a bound on both parts, either of which can be 0
+        parts = stored(x.with_finite(between(-x.magnitude, x.magnitude)), dtype.to_real(), assume_finite=assume_finite)
+        return parts._replace(dtype=dtype)
     if not dtype.is_floating_point:
         return _stored_as_integer(x, dtype)._replace(dtype=dtype)
     if x.is_empty:

@@ -23,9 +23,18 @@ class Rule:
     """It gives no bound on the result, which is assumed to stay finite."""
     assumes: str = ""
     """What the rule takes for granted, to follow the op's name among a report's assumptions."""
+    complex: bool = False
+    """It also holds for complex tensors. So does every rule that only moves elements."""
+    repeatable: bool = True
+    """The result follows from the operands' values, unless PyTorch tags the op as random."""
 
 
 RULES: dict[str, Rule] = {}
+COMPLEX = " (complex)"
+"""Ends the name of a rule for complex tensors, so that no fact about real numbers is applied to its result."""
+_ONLY_COMPLEX = {
+    f"aten::{name}" for name in "view_as_real view_as_complex complex polar _fft_r2c _fft_c2c _fft_c2r".split()
+}
 
 
 def rule(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
@@ -49,5 +58,12 @@ def pointwise(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
     return rule(*targets, pointwise=True, **traits)
 
 
+def on_complex(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
+    """Register a `rule` for calls with a complex operand or result."""
+    return rule(*(qualified_name(target) + COMPLEX for target in targets), **traits)
+
+
 def has_rule(target: Any) -> bool:
-    return qualified_name(target) in RULES
+    """An op that only takes complex tensors has only a rule for those."""
+    name = qualified_name(target)
+    return name in RULES or (name in _ONLY_COMPLEX and name + COMPLEX in RULES)

@@ -90,7 +90,7 @@ def _window(average: Value) -> tuple[int, float] | None:
 
 def _same_settings(a: Value, b: Value) -> bool:
     def settings(value: Value) -> list[object]:
-        rest = [arg.number if isinstance(arg, Value) else arg for arg in value.args[1:]]
+        rest = [arg.constant.tolist() if getattr(arg, "constant", None) is not None else arg for arg in value.args[1:]]
         return [value.args[0].shape, value.dtype, value.kwargs, *rest]
 
     return settings(a) == settings(b)

@@ -67,12 +67,10 @@ class Element(NamedTuple):
     def is_plain(self, op: str) -> bool:
         """Whether this is `op` of two operands, with no `alpha` or rounding mode, and no operand is rounded first."""
         value = self.value
-        return (
-            value.op == op
-            and len(value.args) == 2
-            and not value.kwargs
-            and all(isinstance(arg, Value) and (arg.dtype == value.dtype or arg.node is None) for arg in value.args)
-        )
+        if value.op != op or len(value.args) != 2 or value.kwargs:
+            return False
+        dtype = value.args[0].dtype if value.dtype == torch.bool else value.dtype  # a comparison gives no number
+        return all(isinstance(arg, Value) and (arg.dtype == dtype or arg.node is None) for arg in value.args)
 
     def reduced(self, position: int = 1) -> "Element":
         """Every element that a reduction gathers into this one. Its `dim` is the argument at `position`."""
@@ -114,7 +112,7 @@ def element(value: Value, index: Index | None = None) -> Element:
     index, seen = position_in(value).at if index is None else index, None
     for _ in range(_FURTHEST):
         step = _STEPS.get(value.op)
-        if step is None or not value.numel or (earlier := step(value, index)) is None:
+        if step is None or (earlier := step(value, index)) is None:
             break
         if seen is None and value.numel < earlier[0].numel and value.range != earlier[0].range:
             seen = value.range
@@ -148,7 +146,7 @@ def _is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def _reshape(value: Value, index: Index) -> Earlier:
-    return value.args[0], reshaped(index, value.shape, value.args[0].shape)
+    return (value.args[0], reshaped(index, value.shape, value.args[0].shape)) if value.numel else None
 
 
 def _permutation(value: Value, index: Index) -> Earlier:

@@ -29,9 +29,15 @@ def related_result(value: Value) -> Range:
 
 
 def _product(result: Range, product: Element) -> Range:
-    """`x * x` is a square."""
+    """`x * x` is a square, and `0.5 * x * x` is not negative either."""
     a, b = product.operand(0), product.operand(1)
-    return meet(result, arithmetic.square(a.range)) if a.same(b) else result
+    if a.same(b):
+        return meet(result, arithmetic.square(a.range))
+    if result.least < 0 and a.is_plain("aten::mul"):
+        for i in (0, 1):
+            if a.operand(1 - i).range.least >= 0 and a.operand(i).same(b):
+                return result.within(low=0.0)._replace(neg_inf=NOBODY)
+    return result
 
 
 def _difference(result: Range, difference: Element) -> Range:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from fxnan.ranges.evaluate import exact_result, finish
-from fxnan.ranges.range import INF, ONE, ZERO, Range, between, join, meet
+from fxnan.ranges.range import INF, NOBODY, ONE, ZERO, Range, between, join, meet
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.relations import views
 from fxnan.ranges.relations.elements import Element, element, position_in, reduced_dims
@@ -114,6 +114,8 @@ def _reduction(value: Value, source: Value, fact: Some) -> Some | None:
     """A sum of terms that are not negative, and a maximum, are at least each special element."""
     if (value.op == "aten::sum" and source.range.least < 0) or any(case.neg_inf for case in fact.cases):
         return None
+    if value.op == "aten::any" and source.dtype != value.dtype:
+        return None
     gone = reduced_dims(source, value.argument(1, "dim"))
     dims = fact.dims - gone if len(value.shape) == len(source.shape) else _without(fact.dims, gone)
     return Some(dims, 1, _at_least(value, fact), fact.key) if value.dtype.itemsize >= source.dtype.itemsize else None
@@ -124,8 +126,16 @@ def _top(value: Value, source: Value, fact: Some) -> Some | None:
     if not is_largest or any(case.neg_inf for case in fact.cases) or not source.shape:
         return None
     dim = value.argument(2, "dim", -1) if value.op == "aten::topk" else value.argument(1, "dim", -1)
-    cases = tuple(case._replace(neg_inf=frozenset()) for case in _at_least(value, fact))
+    cases = tuple(case._replace(neg_inf=NOBODY) for case in _at_least(value, fact))
     return Some(fact.dims | {dim % len(source.shape)}, 1, cases, fact.key)
+
+
+def _biased(value: Value, bias: Value, fact: Some) -> Some | None:
+    """`baddbmm` with a mask for its bias, as in multi-head attention: where that is finite, so is the result."""
+    is_mask = all(hazard.deliberate for hazard in value.range.neg_inf) and not any(x.range.inf for x in value.args[1:3])
+    if not is_mask or any(case.inf for case in fact.cases):
+        return None
+    return _broadcast(value, bias, fact)._replace(cases=(value.range._replace(neg_inf=NOBODY),) * len(fact.cases))
 
 
 _FIRST_RESULT_ONLY = {"aten::topk", "aten::sort", "aten::max", "aten::amax", "aten::sum", "aten::any"}
@@ -134,10 +144,11 @@ _STEPS: dict[str, Step] = {
     **dict.fromkeys(views.RESHAPES, _reshape),
     **dict.fromkeys(views.PERMUTATIONS, _permutation),
     **dict.fromkeys((*views.SELECTIONS, *views.SLICES), _part),
-    **dict.fromkeys(("aten::sum", "aten::amax", "aten::max"), _reduction),
+    **dict.fromkeys(("aten::sum", "aten::amax", "aten::max", "aten::any"), _reduction),
     **dict.fromkeys(("aten::topk", "aten::sort"), _top),
     "aten::constant_pad_nd": _pad,
     "aten::cat": _cat,
+    **dict.fromkeys(("aten::baddbmm", "aten::addmm"), _biased),
 }
 
 
@@ -148,7 +159,7 @@ def _top_share(value: Value) -> Iterator[Some]:
         floor = 0.9 / value.shape[dim]
         top = value.range.within(low=floor if value.op == "aten::_softmax" else math.log(floor) * 1.02)
         if floor > 1e-7:  # float16 would round less than that to 0
-            yield Some(frozenset({dim}), 1, (top._replace(neg_inf=frozenset()),), value.number)
+            yield Some(frozenset({dim}), 1, (top._replace(neg_inf=NOBODY),), value.number)
 
 
 def _scattered(value: Value) -> Iterator[Some]:

@@ -1,34 +1,7 @@
 """A rule for each op, by family. Importing this package fills the registry."""
 
-from fxnan.ranges.rules import (
-    activations,
-    attention,
-    basic,
-    checks,
-    factories,
-    linear,
-    logic,
-    losses,
-    movement,
-    norms,
-    reductions,
-    transcendental,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "attention",
-    "basic",
-    "checks",
-    "factories",
-    "linear",
-    "logic",
-    "losses",
-    "movement",
-    "norms",
-    "reductions",
-    "transcendental",
-]
-
-UNREPEATABLE = frozenset({*factories.UNINITIALISED, "aten::as_strided"})
-"""Ops without PyTorch's tag for random ones whose result still does not follow from their operands' values."""
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -8,7 +8,7 @@ import torch
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import curve, loosened
-from fxnan.ranges.range import EMPTY, NOBODY, UNIT, ZERO, Range, between, exactly, join, passed_on
+from fxnan.ranges.range import EMPTY, NOBODY, REALS, UNIT, ZERO, Range, between, exactly, join, passed_on
 from fxnan.ranges.registry import pointwise, rule
 from fxnan.ranges.value import Value
 
@@ -67,4 +67,4 @@ def rrelu(
     out: Value, x: Value, noise: Value, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any
 ) -> tuple[Range, Range]:
     slope = between(min(lower, 1.0), max(upper, 1.0))
-    return loosened(ranges.mul(x.range, slope)), join(slope, noise.range) if training else noise.range
+    return loosened(ranges.mul(x.range, slope)), slope if training else REALS

@@ -10,6 +10,7 @@ from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
 from fxnan.ranges.range import EMPTY, INF, NOBODY, REALS, ZERO, Blame, Range, between, join, passed_on
 from fxnan.ranges.registry import rule
+from fxnan.ranges.relations.elements import element
 from fxnan.ranges.rules.reductions import amax, count
 from fxnan.ranges.value import Value
 
@@ -62,7 +63,9 @@ def logsumexp(out: Value, x: Value, dim: Any, keepdim: bool = False) -> Range:
 @rule(aten._softmax_backward_data)
 def softmax_backward(out: Value, gradient: Value, shares: Value, dim: int, dtype: Any) -> Range:
     """shares * (gradient - the mean of the gradient under the shares)"""
-    size = 2 * gradient.range.magnitude
+    most = shares.range.magnitude
+    is_softmax = element(shares).op in ("aten::_softmax", "aten::_safe_softmax")
+    size = gradient.range.magnitude * (2.01 if is_softmax else most * (1 + most * count(shares, dim)))
     result = loosened(between(-size, size)._replace(dtype=out.dtype), count(shares, dim) + 4)
     return spoiled_by(result, gradient.range, shares.range)
 
@@ -97,3 +100,9 @@ def attention(out: Value, query: Value, key: Value, value: Value, *args: Any, **
 def attention_backward(out: Value, *args: Any, **kwargs: Any) -> Range:
     operands = out.operands()
     return spoiled_by(REALS, *(x.range for x in operands[:4]), *map(_without_mask, operands[4:]))
+
+
+@rule(aten.logcumsumexp, aten._logcumsumexp)
+def logcumsumexp(out: Value, x: Value, dim: int) -> Range:
+    growth = between(0.0, math.log(max(count(x, dim), 1)) + 1e-6)._replace(dtype=out.dtype)
+    return loosened(ranges.add(x.range, loosened(growth)), count(x, dim))

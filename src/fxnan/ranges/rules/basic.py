@@ -16,6 +16,7 @@ from fxnan.ranges.range import (
     INF,
     NOBODY,
     ONE,
+    REALS,
     ZERO,
     Range,
     between,
@@ -25,7 +26,8 @@ from fxnan.ranges.range import (
     overflowing,
     passed_on,
 )
-from fxnan.ranges.registry import pointwise
+from fxnan.ranges.registry import pointwise, rule
+from fxnan.ranges.value import Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -84,6 +86,8 @@ def div(a: Range, b: Range, rounding_mode: str | None = None) -> Range:
 
 @pointwise(aten.floor_divide)
 def floor_divide(a: Range, b: Range) -> Range:
+    if not a.dtype.is_floating_point and b.zero:
+        return _refusing_zero(floor_divide(a, b._replace(zero=False)), b)
     quotient = loosened(ranges.div(a, b))
     result = join(floor(quotient), ceil(quotient), between(-1.0, 0.0) if b.inf else EMPTY)
     return result.plus(nan=passed_on(a.inf, kinds.INF_MINUS_INF, a))
@@ -106,7 +110,14 @@ def fmod(a: Range, b: Range) -> Range:
     return _left_over(a, b, between(-b.magnitude if a.low < 0 else 0.0, b.magnitude if a.high > 0 else 0.0))
 
 
+def _refusing_zero(result: Range, divisor: Range) -> Range:
+    """PyTorch raises on an integer division by zero."""
+    return result.plus(nan=fault(kinds.FAILED_CHECK, divisor) if divisor.zero else NOBODY)
+
+
 def _left_over(a: Range, b: Range, finite: Range) -> Range:
+    if not a.dtype.is_floating_point:
+        return _refusing_zero(finite, b)
     finite = join(finite, a) if b.inf else finite
     nan = a.nan | b.nan | passed_on(a.inf, kinds.INF_MINUS_INF, a)
     if not b.zero and b.tiny < format_of(b.dtype).normal ** 0.75:  # the kernel forms a / b, which overflows
@@ -167,3 +178,27 @@ def nan_to_num(x: Range, nan: Range | None = None, posinf: Range | None = None, 
     largest = torch.finfo(x.dtype).max if x.dtype.is_floating_point else INF
     fills = ((x.nan, nan or ZERO), (x.pos_inf, posinf or exactly(largest)), (x.neg_inf, neginf or exactly(-largest)))
     return join(EMPTY.with_finite(x), *(fill for blame, fill in fills if blame))
+
+
+@pointwise(aten.fmax, aten.fmin, prims.fmax, prims.fmin)
+def either_number(a: Range, b: Range) -> Range:
+    """NaN only where both are."""
+    return join(a, b)._replace(nan=a.nan | b.nan if a.nan and b.nan else NOBODY)
+
+
+@pointwise(aten.nextafter, prims.nextafter)
+def nextafter(x: Range, towards: Range) -> Range:
+    limits = format_of(x.dtype)
+    moved = join(ranges.add(loosened(x), between(-limits.least, limits.least)), REALS if x.inf else EMPTY)
+    edge = towards.inf if x.magnitude >= limits.largest else NOBODY
+    return moved.within(-limits.largest, limits.largest).plus(towards.nan, edge, edge)
+
+
+@rule(aten.frexp, prims.frexp)
+def frexp(out: Value, x: Value) -> tuple[Range, Range]:
+    return x.range.with_finite(between(-1.0, 1.0, 0.5, x.range.zero)), between(-1074.0, 1024.0)
+
+
+@pointwise(aten.gcd, prims.gcd)
+def gcd(a: Range, b: Range) -> Range:
+    return between(0.0, max(a.magnitude, b.magnitude), 1.0, a.zero and b.zero)

@@ -15,6 +15,7 @@ from fxnan.ranges.relations.lengths import length_bound
 from fxnan.ranges.value import Value
 
 aten = torch.ops.aten
+_BICUBIC = 2
 
 
 def _dot(a: Range, b: Range, count: int) -> Range:
@@ -126,9 +127,15 @@ def interpolate(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
 
 @rule(*(f"aten::upsample_{mode}_backward" for mode in ("linear1d", "bilinear2d", "trilinear3d")), unbounded=True)
 @rule(aten.upsample_bicubic2d, aten.upsample_bicubic2d_backward, aten._upsample_bilinear2d_aa_backward, unbounded=True)
-@rule(aten.grid_sampler_2d, aten.grid_sampler_2d_backward, aten.grid_sampler_3d, unbounded=True)
-@rule(aten.grid_sampler_3d_backward, aten._trilinear, aten.addbmm, unbounded=True)
-@rule(aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward, unbounded=True)
-def sums_of_products(out: Value, *args: Any, **kwargs: Any) -> Range:
-    """Ops with no pole and no exponential that can overflow: finite operands give a finite result."""
+@rule(aten.grid_sampler_2d_backward, unbounded=True)
+@rule(aten.grid_sampler_3d_backward, aten._upsample_bicubic2d_aa, aten._upsample_bicubic2d_aa_backward, unbounded=True)
+def resample(out: Value, *args: Any, **kwargs: Any) -> Range:
     return spoiled_by(REALS, *(operand.range for operand in out.operands()))
+
+
+@rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
+def grid_sample(out: Value, x: Value, grid: Value, mode: int, *args: Any) -> Range:
+    """A mix of neighbours and of the zeros outside. Cubic weights have both signs, and sizes that add up to below 2."""
+    hull = join(x.range, ZERO)
+    mixed = between(-2 * hull.magnitude, 2 * hull.magnitude) if mode == _BICUBIC else between(hull.low, hull.high)
+    return spoiled_by(loosened(mixed._replace(dtype=x.dtype), 64), x.range, grid.range)

@@ -106,3 +106,14 @@ def where(condition: Range, if_true: Range, if_false: Range) -> Range:
 @pointwise(aten.masked_fill)
 def masked_fill(x: Range, mask: Range, fill: Range) -> Range:
     return where(mask, fill, x)
+
+
+@pointwise(aten.bitwise_left_shift, prims.shift_left, "aten::__lshift__", "aten::__ilshift__")
+def shift_left(x: Range, bits: Range) -> Range:
+    factor = 2.0 ** min(max(bits.high, 0.0), 64.0)
+    return between(min(x.low, 0.0) * factor, max(x.high, 0.0) * factor)
+
+
+@pointwise(aten.bitwise_right_shift, prims.shift_right_arithmetic, "aten::__rshift__", "aten::__irshift__")
+def shift_right(x: Range, bits: Range) -> Range:
+    return between(min(x.low, 0.0), max(x.high, 0.0))

@@ -1,4 +1,4 @@
-"""Losses that check their domain or divide by a count. The others are decomposed."""
+"""Losses that check their domain, divide by a count, or differ from their decomposition. The others are decomposed."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
-from fxnan.ranges.arithmetic import loosened
-from fxnan.ranges.range import EMPTY, NOBODY, ONE, ZERO, Range, between, fault, join
+from fxnan.ranges.arithmetic import ANYTHING, loosened
+from fxnan.ranges.range import EMPTY, NOBODY, ONE, REALS, ZERO, Range, between, fault, join
 from fxnan.ranges.registry import rule
 from fxnan.ranges.relations import elementwise
 from fxnan.ranges.value import Value
@@ -80,3 +80,42 @@ def nll_loss_backward(
     scale = ONE if reduction != _MEAN else counted.range if weight else counted.range.within(low=1.0)
     picked = EMPTY if scale.is_empty else loosened(_weighted(ranges.div(ranges.neg(gradient.range), scale), weight))
     return join(picked, ZERO)
+
+
+@rule(aten.smooth_l1_loss_backward, aten.huber_loss_backward)
+def clipped_backward(out: Value, gradient: Value, x: Value, y: Value, reduction: int, width: float) -> Range:
+    """The slope is clipped at an infinite difference too. The kernels pass a NaN on, unlike the decompositions."""
+    most = (
+        1.01
+        * (width if out.op == "aten::huber_loss_backward" else 1.0)
+        / (max(x.numel, 1) if reduction == _MEAN else 1)
+    )
+    slope = between(-most, most).plus(nan=ranges.sub(x.range, y.range).nan)
+    return loosened(ranges.mul(gradient.range, slope))
+
+
+@rule(aten.multi_margin_loss_backward, aten.multilabel_margin_loss_backward, unbounded=True)
+def margin_backward(out: Value, *args: Any) -> Range:
+    return ranges.spoiled_by(REALS, *(operand.range for operand in out.operands()))
+
+
+@rule(aten._ctc_loss)
+def ctc_loss(out: Value, log_probs: Value, labels: Value, frames: Any, lengths: Any, *args: Any) -> tuple[Range, Range]:
+    """A transcript of n equal labels needs 2n - 1 frames."""
+    if isinstance(frames, Value):
+        fits, available = frames.range.low >= 2 * lengths.range.high - 1, frames.range
+    else:
+        fits = all(have >= 2 * need - 1 for have, need in zip(frames, lengths, strict=True))
+        available = between(min(frames), max(frames))
+    x, steps = log_probs.range, log_probs.shape[0]
+    size = 1.01 * steps * (x.magnitude + 2)
+    impossible = NOBODY if fits else fault(kinds.NO_ALIGNMENT, available)
+    loss = ranges.spoiled_by(between(-size, size), x._replace(neg_inf=NOBODY))
+    return loss.plus(pos_inf=impossible | x.neg_inf), ANYTHING
+
+
+@rule(aten._ctc_loss_backward, unbounded=True)
+def ctc_loss_backward(out: Value, gradient: Value, log_probs: Value, *args: Any) -> Range:
+    """With `zero_infinity`, an impossible transcript gets a gradient of 0."""
+    loss = args[3].range._replace(pos_inf=NOBODY) if out.argument(8, "zero_infinity") else args[3].range
+    return ranges.spoiled_by(REALS, gradient.range, log_probs.range, ranges.exp(log_probs.range), loss)

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from fxnan import kinds
 from fxnan.graph.aliases import Layout, after_write
 from fxnan.ranges import arithmetic as ranges
-from fxnan.ranges.range import EMPTY, ZERO, Range, between, exactly, join
+from fxnan.ranges.range import EMPTY, NOBODY, ZERO, Range, between, exactly, fault, join
 from fxnan.ranges.registry import rule
 from fxnan.ranges.relations.conditions import given
 from fxnan.ranges.relations.elements import element, position_in
@@ -19,6 +20,8 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 def number(x: Value | float) -> Range:
     """The range of an argument that may be a tensor or a Python number."""
+    if isinstance(x, complex):
+        return join(exactly(x.real), exactly(x.imag))
     return x.range if isinstance(x, Value) else exactly(float(x))
 
 
@@ -36,8 +39,9 @@ _REARRANGE = (
 @rule(*(f"aten::{name}" for name in _REARRANGE.split()), moves=True)
 @rule(*(f"prims::{name}" for name in ("broadcast_in_dim", "squeeze", "transpose", "view_of", "split_dim")))
 @rule(*(f"prims::{name}" for name in ("collapse_view", "rev", "device_put")))
-@rule(aten.as_strided, aten._reshape_alias, aten.gather, aten.take, aten.embedding)
-@rule(aten._conj, aten._to_dense, aten.unfold_copy)
+@rule(aten.as_strided, repeatable=False)
+@rule(aten._reshape_alias, aten.gather, aten.take, aten.embedding)
+@rule(aten._conj, aten._to_dense, aten.unfold_copy, aten._values, aten.values, aten._pin_memory)
 @rule(*(f"aten::{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)))
 @rule(*(f"aten::{mode}{n}d" for mode in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)))
 def same_elements(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
@@ -67,7 +71,7 @@ def diagonal(out: Value, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
 
 
 @rule(aten.tril, aten.triu, aten.select_backward, aten.slice_backward, aten.diag_embed, moves=True)
-@rule(aten.diagonal_backward, aten.im2col, aten.max_unpool2d, aten.max_unpool3d)
+@rule(aten.diagonal_backward, aten.im2col, aten.max_unpool2d, aten.max_unpool3d, aten.masked_scatter_backward)
 def with_zeros(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
     return join(x.range, ZERO)
 
@@ -132,24 +136,37 @@ def scatter_add(out: Value, x: Value, dim: int, index: Value, source: Value, alp
     return _accumulated(x.range, ranges.mul(source.range, number(alpha)), source.shape[dim] if source.shape else 1)
 
 
-@rule(aten.scatter, aten.scatter_reduce)
+@rule(aten.put)
+def put(out: Value, x: Value, index: Value, source: Value, accumulate: bool = False) -> Range:
+    return _accumulated(x.range, source.range, source.numel) if accumulate else join(x.range, source.range)
+
+
+@rule(aten._sparse_coo_tensor_with_dims_and_tensors, repeatable=False)
+def sparse(out: Value, sparse_dims: int, dense_dims: int, size: Any, at: Value, terms: Value, **kwargs: Any) -> Range:
+    """As the gradient of a sparse embedding is built. Terms at the same position add up."""
+    return _accumulated(ZERO, terms.range, at.shape[-1])
+
+
+@rule(aten.scatter, aten.scatter_reduce, aten.index_reduce)
 def scatter(
     out: Value, x: Value, dim: int, index: Value, source: Value | float, reduce: str = "", include_self: bool = True
 ) -> Range:
-    terms, count = number(source), index.shape[dim] if index.shape else 1
+    terms, count = number(source), index.shape[dim if out.op != "aten::index_reduce" else 0] if index.shape else 1
     either = join(x.range, terms)
     if reduce in ("", "amax", "amin"):
         return either
     if reduce in ("multiply", "prod"):
         return join(x.range, ranges.product(join(either, exactly(1.0)), count + 1))
     summed = join(_accumulated(x.range, terms, count), EMPTY if include_self else _accumulated(ZERO, terms, count))
-    return ranges.loosened(either, count + 2).plus(summed.nan) if reduce == "mean" else summed
+    averaged = either.with_finite(between(either.low, either.high))
+    return ranges.loosened(averaged, count + 2).plus(summed.nan) if reduce == "mean" else summed
 
 
 @rule(aten.embedding_dense_backward, aten.unfold_backward, aten.col2im, aten._adaptive_avg_pool2d_backward)
 @rule(aten._adaptive_avg_pool3d_backward, aten.avg_pool2d_backward, aten.avg_pool3d_backward)
 @rule(*(f"aten::{kind}_backward" for kind in ("max_pool2d_with_indices", "max_pool3d_with_indices")))
 @rule(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward)
+@rule(aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward)
 @rule(*(f"aten::{mode}_pad{n}d_backward" for mode in ("reflection", "replication") for n in (1, 2, 3)))
 @rule(*(f"aten::{mode}{n}d_backward" for mode in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)))
 def gathered_back(out: Value, gradient: Value, *args: Any, **kwargs: Any) -> Range:
@@ -159,12 +176,15 @@ def gathered_back(out: Value, gradient: Value, *args: Any, **kwargs: Any) -> Ran
 
 @rule(aten.sort, aten.topk, aten.kthvalue, aten.median, aten.mode, aten.cummax, aten.cummin)
 @rule(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
-@rule("prims::_low_memory_max_pool_with_offsets")
+@rule(
+    "prims::_low_memory_max_pool_with_offsets", aten.fractional_max_pool2d, aten.fractional_max_pool3d, aten.nanmedian
+)
 def with_positions(out: Value, x: Value, *args: Any, **kwargs: Any) -> tuple[Range, Range]:
-    return x.range, positions(x.numel)
+    nothing = NOBODY if x.numel else fault(kinds.EMPTY_MEAN, ZERO)  # the median of no elements is NaN
+    return x.range.plus(nan=nothing if out.numel else NOBODY), positions(x.numel)
 
 
-@rule(aten._unique2, aten.unique_dim, aten.unique_consecutive)
+@rule(aten._unique, aten._unique2, aten.unique_dim, aten.unique_consecutive)
 def unique(out: Value, x: Value, *args: Any, **kwargs: Any) -> tuple[Range, Range, Range]:
     return x.range, positions(x.numel), between(1.0, max(x.numel, 1))
 
@@ -172,6 +192,16 @@ def unique(out: Value, x: Value, *args: Any, **kwargs: Any) -> tuple[Range, Rang
 @rule(aten.argmax, aten.argmin, aten.nonzero, aten.searchsorted, saturates=True)
 def position(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
     return positions(x.numel + 1)
+
+
+@rule(aten.nonzero_static, saturates=True)
+def nonzero_static(out: Value, x: Value, size: int, fill_value: int = -1) -> Range:
+    return join(positions(x.numel + 1), number(fill_value))
+
+
+@rule(aten.repeat_interleave, saturates=True)
+def repeated_positions(out: Value, repeats: Value, **kwargs: Any) -> Range:
+    return positions(repeats.numel)
 
 
 @rule(aten.bucketize, saturates=True)

@@ -9,13 +9,14 @@ from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
 from fxnan.ranges.floats import compute_dtype, format_of, nearest
-from fxnan.ranges.range import EMPTY, INF, ONE, REALS, ZERO, Range, between, exactly, fault
+from fxnan.ranges.range import EMPTY, INF, NOBODY, ONE, REALS, ZERO, Range, between, exactly, fault
 from fxnan.ranges.registry import rule
 from fxnan.ranges.rules.reductions import variance
 from fxnan.ranges.value import Value
 
 aten = torch.ops.aten
 
+_WITH_RESERVE = ("aten::cudnn_batch_norm", "aten::_batch_norm_with_update")
 GAIN_POSITIONS = {
     "aten::native_layer_norm_backward": 4,
     "aten::native_group_norm_backward": 3,
@@ -82,7 +83,7 @@ def batch_norm(
     eps: float,
 ) -> tuple[Range, ...]:
     """The running statistics follow the op's own results."""
-    reserve = (between(0.0, 255.0),) if out.op == "aten::cudnn_batch_norm" else ()
+    reserve = (between(0.0, 255.0),) if out.op in _WITH_RESERVE else ()
     if not training:
         assert running_mean is not None and running_var is not None
         spread = loosened(ranges.add(running_var.range, exactly(eps)), rounds_once=True)
@@ -94,6 +95,19 @@ def batch_norm(
     return result, centre, gain, *reserve, *(_blend(old.range, new, momentum) for old, new in updates if old)
 
 
+@rule(aten._native_batch_norm_legit)
+def batch_norm_with_or_without_statistics(out: Value, *args: Any) -> tuple[Range, ...]:
+    x, weight, bias, *statistics, training, momentum, eps = args
+    running_mean, running_var = statistics or (None, None)
+    return batch_norm(out, x, weight, bias, running_mean, running_var, training, momentum, eps)
+
+
+@rule(aten._batch_norm_with_update)
+def batch_norm_in_training(out: Value, *args: Any) -> tuple[Range, ...]:
+    x, weight, bias, running_mean, running_var, momentum, eps = args
+    return batch_norm(out, x, weight, bias, running_mean, running_var, True, momentum, eps)
+
+
 def _blend(old: Range, new: Range, momentum: float) -> Range:
     return loosened(ranges.add(ranges.mul(old, exactly(1 - momentum)), ranges.mul(new, exactly(momentum))))
 
@@ -101,3 +115,9 @@ def _blend(old: Range, new: Range, momentum: float) -> Range:
 @rule(*GAIN_POSITIONS, unbounded=True)
 def norm_backward(out: Value, *args: Any) -> Range:
     return spoiled_by(between(-INF, INF), *(operand.range for operand in out.operands()))
+
+
+@rule(aten._weight_norm_interface_backward, unbounded=True)
+def weight_norm_backward(out: Value, gradient: Value, direction: Value, scale: Value, norms: Value, dim: int) -> Range:
+    pole = fault(kinds.ZERO_DENOMINATOR, norms.range) if norms.range.zero else NOBODY
+    return spoiled_by(REALS, *(operand.range for operand in out.operands())).plus(pole, pole, pole)

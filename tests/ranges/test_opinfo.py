@@ -1,0 +1,34 @@
+"""On PyTorch's samples and on edge values, every real result lies inside its range, and every op has a rule."""
+
+import zlib
+
+import pytest
+import torch
+
+from fxnan._torch.ops import qualified_name
+from tests.ranges.opinfo import OPS, calls, edge_sets, on_edges
+from tests.soundness import check
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.complex64]
+WITHOUT_RULE = set()
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_real_results_lie_inside_their_ranges(name, long):
+    """The quick run takes float32 and one more dtype, and the long one takes all, with more samples."""
+    op, seed = OPS[name], zlib.crc32(name.encode())
+    generator = torch.Generator().manual_seed(seed)
+    first, *others = [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")] or pytest.skip("not on the CPU")
+    found, unruled = [], set()
+    for dtype in [first, *(others if long or not others else [others[seed % len(others)]])]:
+        for number, (function, args) in enumerate(calls(op, dtype, 6 if long else 1 + (dtype == first))):
+            edges = edge_sets(op, dtype) if dtype.is_floating_point else []
+            edges = edges[(seed + number) % 2 :: 2] if long else edges[(seed + number) % 4 :: 4]
+            for values in [None, *edges]:
+                outcome = check(function, args if values is None else on_edges(args, values, generator))
+                found += [f"{dtype}, {values or 'as sampled'}: {line}" for line in outcome.violations]
+                unruled |= {qualified_name(n.target) for n in outcome.without_rule if not dtype.is_complex}
+    assert not found, "\n".join(found[:3])
+    assert unruled <= WITHOUT_RULE
