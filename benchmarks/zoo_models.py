@@ -150,7 +150,8 @@ ZOO = {
     "detection": {
         "torchvision maskrcnn_resnet50_fpn": partial(detector, "maskrcnn_resnet50_fpn"),
         "torchvision retinanet_resnet50_fpn": partial(detector, "retinanet_resnet50_fpn"),
-        "torchvision fcos_resnet50_fpn": partial(detector, "fcos_resnet50_fpn"),
+        "torchvision fasterrcnn_mobilenet_v3_large_fpn": partial(detector, "fasterrcnn_mobilenet_v3_large_fpn"),
+        "torchvision ssdlite320_mobilenet_v3_large": partial(detector, "ssdlite320_mobilenet_v3_large"),
     },
     "segmentation": {
         "torchvision deeplabv3_mobilenet_v3_large": partial(segmenter, "deeplabv3_mobilenet_v3_large"),
@@ -186,3 +187,20 @@ ZOO = {
         "transformers Hubert": partial(ctc, "Hubert", ctc_zero_infinity=True),
     },
 }
+
+
+def zeroed(suffix):
+    def change(job):
+        for name, weight in job.model.named_parameters():
+            if name.endswith(suffix):
+                weight.data.zero_()
+
+    return f"`{suffix}` is 0", change
+
+
+TRIGGERS = {
+    "transformers CLIP": [zeroed("visual_projection.weight"), zeroed("text_projection.weight")],
+    "transformers Wav2Vec2": [zeroed("weight.original1")],
+    "transformers Hubert": [zeroed("weight.original1")],
+}
+"""Changes to a job, inside the printed assumptions, for the warnings that no probe turns into errors."""

@@ -73,7 +73,8 @@ def _violations(step, values, collector):
     unwritten = set()
     for node in step.graph.nodes:
         if node in collector.refusals:
-            foreseen = any(h.kind.raises or not h.deliberate for h in values.hazards) or not collector.real
+            is_fixed = all(values.values[each].constant is not None for each in node.all_input_nodes)
+            foreseen = is_fixed or any(not hazard.deliberate for hazard in values.hazards)
             spoiled = any(not seen.is_finite for seen in collector.real.values())
             return [] if foreseen or spoiled else [f"{node.target} raised, and no hazard says that it can"]
         value = values.values.get(node)
@@ -81,7 +82,7 @@ def _violations(step, values, collector):
             continue
         if node in values.without_rule:
             return []
-        if "empty" in value.op or (unwritten & set(node.all_input_nodes) and "copy" not in value.op):
+        if "empty" in value.op or unwritten & set(node.all_input_nodes["copy" in value.op :]):
             unwritten.add(node)
             continue
         x, seen = value.range, collector.real[node]

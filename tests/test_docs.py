@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from scripts.kinds_page import page
+from scripts import kinds_page, ops_page
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_page_of_kinds_is_current():
-    assert (ROOT / "docs/kinds.md").read_text() == page()
+@pytest.mark.parametrize(("name", "script"), [("kinds.md", kinds_page), ("ops.md", ops_page)])
+def test_a_generated_page_is_current(name, script):
+    assert (ROOT / "docs" / name).read_text() == script.page()
 
 
 @pytest.mark.parametrize("name", ["analysis.md", pytest.param("guards.md", marks=pytest.mark.inductor)])

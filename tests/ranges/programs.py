@@ -1,6 +1,7 @@
 """Random programs over 4x4 tensors: two inputs `x` and `y`, a weight `w`, and a mask that keeps an element a row."""
 
 import math
+import re
 from typing import NamedTuple
 
 import torch
@@ -25,14 +26,14 @@ a.masked_fill(b == 0, 2.0); a.masked_fill(a.isnan(), 0.0); a.masked_fill(~m, 0.0
 a.masked_fill(m, -INF); a.masked_fill(~m.T, -INF); a.masked_fill(~m, -INF).softmax(1); a.masked_fill(m, 0.0)
 a.masked_fill(m, -INF).softmax(1); a.masked_fill(a < a.topk(2).values[:, 1:], -INF); a * m; a * m + ~m; a + (a == 0)
 a * (b > 0); a.index_put((a == 0,), a.new_ones(())); a / m.sum(1, keepdim=True); a / m.sum(0); a / m[:, 1:].sum(1)
-a + torch.full_like(a, -INF).triu(1); torch.full_like(a, -INF).scatter(1, b.argmax(1, keepdim=True), a)
+a + torch.full_like(a, -INF).triu(1); torch.full_like(a, -INF).scatter(1, b.argmax(1, keepdim=True), a[:, :1])
 a.T; a.flip(1); torch.cat([a, b])[2:6]; torch.stack([a, b]).amax(0); a[:, 2:3] - a[:, :1]; a[b.argmax(1)]; a.tril()
 a.gather(1, b.argsort(1)); a.view(2, 8).T.reshape(4, 4) if a.is_contiguous() else a; a.diagonal(); a[1]; a[:, -1:]
 a.softmax(1); a.softmax(0); a.log_softmax(1); a.softmax(1) @ b; (a.softmax(1) * b).sum(1); a.logsumexp(1); a @ b
 a.amax(1, keepdim=True); a.amin(1); a.max(); a.sum(0); a.sum(1, keepdim=True); a.mean(1, keepdim=True); a.var(1)
 a.std(1); a.norm(dim=1); a.prod(1); a.cumsum(1); a.cummax(1).values; a.topk(2).values.sum(1, keepdim=True)
 a - a.amax(1, keepdim=True); a / a.sum(1, keepdim=True); (a * a).mean(1) - a.mean(1) ** 2; F.normalize(a)
-F.cosine_similarity(a, b); F.layer_norm(a, (4,)); a @ a.T + torch.eye(4, dtype=a.dtype); a.float().to(a.dtype)
+F.cosine_similarity(a, b); F.layer_norm(a, (4,)); a @ a.T + a.new_ones(4).diag(); a.float().to(a.dtype)
 a.half().to(a.dtype); F.cross_entropy(a, b.argmax(1)); F.binary_cross_entropy_with_logits(a, b)
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split(";")]
@@ -47,9 +48,9 @@ class Program(NamedTuple):
     seed: int
 
     def __repr__(self):
-        return "\n".join([f"{self.dtype}, x and y in {self.intervals}, seed {self.seed}", *self._source()])
+        return "\n".join([f"{self.dtype}, x and y in {self.intervals}, seed {self.seed}", *self.source()])
 
-    def _source(self):
+    def source(self):
         yield "v0, v1, v2 = w, x, y"
         for i, (step, first, second) in enumerate(self.lines, 3):
             yield f"a, b = v{max(i - first, 0)}, v{max(i - second, 0)}; v{i} = ({step}).expand(4, 4)"
@@ -60,11 +61,17 @@ class Program(NamedTuple):
         return any(min(i - first, i - second) <= 0 for i, (_, first, second) in enumerate(self.lines, 3))
 
     @property
+    def has_pole(self):
+        return any(
+            re.search(r"/|\*\*|recip|log|rsqrt|gamma|atanh|exp|half|norm|cosine", step) for step, _, _ in self.lines
+        )
+
+    @property
     def ranges(self):
         return {"x": self.intervals[0], "y": self.intervals[1], "m": fxnan.Mask()}
 
     def function(self, w):
-        code = compile("\n".join(self._source()), "<program>", "exec")
+        code = compile("\n".join(self.source()), "<program>", "exec")
 
         def run(x, y, m):
             names = NAMES | {"w": w, "x": x, "y": y, "m": m}

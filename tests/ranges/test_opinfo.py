@@ -5,12 +5,12 @@ import zlib
 import pytest
 import torch
 
-from fxnan._torch.ops import qualified_name
+from fxnan._torch.ops import decomposition, find_op, is_composite, qualified_name
+from fxnan.ranges.registry import COMPLEX, RULES, has_rule
 from tests.ranges.opinfo import OPS, calls, edge_sets, on_edges
 from tests.soundness import check
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.complex64]
-WITHOUT_RULE = set()
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -31,4 +31,20 @@ def test_real_results_lie_inside_their_ranges(name, long):
                 found += [f"{dtype}, {values or 'as sampled'}: {line}" for line in outcome.violations]
                 unruled |= {qualified_name(n.target) for n in outcome.without_rule if not dtype.is_complex}
     assert not found, "\n".join(found[:3])
-    assert unruled <= WITHOUT_RULE
+    assert not unruled
+
+
+def test_every_core_op_has_a_rule_or_a_decomposition():
+    names = [name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    ops = [getattr(getattr(torch.ops.aten, name, None), overload or "default", None) for name, _, overload in names]
+    core = [op for op in ops if op is not None and torch.Tag.core in op.tags]
+    assert len(core) > 150
+    assert [op for op in core if not (has_rule(op) or is_composite(op) or decomposition(op))] == []
+
+
+def test_every_rule_names_an_op():
+    """A misspelt name would leave its op without the rule. A few ops exist only in some releases."""
+    import torch._inductor.inductor_prims  # noqa: F401
+
+    names = {name.removesuffix(COMPLEX) for name in RULES if name.startswith(("aten::", "prims::"))}
+    assert {name for name in names if find_op(name) is None} <= {"aten::cholesky", "aten::hash_tensor"}

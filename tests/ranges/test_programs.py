@@ -41,7 +41,7 @@ def fails_inside_the_assumptions(program, weight, args):
     with Overflows() as backward:
         leaves = weight, *args[:2]
         gradients = torch.autograd.grad(loss, leaves, allow_unused=True) if loss.requires_grad else ()
-    if forward.seen and program.uses_weight:
+    if forward.seen and (program.uses_weight or program.has_pole):
         return False
     failed_backward = any(not each.isfinite().all() for each in gradients if each is not None)
     return not loss.isfinite() or (failed_backward and not backward.seen)

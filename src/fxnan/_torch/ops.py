@@ -154,7 +154,8 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
 def _one_by_one(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
     """A `_foreach_` op as a plain op on each tensor of its lists."""
     if name in ("addcmul", "addcdiv") and len(args) == 4:
-        args, kwargs = args[:3], {"value": args[3].tolist() if isinstance(args[3], torch.Tensor) else args[3]}
+        scale, args = args[3], args[:3]
+        kwargs = {"value": scale.tolist() if isinstance(scale, torch.Tensor) else scale}
     function = _FOREACH.get(name) or getattr(torch, name)
     count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
 

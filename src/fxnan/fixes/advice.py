@@ -80,6 +80,8 @@ def _template(fault: Fault, subject: Value | None) -> str:
     if op in _DIVISIONS:
         operand = subject.range if subject is not None else fault.operand
         return _SIGNED if operand is not None and operand.low < 0 else kinds.ZERO_DENOMINATOR.fix
+    if op == "binary_cross_entropy":
+        return "pass raw scores to F.binary_cross_entropy_with_logits, or compute the loss in float32"
     if op == "atan2":
         return "move both operands to {eps} where they are smaller than that, with torch.where"
     if op == "log" and subject is not None and (stable := _stable_log(subject)):

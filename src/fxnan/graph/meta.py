@@ -36,7 +36,8 @@ def stand_in(tensor: torch.Tensor, node: fx.Node, step: Step, inputs: Mapping[st
             return known.detach().cpu()
         if is_random(item.target):
             raise _UnknownError
-        args, kwargs = fx.node.map_aggregate((item.args, item.kwargs), real)
+        arguments: Any = fx.node.map_aggregate((item.args, item.kwargs), real)
+        args, kwargs = arguments
         target: Any = item.target
         return target(args[0].clone(), *args[1:], **kwargs) if changes_in_place(target) else target(*args, **kwargs)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fxnan import kinds
+from fxnan._torch.ops import qualified_name
 from fxnan.findings import Operand, Site
 from fxnan.graph.step import Sink, Source, info
 from fxnan.ranges.range import Range
@@ -44,7 +45,8 @@ class Fault:
 def as_users_know_it(kind: kinds.Kind, node: fx.Node) -> kinds.Kind:
     """Name a fault after the op that the user called, not after the piece of it or of its gradient that failed."""
     place = info(node)
-    if place.op == "binary_cross_entropy" and kind in _POLES:  # only the target's gradient has a pole
+    if place.op == "binary_cross_entropy" and kind in _POLES and "backward" not in qualified_name(node.target):
+        # Outside the kernel for the prediction's gradient, only the target's has a pole.
         return kinds.BCE_SWAPPED if place.phase == "backward" else kinds.BCE_DOMAIN
     if place.op in ("softmax", "log_softmax") and kind is kinds.INF_MINUS_INF:
         return kinds.MASKED_SOFTMAX

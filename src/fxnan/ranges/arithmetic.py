@@ -266,8 +266,11 @@ def log(x: Range, function: Callable[[float], float] = math.log) -> Range:
 
 
 def sqrt(x: Range) -> Range:
-    domain = between(0.0, INF)
-    return curve(math.sqrt, x, limits=(math.nan, INF), domain=domain, kind=kinds.NEGATIVE_ROOT, exact=True)
+    """MKL's kernel can be one last place off, but never passes a whole number."""
+    root = curve(math.sqrt, x, limits=(math.nan, INF), domain=between(0.0, INF), kind=kinds.NEGATIVE_ROOT, exact=True)
+    if root.is_empty or root.high > 256:
+        return loosened(root, 1, rounds_once=True)
+    return loosened(root, 1, rounds_once=True).within(math.floor(root.low), math.ceil(root.high))
 
 
 def rsqrt(x: Range) -> Range:

@@ -16,7 +16,7 @@ _REACH = f"max({FLOOR:g}, {GROWTH:g} * its largest magnitude now)"
 _ALWAYS = (
     "every batch has the example's shapes and dtypes",
     "sums, products, and quotients by a non-zero value stay finite in gradients, in fused kernels, and where a bound "
-    "grows with the weights or an undeclared input",
+    "grows with the weights, an undeclared input, or the nearness of an infinity",
 )
 
 

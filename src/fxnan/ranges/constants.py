@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxnan import kinds
 from fxnan._torch.ops import changes_in_place
+from fxnan.graph.recorder import kernel_result
 from fxnan.graph.step import Spec
-from fxnan.ranges.range import Range, meet, range_of
+from fxnan.ranges.range import Hazard, Range, range_of
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.relations import views
 from fxnan.ranges.relations.elementwise import MOST_ELEMENTS
@@ -55,8 +57,14 @@ def _fill(value: Value) -> float | None:
 
 
 def range_with_values(constant: torch.Tensor, value: Value) -> Range:
-    """The real values of a constant, with the blames that its rule gave for the non-finite ones."""
+    """The real values of a constant, with the blames that its rule gave for the non-finite ones, if it foresaw them."""
     if value.op in _SAME_VALUES and value.args[0].constant is not None:
         return value.range
-    real = range_of(constant)
-    return meet(value.range, real).with_finite(real)
+    real, derived = range_of(constant, frozenset({Hazard(kinds.OVERFLOW, value.node)})), value.range
+    if value.op.startswith(kernel_result.__name__) and (value.dtype.is_floating_point or value.dtype.is_complex):
+        real = real.with_finite(derived)  # the constant is the decomposition's, and the kernel may round otherwise
+    return real._replace(
+        nan=real.nan and (derived.nan or real.nan),
+        pos_inf=real.pos_inf and (derived.pos_inf or real.pos_inf),
+        neg_inf=real.neg_inf and (derived.neg_inf or real.neg_inf),
+    )

@@ -125,7 +125,8 @@ class Interpreter:
         first = next(filter(None, outputs), None) or Value((), torch.bool, node=node, args=tuple(args), kwargs=kwargs)
         first.gated = max((v.gated for v in operands), default=0)
         exact = related_result(first) if rule.pointwise else rule.function(first, *args, **kwargs)
-        results = [exact] * max(len(outputs), 1) if isinstance(exact, Range) else exact
+        results = [exact] * max(len(outputs), 1) if isinstance(exact, Range) else list(exact)
+        results += [_UNKNOWN.function(first) for _ in outputs[len(results) :]]
         is_uniform = results[0] is not None and results[0].only is not None  # then the range says everything
         if repeatable and not is_uniform and first.number not in self._folded:  # each layer may build the same mask
             self._folded[first.number] = constants.fold(first, specs)
@@ -156,11 +157,11 @@ class Interpreter:
             value.basis = Basis.ASSUMED
 
     def _note_hazards(self, node: fx.Node, x: Range) -> bool:
-        """Remember the hazards born at `node`, and say whether one is an accident."""
+        """Remember the hazards born at `node`, and say whether one is an accidental infinity."""
         born = [] if x.is_finite else [hazard for hazard in x.blame if hazard.node is node]
         for hazard in sorted(born, key=lambda hazard: hazard.kind.name):
             self.ranges.hazards.setdefault(hazard, hazard)
-        return any(not hazard.deliberate for hazard in born)
+        return any(not hazard.deliberate and hazard in x.inf for hazard in born)
 
     def _literal(self, item: Any, node: fx.Node) -> Any:
         if not isinstance(item, bool | int | float):

@@ -98,7 +98,7 @@ def _mask(mask: Mask, subject: _Subject) -> Promise:
     sparsest = f"{dropped} but for the first {mask.at_least} of each row", subject.sparsest(leading, keep, 1 - keep)
     return Promise(
         between(0.0, 1.0, 1.0),
-        f"a mask, with {how_many} {kept} in each row along dim {mask.dim}",
+        f"a mask, with {how_many} of each row along dim {mask.dim} equal to {kept}",
         (sparsest, sparsest, (f"all {kept}", subject.filled(keep))),
         subject.facts(dims, mask.at_least, exactly(keep)),
         bounds=bounds,

@@ -149,6 +149,8 @@ def between(low: float, high: float, tiny: float = 0.0, zero: bool = True) -> Ra
     """The finite values from `low` to `high`, leaving out those nearer to zero than `tiny`, and zero itself if told."""
     if low > high:
         return EMPTY
+    if not low <= high:  # a bound is NaN, from 0 * inf in a rule's arithmetic, and so says nothing
+        low, high = -INF, INF
     low, high = min(low, _LARGEST), max(high, -_LARGEST)
     zero = zero and low <= 0 <= high
     negative, positive = low < 0 and low <= -tiny, high > 0 and high >= tiny

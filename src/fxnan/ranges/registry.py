@@ -1,5 +1,6 @@
 """The table of rules, and the decorators that fill it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -27,8 +28,21 @@ class Rule:
     """It also holds for complex tensors. So does every rule that only moves elements."""
     repeatable: bool = True
     """The result follows from the operands' values, unless PyTorch tags the op as random."""
+    family: str = ""
+    """The module that registered it."""
 
 
+class _Names:
+    """`aten.log` is "aten::log". Ops come and go between releases of PyTorch, and a name does not need its op."""
+
+    def __init__(self, namespace: str) -> None:
+        self.__namespace = namespace
+
+    def __getattr__(self, name: str) -> str:
+        return f"{self.__namespace}::{name}"
+
+
+aten, prims = _Names("aten"), _Names("prims")
 RULES: dict[str, Rule] = {}
 COMPLEX = " (complex)"
 """Ends the name of a rule for complex tensors, so that no fact about real numbers is applied to its result."""
@@ -47,7 +61,7 @@ def rule(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
         for name in map(qualified_name, targets):
             if name in RULES:
                 raise ValueError(f"{name} already has a rule")
-            RULES[name] = Rule(function, **traits)
+            RULES[name] = Rule(function, family=sys._getframe(1).f_globals["__name__"], **traits)
         return function
 
     return register

@@ -175,7 +175,7 @@ def _piece(value: Value, index: Index) -> Earlier:
     symbol = index[dim]
     if len(pieces) == 1 and value.op == "aten::cat":
         return (pieces[0], index) if pieces[0].dtype == value.dtype else None
-    if not (symbol is None or isinstance(symbol, At)):
+    if value.constant is not None or not (symbol is None or isinstance(symbol, At)):  # a constant says more whole
         return None
     position = symbol.position if symbol else 0
     for piece in pieces:

@@ -25,7 +25,7 @@ def least_difference(difference: Element) -> float:
 
 def gap(a: Element, b: Element, depth: int = _DEPTH) -> float:
     """A lower bound on `a - b`, where both are finite."""
-    if a.range.is_empty or b.range.is_empty or not is_single(a.at + b.at):
+    if a.range.is_empty or b.range.is_empty or None in (a.value.node, b.value.node) or not is_single(a.at + b.at):
         return -INF
     if a.key == b.key:
         return 0.0
@@ -79,7 +79,7 @@ def _in_one_tensor(a: Element, b: Element, depth: int) -> Iterator[float]:
 
 
 def _by_arithmetic(a: Element, b: Element, depth: int) -> Iterator[float]:
-    limits = format_of(a.value.dtype)
+    limits = max(format_of(a.value.dtype), format_of(b.value.dtype), key=lambda each: each.ulp)
     rounding = limits.ulp * (a.range.magnitude + b.range.magnitude) + 2 * limits.least * bool(limits.ulp)
     if a.is_plain("aten::maximum"):
         yield from (gap(a.operand(i), b, depth // 2) for i in (0, 1))

@@ -92,9 +92,9 @@ def _least_eigenvalue(x: Element, size: int, depth: int) -> float:
         exact = value.constant.double()
         return float(torch.linalg.eigvalsh(exact).min()) - size * float((exact - exact.mT).abs().max()) - rounding
     if _is_diagonal(value):
-        return value.args[0].range.low
+        return float(value.args[0].range.low)
     if _is_gram(x):
-        terms = value.args[0].shape[-1]
+        terms: int = value.args[0].shape[-1]
         return -size * terms * format_of(compute_dtype(value.dtype)).ulp * x.range.magnitude - rounding
     if x.is_plain("aten::add"):
         return sum(_least_eigenvalue(x.operand(i), size, depth - 1) for i in (0, 1)) - rounding

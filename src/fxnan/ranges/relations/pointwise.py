@@ -70,7 +70,7 @@ def _quotient(result: Range, quotient: Element) -> Range:
     """A part over its whole is at most 1, and is 0/0 rather than infinite where the whole is 0."""
     a, b = quotient.operand(0), quotient.operand(1)
     if b.range.zero and (row := row_with_tie_count(b)) is not None:
-        return arithmetic.div(a.range, b.range.within(low=1.0)).plus(nan=row.range.nan)
+        return arithmetic.div(a.range, b.range.within(low=1.0)).plus(*[row.range.nan] * 3)
     is_part = a.range.least >= 0 and (at_most(a, b) or any(is_union(whole, a) for whole in floors(b)))
     if is_part or _is_largest_magnitude(b, a):
         return meet(result, between(-1.0, 1.0).plus(nan=ON_PURPOSE))

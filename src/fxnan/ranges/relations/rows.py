@@ -185,8 +185,9 @@ def _tie(value: Value) -> Iterator[Some]:
         if pick.op in _PICKS and not pick.value.output and not pick.range.nan and (row := _picked_from(pick)):
             x = here.operand(side)
             if x.same(row) and here.is_plain(value.op):
-                dims = [symbol for symbol, every in zip(x.at, row.at, strict=True) if every == EVERY]
-                if all(isinstance(dim, int) and dim not in pick.at for dim in dims) and _spans(value, x, dims):
+                along = [symbol for symbol, every in zip(x.at, row.at, strict=True) if every == EVERY]
+                dims = [dim for dim in along if isinstance(dim, int) and dim not in pick.at]
+                if dims == along and _spans(value, x, dims):
                     holds = ONE if value.op in ("aten::eq", "aten::ge", "aten::le") else ZERO
                     yield Some(frozenset(dims), 1, (meet(value.range, holds),), value.number)
 

@@ -3,16 +3,12 @@
 import math
 from typing import Any
 
-import torch
-
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import curve, loosened
 from fxnan.ranges.range import EMPTY, NOBODY, REALS, UNIT, ZERO, Range, between, exactly, join, passed_on
-from fxnan.ranges.registry import pointwise, rule
+from fxnan.ranges.registry import aten, pointwise, rule
 from fxnan.ranges.value import Value
-
-aten = torch.ops.aten
 
 
 @pointwise(aten.relu)

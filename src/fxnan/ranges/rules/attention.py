@@ -3,18 +3,14 @@
 import math
 from typing import Any
 
-import torch
-
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
 from fxnan.ranges.range import EMPTY, INF, NOBODY, REALS, ZERO, Blame, Range, between, join, passed_on
-from fxnan.ranges.registry import rule
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations.elements import element
 from fxnan.ranges.rules.reductions import amax, count
 from fxnan.ranges.value import Value
-
-aten = torch.ops.aten
 
 
 def _spoiled_rows(out: Value, x: Value, dim: int) -> Blame:

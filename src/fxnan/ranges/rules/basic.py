@@ -26,10 +26,8 @@ from fxnan.ranges.range import (
     overflowing,
     passed_on,
 )
-from fxnan.ranges.registry import pointwise, rule
+from fxnan.ranges.registry import aten, pointwise, prims, rule
 from fxnan.ranges.value import Value
-
-aten, prims = torch.ops.aten, torch.ops.prims
 
 pointwise(aten.neg, prims.neg)(ranges.neg)
 pointwise(aten.abs, prims.abs)(ranges.absolute)
@@ -46,7 +44,8 @@ def cast(x: Range, *args: Any, **kwargs: Any) -> Range:
 def up_to_rounding(x: Range) -> Range:
     """A whole-numbered bound comes from a clamp or a limit, which the kernel respects too."""
     low, high = (bound if bound % 1 == 0 and abs(bound) < 16 else None for bound in (x.low, x.high))
-    return loosened(x).within(-INF if low is None or low > 0 else low, INF if high is None or high < 0 else high)
+    ulps = 2**31 if x.dtype == torch.float64 else 4  # some kernels keep their constants in float32
+    return loosened(x, ulps).within(-INF if low is None or low > 0 else low, INF if high is None or high < 0 else high)
 
 
 def _scaled(x: Range, alpha: Range) -> Range:
@@ -74,7 +73,7 @@ def mul(a: Range, b: Range) -> Range:
     return ranges.mul(a, b)
 
 
-@pointwise("prims::fma")
+@pointwise(prims.fma)
 def fma(a: Range, b: Range, c: Range) -> Range:
     return ranges.add(loosened(ranges.mul(a, b), 1), c)
 

@@ -2,15 +2,11 @@
 
 from typing import Any
 
-import torch
-
 from fxnan import kinds
 from fxnan.ranges.range import NOBODY, ONE, ZERO, Blame, Range, fault
-from fxnan.ranges.registry import rule
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations.elements import Element, element
 from fxnan.ranges.value import Value
-
-aten = torch.ops.aten
 
 
 @rule(aten._is_all_true)

@@ -3,20 +3,17 @@
 import math
 from typing import Any
 
-import torch
-
 from fxnan import kinds
 from fxnan.graph.recorder import kernel_result
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by, truth
 from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.range import EMPTY, INF, NOBODY, UNIT, ZERO, Blame, Range, between, exactly, fault, join
-from fxnan.ranges.registry import COMPLEX, on_complex, rule
+from fxnan.ranges.registry import COMPLEX, aten, on_complex, rule
 from fxnan.ranges.relations import views
 from fxnan.ranges.rules.reductions import count
 from fxnan.ranges.value import Value
 
-aten = torch.ops.aten
 _ROOT_2 = 1.4143
 _DEPTH = 8
 
@@ -149,9 +146,10 @@ def vector_norm(out: Value, x: Value, ord: float = 2, *args: Any, **kwargs: Any)
     return _within(size, out).within(low=0.0)._replace(neg_inf=NOBODY)
 
 
-@on_complex(aten.sgn, saturates=True)
+@on_complex(aten.sgn, unbounded=True)
 def direction(out: Value, x: Value) -> Range:
-    return _within(1.0, out)
+    """A quotient by the magnitude, which the kernel lets overflow for a subnormal one."""
+    return _within(INF, out)
 
 
 @rule(aten.angle, saturates=True, complex=True)

@@ -2,16 +2,12 @@
 
 from typing import Any
 
-import torch
-
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
 from fxnan.ranges.range import NOBODY, ONE, REALS, ZERO, Range, between, exactly, fault, join
-from fxnan.ranges.registry import rule
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.value import Value
-
-aten = torch.ops.aten
 
 
 def _counts(x: Value, weights: Value | None = None) -> Range:
@@ -23,7 +19,7 @@ def histc(out: Value, x: Value, *args: Any) -> Range:
     return _counts(x)
 
 
-@rule("aten::hash_tensor", saturates=True)
+@rule(aten.hash_tensor, saturates=True)
 def hash_tensor(out: Value, *args: Any, **kwargs: Any) -> Range:
     return REALS
 

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch
-
-from fxnan.ranges.range import EMPTY, ONE, ZERO, Range, between, join
-from fxnan.ranges.registry import rule
+from fxnan.ranges.arithmetic import spoiled_by
+from fxnan.ranges.range import EMPTY, ONE, REALS, ZERO, Range, between, join
+from fxnan.ranges.registry import aten, prims, rule
 from fxnan.ranges.rules.movement import number, positions
 from fxnan.ranges.value import Value
 
-aten = torch.ops.aten
 UNINITIALISED = tuple(
     f"aten::{name}"
     for name in ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
@@ -57,7 +55,7 @@ def arange(out: Value, start: float, end: float | None = None, step: float = 1, 
     return iota(out, out.numel, start=0 if end is None else start, step=step)
 
 
-@rule("prims::iota")
+@rule(prims.iota)
 def iota(out: Value, length: int, *, start: float, step: float, **kwargs: Any) -> Range:
     ends = float(start), float(start + step * max(length - 1, 0))
     return between(min(ends), max(ends))
@@ -66,7 +64,7 @@ def iota(out: Value, length: int, *, start: float, step: float, **kwargs: Any) -
 @rule(aten.linspace)
 def linspace(out: Value, start: Value | float, end: Value | float, *args: Any, **kwargs: Any) -> Range:
     ends = join(number(start), number(end))
-    return ends.with_finite(between(ends.low, ends.high))
+    return spoiled_by(between(ends.low, ends.high) if ends.is_finite else REALS, ends)
 
 
 @rule(aten.resize, aten.resize_as, repeatable=False, assumes="adds only memory that is written before it is read")

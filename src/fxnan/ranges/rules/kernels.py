@@ -2,17 +2,13 @@
 
 from typing import Any
 
-import torch
-
 from fxnan import kinds
 from fxnan.ranges.arithmetic import loosened, spoiled_by
 from fxnan.ranges.floats import compute_dtype, nearest
 from fxnan.ranges.range import NOBODY, NON_NEGATIVE, REALS, UNIT, ZERO, Range, between, fault, join
-from fxnan.ranges.registry import rule
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.rules.movement import positions
 from fxnan.ranges.value import Value
-
-aten = torch.ops.aten
 
 
 def _from(out: Value, finite: Range) -> Range:

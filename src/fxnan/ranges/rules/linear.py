@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
+from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
 from fxnan.ranges.floats import compute_dtype, format_of
-from fxnan.ranges.range import REALS, ZERO, Range, between, exactly, join
-from fxnan.ranges.registry import rule
+from fxnan.ranges.range import REALS, ZERO, Range, between, exactly, join, passed_on
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations.averages import mix
 from fxnan.ranges.relations.lengths import length_bound
 from fxnan.ranges.value import Value
 
-aten = torch.ops.aten
 _BICUBIC = 2
 
 
@@ -22,7 +22,8 @@ def _dot(a: Range, b: Range, count: int) -> Range:
     products = ranges.mul(a, b)
     if a.dtype.is_floating_point and not (a.magnitude <= 1 and b.magnitude <= 1 and products.zero):
         products = loosened(products, 1)
-    return ranges.total(products, count)
+    padding = passed_on(a.inf, kinds.ZERO_TIMES_INF, a) | passed_on(b.inf, kinds.ZERO_TIMES_INF, b)  # tiles have zeros
+    return ranges.total(products, count).plus(nan=padding)
 
 
 def _with_known_factor(result: Range, known: torch.Tensor, dim: int, other: Range) -> Range:

@@ -6,9 +6,7 @@ import torch
 
 from fxnan.ranges.arithmetic import can_be_true, truth
 from fxnan.ranges.range import EMPTY, Range, between, join, meet
-from fxnan.ranges.registry import pointwise
-
-aten, prims = torch.ops.aten, torch.ops.prims
+from fxnan.ranges.registry import aten, pointwise, prims
 
 
 @pointwise(aten.lt, prims.lt, saturates=True)

@@ -7,12 +7,11 @@ import torch
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import ANYTHING, loosened
-from fxnan.ranges.range import EMPTY, NOBODY, ONE, REALS, ZERO, Range, between, fault, join
-from fxnan.ranges.registry import rule
+from fxnan.ranges.range import EMPTY, NOBODY, ONE, REALS, ZERO, Range, between, fault, join, stored
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations import elementwise
 from fxnan.ranges.value import Value
 
-aten = torch.ops.aten
 _NONE, _MEAN = 0, 1
 
 
@@ -40,6 +39,8 @@ def binary_cross_entropy_backward(
     spread = ranges.mul(x.range.within(0.0, 1.0), ranges.sub(ONE, x.range.within(0.0, 1.0)))
     steepest = 1.001 / max(spread.low, 1e-12)
     slope = between(-steepest, steepest).plus(nan=x.range.nan | y.range.nan)
+    if out.dtype == torch.float16 and stored(spread, out.dtype).zero:  # which has no 1e-12
+        slope = slope.plus(*[fault(kinds.ZERO_DENOMINATOR, spread)] * 3)
     return _weighted(ranges.mul(gradient.range, slope), weight)
 
 
@@ -92,6 +93,28 @@ def clipped_backward(out: Value, gradient: Value, x: Value, y: Value, reduction:
     )
     slope = between(-most, most).plus(nan=ranges.sub(x.range, y.range).nan)
     return loosened(ranges.mul(gradient.range, slope))
+
+
+@rule(aten.soft_margin_loss_backward)
+def soft_margin_backward(out: Value, gradient: Value, x: Value, y: Value, reduction: int) -> Range:
+    """The kernel forms z / (1 + z) with z = exp(-x * y), which is NaN once z overflows."""
+    z = ranges.exp(stored(ranges.neg(ranges.mul(x.range, y.range)), out.dtype, assume_finite=True))
+    scaled = ranges.mul(ranges.mul(y.range, z), gradient.range)
+    early = (
+        fault(kinds.EXP_OVERFLOW, x.range) if y.range.magnitude * z.magnitude > torch.finfo(out.dtype).max else NOBODY
+    )
+    size = 1.01 * gradient.range.magnitude * y.range.magnitude
+    return ranges.spoiled_by(between(-size, size), scaled).plus(early, early, early)
+
+
+@rule(*(f"torch_nn::_linear_cross_entropy_batch_chunked{way}" for way in ("", "_no_reduction")), unbounded=True)
+def linear_cross_entropy(out: Value, *args: Any) -> Range:
+    result = ranges.spoiled_by(REALS, *(operand.range for operand in out.operands()))
+    if "mean" not in args:
+        return result
+    labels, weight, ignore_index = args[2], args[4], args[6]
+    counts = _some_label_counts(labels, ignore_index) and (weight is None or weight.range.low > 0)
+    return result if counts else result.plus(*[fault(kinds.EMPTY_MEAN, ZERO)] * 3)
 
 
 @rule(aten.multi_margin_loss_backward, aten.multilabel_margin_loss_backward, unbounded=True)

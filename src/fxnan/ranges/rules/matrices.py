@@ -10,12 +10,11 @@ from fxnan.graph.step import info
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
 from fxnan.ranges.range import NOBODY, ONE, REALS, ZERO, Blame, Range, between, fault, join
-from fxnan.ranges.registry import rule
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations.elements import element
 from fxnan.ranges.relations.matrices import definite_margin, diagonal_of, is_skew
 from fxnan.ranges.value import Value
 
-aten = torch.ops.aten
 _ORTHONORMAL = between(-1.001, 1.001)
 
 
@@ -177,7 +176,8 @@ def matrix_exp(out: Value, matrix: Value) -> Range:
         return _anything(out)
     if is_skew(matrix) and _norm(matrix) * torch.finfo(matrix.dtype).eps < 0.01:
         return _anything(out, finite=between(-2.0, 2.0))
-    size = ranges.exp(between(0.0, _norm(matrix))._replace(dtype=matrix.dtype.to_real()))
+    exponent = _norm(matrix) if matrix.dtype.itemsize > 2 else math.inf  # the 16-bit kernels lose every digit
+    size = ranges.exp(between(0.0, exponent)._replace(dtype=matrix.dtype.to_real()))
     return _anything(out, size.inf, loosened(between(-size.high, size.high)))
 
 

@@ -9,13 +9,11 @@ from fxnan import kinds
 from fxnan.graph.aliases import Layout, after_write
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.range import EMPTY, NOBODY, ZERO, Range, between, exactly, fault, join
-from fxnan.ranges.registry import rule
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations.conditions import given
 from fxnan.ranges.relations.elements import element, position_in
 from fxnan.ranges.relations.matrices import diagonal_of
 from fxnan.ranges.value import Value
-
-aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def number(x: Value | float) -> Range:

@@ -10,11 +10,9 @@ from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
 from fxnan.ranges.floats import compute_dtype, format_of, nearest
 from fxnan.ranges.range import EMPTY, INF, NOBODY, ONE, REALS, ZERO, Range, between, exactly, fault
-from fxnan.ranges.registry import rule
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.rules.reductions import variance
 from fxnan.ranges.value import Value
-
-aten = torch.ops.aten
 
 _WITH_RESERVE = ("aten::cudnn_batch_norm", "aten::_batch_norm_with_update")
 GAIN_POSITIONS = {

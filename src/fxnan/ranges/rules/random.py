@@ -3,19 +3,16 @@
 import math
 from typing import Any
 
-import torch
-
 from fxnan import kinds
 from fxnan._torch.ops import changes_in_place
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.floats import compute_dtype, format_of, next_below
 from fxnan.ranges.range import INF, NOBODY, NON_NEGATIVE, REALS, UNIT, Blame, Range, between, fault, join
-from fxnan.ranges.registry import rule
+from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations.rows import some_in_each
 from fxnan.ranges.rules.movement import number, positions
 from fxnan.ranges.value import Value
 
-aten = torch.ops.aten
 _NORMAL = between(-9.0, 9.0)  # the Box-Muller transform of a 53-bit uniform stays below 8.6
 
 
@@ -83,7 +80,7 @@ def multinomial(out: Value, weights: Value, *args: Any, **kwargs: Any) -> Range:
     facts = some_in_each(weights, {len(weights.shape) - 1})
     is_blank = weights.range.zero and all(join(*fact.cases).zero for fact in facts) and not weights.range.nan
     blank = fault(kinds.FAILED_CHECK, weights.range) if is_blank else NOBODY
-    return positions(weights.shape[-1]).plus(nan=_check(weights.range, 0) | blank)
+    return positions(weights.shape[-1]).plus(nan=_check(weights.range, 0, format_of(weights.dtype).largest) | blank)
 
 
 @rule(aten.random, saturates=True)

@@ -10,7 +10,7 @@ from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import can_be_true, loosened, truth
 from fxnan.ranges.floats import compute_dtype, format_of
 from fxnan.ranges.range import EMPTY, NOBODY, ONE, Range, between, exactly, fault, join, stored
-from fxnan.ranges.registry import rule
+from fxnan.ranges.registry import aten, prims, rule
 from fxnan.ranges.relations import elementwise
 from fxnan.ranges.relations.averages import weighted_sum
 from fxnan.ranges.relations.elements import reduced_dims
@@ -19,8 +19,6 @@ from fxnan.ranges.relations.rows import some_in_each
 from fxnan.ranges.rules.movement import positions
 from fxnan.ranges.rules.transcendental import pow_
 from fxnan.ranges.value import Basis, Value
-
-aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def count(x: Value, dim: Any) -> int:

@@ -9,10 +9,9 @@ from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import curve, explosive, loosened, spoiled_by
 from fxnan.ranges.floats import format_of
-from fxnan.ranges.range import EMPTY, INF, NOBODY, REALS, UNIT, Blame, Range, between, fault, join
-from fxnan.ranges.registry import pointwise
+from fxnan.ranges.range import EMPTY, INF, NOBODY, REALS, UNIT, Blame, Range, between, fault, join, stored
+from fxnan.ranges.registry import aten, pointwise, prims
 
-aten, prims = torch.ops.aten, torch.ops.prims
 _SIGNED_UNIT = between(-1.001, 1.001)
 _LEAST_OF_GAMMA = 1.4616321449683623
 
@@ -36,7 +35,7 @@ def _gamma_like(function: Callable[[float], float], x: Range, turns: tuple[float
     above = EMPTY._replace(dtype=x.dtype).with_finite(between(x.low, x.high, x.tiny, zero=False).within(low=0.0))
     result = _roughly(curve(function, above, limits=(0, 0), turns=turns)) if not above.is_empty else EMPTY
     pole = _outside(x, x.zero or (x.low < 0 and math.ceil(x.low) <= min(x.high, -1)))
-    return spoiled_by(join(result, REALS if x.low < 0 else EMPTY), x).plus(pole, pole, pole)
+    return spoiled_by(join(result, REALS if x.low < 0 or x.inf else EMPTY), x).plus(pole, pole, pole)
 
 
 @pointwise(aten.lgamma, prims.lgamma)
@@ -52,6 +51,14 @@ def digamma(x: Range) -> Range:
 @pointwise(aten.polygamma)
 def polygamma(n: Range, x: Range) -> Range:
     return _gamma_like(_exactly(lambda point: torch.polygamma(int(n.low), point)), x)
+
+
+@pointwise(aten.mvlgamma)
+def mvlgamma(x: Range, order: Range) -> Range:
+    """A constant plus lgamma(x - i/2) for each i below the order. The kernel rounds each difference."""
+    shifted = stored(ranges.sub(x, between(0.0, (order.high - 1) / 2)), x.dtype)
+    terms = loosened(ranges.total(lgamma(shifted), order.high))
+    return ranges.add(terms, between(0.0, order.high**2 * 0.29))
 
 
 @pointwise(aten.igamma, aten.igammac, prims.igamma, prims.igammac, saturates=True)

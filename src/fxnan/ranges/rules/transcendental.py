@@ -22,9 +22,8 @@ from fxnan.ranges.range import (
     passed_on,
     stored,
 )
-from fxnan.ranges.registry import pointwise
+from fxnan.ranges.registry import aten, pointwise, prims
 
-aten, prims = torch.ops.aten, torch.ops.prims
 NAN = math.nan
 SIGNED_UNIT = between(-1.0, 1.0)
 
