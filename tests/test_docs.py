@@ -13,7 +13,9 @@ def test_a_generated_page_is_current(name, script):
     assert (ROOT / "docs" / name).read_text() == script.page()
 
 
-@pytest.mark.parametrize("name", ["analysis.md", pytest.param("guards.md", marks=pytest.mark.inductor)])
+@pytest.mark.parametrize(
+    "name", ["analysis.md", "data.md", "float16.md", pytest.param("guards.md", marks=pytest.mark.inductor)]
+)
 def test_the_code_in_the_docs_runs(name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
     assert blocks

@@ -1,9 +1,10 @@
-"""ResNet-18 and Hugging Face's GPT-2, analysed and trained through Inductor."""
+"""Real architectures, analysed, and trained through Inductor."""
 
 import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import fxnan
@@ -64,6 +65,42 @@ def test_gpt2_is_quiet(attention, training):
     mask = torch.ones_like(tokens).index_fill(1, torch.tensor([14, 15]), 0)
     report = fxnan.analyze(model.net.train(training), {"input_ids": tokens, "attention_mask": mask, "labels": tokens})
     assert report.ok, report
+
+
+def test_mask_rcnn_in_training_needs_only_boxes_with_a_size():
+    detection = pytest.importorskip("torchvision").models.detection
+    backbone = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.ReLU())
+    backbone.out_channels = 8
+    anchors = detection.anchor_utils.AnchorGenerator(((16, 32),), ((1.0,),))
+    model = detection.MaskRCNN(backbone, 3, 64, 64, rpn_anchor_generator=anchors, box_batch_size_per_image=4)
+    target = {
+        "boxes": torch.tensor([[4.0, 4, 30, 40]]),
+        "labels": torch.tensor([1]),
+        "masks": torch.ones(1, 48, 48).byte(),
+    }
+
+    def analyze(boxes):
+        return fxnan.analyze(
+            model, ([torch.rand(3, 48, 48)], [target]), ranges={"targets.*.boxes": boxes}, confirm=False
+        )
+
+    assert {finding.frame.function for finding in alarms(analyze((0, 48)))} == {"encode_boxes"}
+    report = analyze(fxnan.Boxes(0, 48))
+    assert report.ok and "remove_small_boxes" in {place.frame.function for place in report.unchecked}, report
+
+
+@pytest.mark.parametrize("name", ["Llama", "Mixtral"])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_decoder_with_declared_data_is_quiet(name, device):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = getattr(transformers, f"{name}Config")(vocab_size=50, num_hidden_layers=2, **sizes)
+    with torch.device(device):
+        model = getattr(transformers, f"{name}ForCausalLM")(config).bfloat16()
+    tokens = torch.randint(50, (2, 8))
+    example = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+    ranges = {"input_ids": fxnan.TokenIds(50), "attention_mask": fxnan.Mask(), "labels": fxnan.Labels(50, at_least=2)}
+    report = fxnan.analyze(model, example, ranges=ranges)
+    assert report.ok and "once its masks have padding" in str(report), report
 
 
 def test_a_fault_in_a_library_shows_its_line_and_the_users_call():

@@ -50,7 +50,46 @@ def top_two(gates):
     return gates.topk(2).values / gates.topk(2).values.sum(1, keepdim=True)
 
 
+def decays(h, mask_first):
+    total = (-F.softplus(h)).cumsum(1)
+    gaps, future = total[:, :, None] - total[:, None], torch.ones(6, 6).triu(1) > 0
+    return gaps.masked_fill(future, -INF).exp() if mask_first else gaps.exp().masked_fill(future, 0)
+
+
+def contrastive(h, partners):
+    return F.cross_entropy((h @ h.T).masked_fill(torch.eye(4) > 0, -INF), torch.tensor(partners))
+
+
+def two_terms(a, b, top):
+    return ((a - top).exp() + (b - top).exp()).log()
+
+
 SPELLINGS = [
+    ("log-domain", lambda h, y, m: two_terms(h, y, h.abs() + y), lambda h, y, m: two_terms(h, y, torch.maximum(h, y))),
+    (
+        "log-domain",
+        lambda h, y, m: (y * h.sigmoid() + (1 - y) / 2).log(),
+        lambda h, y, m: (y * (h.sigmoid() + 0.1) + (1 - y) * 0.5).log(),
+    ),
+    (
+        "negative-root",
+        lambda h, y, m: h * (y.diff() + 1e-6).sqrt().sum(),
+        lambda h, y, m: h * (y.sort().values.diff() + 1e-6).sqrt().sum(),
+    ),
+    (
+        "negative-root",
+        lambda h, y, m: (h[0] @ h[1] + 1e-6).sqrt(),
+        lambda h, y, m: (h[0] @ h[0] + torch.einsum("ij,ij->i", h, h) + 1e-6).sqrt(),
+    ),
+    ("exp-overflow", lambda h, y, m: decays(h, False), lambda h, y, m: decays(h, True)),
+    ("exp-overflow", lambda h, y, m: F.soft_margin_loss(h, y), lambda h, y, m: F.softplus(-h * y)),
+    ("exp-overflow", lambda h, y, m: h.exp().cumsum(1).log1p(), lambda h, y, m: h.logcumsumexp(1)),
+    ("non-finite-constant", lambda h, y, m: contrastive(h, [1, 0, 2, 3]), lambda h, y, m: contrastive(h, [1, 0, 3, 2])),
+    (
+        "bce-domain",
+        lambda h, y, m: F.binary_cross_entropy(y[0] * h.sigmoid() + y[1] * y, y),
+        lambda h, y, m: F.binary_cross_entropy(y[0] * h.sigmoid() + (1 - y[0]) * y, y),
+    ),
     ("log-domain", lambda h, y, m: h.relu().log2(), lambda h, y, m: (h.relu() + 1).log2()),
     ("log-domain", lambda h, y, m: torch.xlogy(y, h.softmax(1)), lambda h, y, m: y * h.log_softmax(1)),
     (
@@ -183,3 +222,13 @@ def test_the_fault_is_found_and_nothing_else(kind, broken, mended):
 def test_the_fix_passes(kind, broken, mended):
     report = analyze(mended)
     assert report.ok, report
+
+
+@pytest.mark.parametrize("op", [torch.cumprod, torch.logcumsumexp])
+def test_the_gradients_that_pytorch_is_trusted_with_are_finite(op):
+    x = torch.tensor(
+        [[0.5, 0.0, 0.25, 0.0], [1e-30, -1.0, 1e-30, 1.0], [-900.0, 900.0, 0.0, -900.0]], requires_grad=True
+    )
+    op(x, 1).sum().backward()
+    assert x.grad.isfinite().all()
+    assert analyze(lambda h, y, m: op(h.sigmoid() if op is torch.cumprod else h, 1)).ok

@@ -71,21 +71,21 @@ def analyze(
     step, tracer = record(program, has_rule, Tracer)
     if step.error is not None and not (tracer.faults(step) or step.conflicts):
         raise InputError(_could_not_run(program, step.error)) from step.error
-    steps, evidence = [step], evidence_in(step, tracer, program, EXAMPLE, vouched=True)
+    runs, evidence = [(program, step)], evidence_in(step, tracer, program, EXAMPLE, vouched=True)
     if (second := padded(program, step, inputs)) is not None:
         other, tracer = record(second[0], has_rule, Tracer)
-        steps += [other] * (other.error is None)
+        runs += [(second[0], other)] * (other.error is None)
         evidence += evidence_in(other, tracer, *second, vouched=True)
 
-    paths = [(each, analyse_step(each, inputs, trains=weights == "reachable")) for each in steps]
-    starved = [fault for path in paths for fault in starved_faults(program, *path)]
+    paths = [(each, analyse_step(each, inputs, trains=weights == "reachable")) for _, each in runs]
+    starved = list(starved_faults((run[0], *path) for run, path in zip(runs, paths, strict=True)))
     may_grow = weights == "reachable" and any(values.half_overflows for _, values in paths)
     if confirm is not False and not program.is_meta:
         evidence += probe(program, inputs, THOROUGH if confirm else QUICK, measure=may_grow)
     return Report(
         subject=_subject(program, step),
         findings=collect_findings(paths, starved, evidence, may_grow=may_grow),
-        assumptions=assumptions(steps, inputs, trains=weights == "reachable"),
+        assumptions=assumptions([each for each, _ in paths], inputs, trains=weights == "reachable"),
         unchecked=collect_unchecked(paths),
     )
 

@@ -34,6 +34,8 @@ a.amax(1, keepdim=True); a.amin(1); a.max(); a.sum(0); a.sum(1, keepdim=True); a
 a.std(1); a.norm(dim=1); a.prod(1); a.cumsum(1); a.cummax(1).values; a.topk(2).values.sum(1, keepdim=True)
 a - a.amax(1, keepdim=True); a / a.sum(1, keepdim=True); (a * a).mean(1) - a.mean(1) ** 2; F.normalize(a)
 F.cosine_similarity(a, b); F.layer_norm(a, (4,)); a @ a.T + a.new_ones(4).diag(); a.float().to(a.dtype)
+a.sort(1).values.diff()[:, :1]; a.abs().cumsum(1)[:, -1:] - a.abs().cumsum(1)
+a.sigmoid() * b + (1 - a.sigmoid()) * a; torch.lerp(a, b, a.sigmoid()); a[0] @ a[0]; a.logcumsumexp(1); a.cumprod(1)
 a.half().to(a.dtype); F.cross_entropy(a, b.argmax(1)); F.binary_cross_entropy_with_logits(a, b)
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split(";")]

@@ -110,6 +110,8 @@ def test_a_cosine_exceeds_one_only_by_rounding():
         (lambda x: x.masked_fill(torch.arange(4) > 1, -INF).softmax(0), math.nan),
         (lambda x: x[:, :2] * x[:, 1:3], -1),
         (lambda x: x[x.T > 2], -1),
+        (lambda x: (9 * x.half() * (x.T > 0)).square().masked_fill(x.T <= 0, 0), INF),
+        (lambda x: x.reciprocal().std(1), 1e21),
         (lambda x: x.abs() + (x.T == 0), 0),
         (lambda x: (c := x.cumsum(1))[:, -1:] - c, -1),
         (lambda x: (c := x.abs().cumsum(1))[:, 2:3] - c, -1),

@@ -40,8 +40,10 @@ def samples(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", OPS)
-def test_real_results_lie_inside_their_ranges(name, dtype):
-    found = [line for args in samples(dtype) for line in check(OPS[name], args).violations]
+def test_real_results_lie_inside_their_ranges(name, dtype, long):
+    """In the quick run each dtype takes a different quarter of the samples."""
+    chosen = list(samples(dtype))[slice(None) if long else slice(DTYPES.index(dtype), None, len(DTYPES))]
+    found = [line for args in chosen for line in check(OPS[name], args).violations]
     assert not found, "\n".join(found)
 
 

@@ -14,6 +14,9 @@ from fxnan.ranges.range import Hazard
 from fxnan.ranges.rules.norms import GAIN_POSITIONS
 from fxnan.ranges.value import Value
 
+_HANDLED_GRADIENTS = {("cumprod", kinds.ZERO_DENOMINATOR), ("logcumsumexp", kinds.EXP_OVERFLOW)}
+"""Gradient formulas of PyTorch's that steer clear of a hazard by an argument that ranges cannot follow."""
+
 
 def escaping_faults(step: Step, ranges: Ranges) -> list[Fault]:
     """In graph order. A failed domain check escapes by raising."""
@@ -25,11 +28,17 @@ def escaping_faults(step: Step, ranges: Ranges) -> list[Fault]:
                 reached.setdefault(hazard, []).append(sink)
     faults = []
     for hazard in ranges.hazards:
-        if hazard.node is not None and (hazard in reached or hazard.kind.raises):
+        if hazard.node is not None and (hazard in reached or hazard.kind.raises) and not _is_handled(hazard):
             kind, source = as_users_know_it(hazard.kind, hazard.node), step.sources.get(hazard.node)
             sinks = tuple(reached.get(hazard, ()))
             faults.append(Fault(hazard.node, kind, hazard.operand, None, source, hazard.deliberate, sinks))
     return faults
+
+
+def _is_handled(hazard: Hazard) -> bool:
+    assert hazard.node is not None
+    place = info(hazard.node)
+    return place.forward is not None and (place.op, hazard.kind) in _HANDLED_GRADIENTS
 
 
 def norm_stack(step: Step, ranges: Ranges) -> list[tuple[Fault, float]]:

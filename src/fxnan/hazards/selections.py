@@ -5,7 +5,7 @@ forward pass runs again with the mask emptied as it is made: a guard such as `if
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,21 +33,26 @@ _SPREADS = {"std", "var", "std_mean", "var_mean"}
 _BUILT_BY_POSITION = ("aten::index_put", "aten::scatter", "aten::index_fill")
 
 
-def starved_faults(program: Program, step: Step, ranges: Ranges) -> Iterator[Fault]:
+def starved_faults(paths: Iterable[tuple[Program, Step, Ranges]]) -> Iterator[Fault]:
     """One more forward pass for each line that selects by a mask; two if the step takes a variance."""
+    tried: set[Hashable] = set()
+    for program, step, ranges in paths:
+        names = _Names(step)
+        for site, origin, count in _trials(step, ranges):
+            same = frozenset(names.of[node] for node, value in ranges.values.items() if _holds(value, origin))
+            if tried.isdisjoint(keys := {(site.stack, count), (same, count)}):
+                tried |= keys
+                forced, tracer = record(replace(program, forward_only=True), has_rule, partial(_Starving, same, count))
+                faults = (fault for fault in tracer.faults(forced) if fault.kind in _FROM_TOO_FEW)
+                yield from (replace(fault, selection=(site, count)) for fault in faults)
+
+
+def _trials(step: Step, ranges: Ranges) -> Iterator[tuple[Site, Value, int]]:
+    """The line that selects, the mask to starve, and how many elements to leave it."""
     has_spread = any(info(node).op in _SPREADS for node in step.graph.nodes if node.op == "call_function")
-    names, tried = _Names(step), set()
     for site, mask in _selections(step, ranges):
-        origin = _origin(mask, step)
-        for count in range(_fewest(mask), 1 + has_spread):
-            if origin is None or (site.stack, count) in tried or (origin.number, count) in tried:
-                continue
-            tried |= {(site.stack, count), (origin.number, count)}
-            same = {names.of[node] for node, value in ranges.values.items() if _holds(value, origin)}
-            forced, tracer = record(replace(program, forward_only=True), has_rule, partial(_Starving, same, count))
-            for fault in tracer.faults(forced):
-                if fault.kind in _FROM_TOO_FEW:
-                    yield replace(fault, selection=(site, count))
+        if (origin := _origin(mask, step)) is not None:
+            yield from ((site, origin, count) for count in range(_fewest(mask), 1 + has_spread))
 
 
 def _holds(value: Any, origin: Value) -> bool:
@@ -104,12 +109,12 @@ def _is_built_by_position(mask: Value, depth: int = 3) -> bool:
 class _Names:
     """Names for nodes that hold from one run to the next."""
 
-    def __init__(self, step: Step | None = None) -> None:
+    def __init__(self, step: Step) -> None:
         self.of: dict[fx.Node, Hashable] = {}
         self._seen: Counter[Hashable] = Counter()
-        for node in step.graph.nodes if step else ():
+        for node in step.graph.nodes:
             if node.op != "output":
-                self.add(node, step.sources.get(node) if step else None)
+                self.add(node, step.sources.get(node))
 
     def add(self, node: fx.Node, source: Source | None = None) -> Hashable:
         place = (source.role, source.name) if source else (info(node).site.stack, node.target)
@@ -121,9 +126,9 @@ class _Names:
 class _Starving(Tracer):
     """Leaves only the first `count` elements true in each of the named masks."""
 
-    def __init__(self, masks: set[Hashable], count: int) -> None:
+    def __init__(self, masks: frozenset[Hashable], count: int) -> None:
         super().__init__()
-        self._masks, self._count, self._names = masks, count, _Names()
+        self._masks, self._count, self._names = masks, count, _Names(Step())
 
     def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None:
         self._starve(self._names.add(node, source), tensor)

@@ -66,7 +66,9 @@ def finish(exact: Range, value: Value) -> Range:
     if narrow and exact.magnitude > HALF_LIMIT and _has_huge_constant(value):
         shown = exact._replace(dtype=torch.float64)
         exact = overflowing(exact, torch.float16, fault(kinds.CONSTANT_OVERFLOW, shown))
-    assume_finite = value.basis >= (Basis.ASSUMED if narrow else Basis.SATURATED)
+    # When a rule runs again on narrowed operands, the overflow that it found the first time still counts.
+    overflowed = any(hazard.node is value.node and hazard.kind is kinds.OVERFLOW for hazard in value.range.inf)
+    assume_finite = value.basis >= (Basis.ASSUMED if narrow else Basis.SATURATED) and not overflowed
     return signed(stored(exact, value.dtype, assume_finite=assume_finite), value.node)
 
 

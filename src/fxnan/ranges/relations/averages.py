@@ -1,5 +1,6 @@
-"""Facts about weighted averages: a mix under softmax weights, and the mean of squares against the squared mean."""
+"""Facts about weighted averages: blends, mixes under softmax weights, and variances written as E[x^2] - E[x]^2."""
 
+import itertools
 import math
 
 import torch
@@ -44,6 +45,27 @@ def _mix(row: Element, values: Range, count: int) -> Range:
     margin = slack * hull.magnitude + count * limits.least
     low = hull.low * (1 - slack) - count * limits.least if hull.low >= 0 else hull.low - margin
     return loosened(between(low, hull.high + margin)._replace(dtype=dtype), 1, rounds_once=True)
+
+
+def blend(first: Element, second: Element) -> Range:
+    """A bound on `first + second`, if that is `t * a + (1 - t) * b` with t in [0, 1]; otherwise all reals."""
+    if not (first.is_plain("aten::mul") and second.is_plain("aten::mul")):
+        return REALS
+    for (one, other), i, j in itertools.product(((first, second), (second, first)), (0, 1), (0, 1)):
+        t, rest = one.operand(i), other.operand(j)
+        is_share = t.range.least >= 0 and t.range.greatest <= 1
+        is_rest = rest.is_plain("aten::rsub") and rest.value.args[1].range.only == 1 and rest.operand(0).key == t.key
+        if is_share and is_rest:
+            return between_ends(one.operand(1 - i).range, other.operand(1 - j).range, first.value.dtype)
+    return REALS
+
+
+def between_ends(a: Range, b: Range, dtype: torch.dtype) -> Range:
+    """The finite values of a blend of `a` and `b`. Rounded, `t + (1 - t)` is still at most 1."""
+    hull, limits = join(a, b), format_of(dtype)
+    margin = 4 * limits.ulp * hull.magnitude + limits.least
+    result = between(max(hull.low - margin, 0.0 if hull.low >= 0 else -math.inf), hull.high + margin)
+    return result.within(high=1.0) if hull.high <= 1 else result
 
 
 def least_variance(first: Element, second: Element) -> float:

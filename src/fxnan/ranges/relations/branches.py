@@ -29,8 +29,11 @@ class Path:
         self._narrowed.clear()
         for subject, fact, is_of_all in _learned(element(test), holds):
             if all(symbol in (None, EVERY) for symbol in subject.at):
-                known = self._every if is_of_all else self._some
-                known[subject.value.number] = meet(known.get(subject.value.number, ANYTHING), fact)
+                number = subject.value.number
+                if is_of_all:
+                    self._every[number] = meet(self._every.get(number, ANYTHING), fact)
+                else:
+                    self._some[number] = fact
 
     def narrowed(self, value: Value) -> Value:
         """The value as the ops after the branches see it."""
@@ -41,7 +44,7 @@ class Path:
             some = value.some
             if value.number in self._some:
                 case = every.with_finite(meet(every, self._some[value.number]))
-                some = (Some(frozenset(range(len(value.shape))), 1, (case,), value.number), *some)
+                some = (Some(frozenset(range(len(value.shape))), 1, (case,), hash((value.number, case))), *some)
             self._narrowed[value] = replace(value, range=every, some=some)
         return self._narrowed[value]
 

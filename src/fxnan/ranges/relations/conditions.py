@@ -12,6 +12,7 @@ from fxnan.ranges.floats import compute_dtype, next_above
 from fxnan.ranges.range import EMPTY, INF, NOBODY, ON_PURPOSE, ONE, ZERO, Blame, Range, between, join, meet, stored
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.relations.elements import Element, arms, position_in
+from fxnan.ranges.relations.sequences import under_triangle
 from fxnan.ranges.relations.symbols import Index
 from fxnan.ranges.value import Value
 
@@ -38,7 +39,8 @@ def selected(value: Value) -> Range:
     narrowed = {}
     for arm, holds in ((if_true, True), (if_false, False)):
         if arm.node is not None and arm.range.only is None and if_true is not if_false:
-            narrowed[arm] = given(here.beside(arm), here.beside(condition), holds, arm.range)
+            known = under_triangle(here.beside(arm), condition, holds, arm.range, value.shape)
+            narrowed[arm] = given(here.beside(arm), here.beside(condition), holds, known)
     return exact_result(value, lambda operand: narrowed.get(operand, operand.range))
 
 
@@ -114,7 +116,7 @@ class _Narrowing:
                     operands = {each: self.operand(x, each, depth - 1) for each in value.operands()}
                     if any(narrowed != operand.range for operand, narrowed in operands.items()):
                         result = _both(result, finish(exact_result(value, operands.__getitem__), value))
-                elif result.nan and value.op in _ROW_WISE:
+                elif not result.is_finite and value.op in _ROW_WISE:
                     result = self._in_open_row(x, depth - 1)
             self._done[key] = meet(result, self._facts[x.key]) if x.key in self._facts else result
         return self._done[key]
@@ -131,6 +133,7 @@ class _Narrowing:
         elif self.operand(x, value.args[0], depth).neg_inf:
             gone = NOBODY
         else:
+            result = result._replace(neg_inf=result.neg_inf - value.args[0].range.neg_inf)
             gone = frozenset(h for h in result.nan if h.node is value.node and h.kind is kinds.MASKED_SOFTMAX)
         return result._replace(nan=result.nan - gone, pos_inf=result.pos_inf - gone, neg_inf=result.neg_inf - gone)
 

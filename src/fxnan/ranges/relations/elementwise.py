@@ -177,12 +177,8 @@ def _from_one(value: Value, lookup: Lookup) -> Bounds | None:
 
 def _masked_product(value: Value, lookup: Lookup) -> Bounds | None:
     """`baddbmm` and `addmm`: where the bias is finite, so is the result."""
-    low, _ = lookup(value.args[0])
-    if any(operand.range.inf for operand in value.args[1:3]) or value.kwargs.get("beta", 1) != 1:
-        return None
-    if any(not hazard.deliberate for hazard in value.range.neg_inf):
-        return None
-    return torch.where(low > -INF, value.range.low, low), torch.full_like(low, INF)
+    is_plain = not any(operand.range.inf for operand in value.args[1:3]) and value.kwargs.get("beta", 1) == 1
+    return _finite_where_operand_is(value, lookup) if is_plain else None
 
 
 def _add(value: Value, lookup: Lookup) -> Bounds | None:
@@ -197,7 +193,11 @@ def _add(value: Value, lookup: Lookup) -> Bounds | None:
 def _scaled(value: Value, lookup: Lookup) -> Bounds | None:
     """A product or quotient with a positive number keeps the finite elements finite."""
     factor = value.args[1].range
-    if factor.least <= 0 or factor.inf or any(not hazard.deliberate for hazard in value.range.neg_inf):
+    return None if factor.least <= 0 or factor.inf else _finite_where_operand_is(value, lookup)
+
+
+def _finite_where_operand_is(value: Value, lookup: Lookup) -> Bounds | None:
+    if any(not hazard.deliberate for hazard in value.range.neg_inf):
         return None
     low, _ = lookup(value.args[0])
     return torch.where(low > -INF, value.range.low, low), torch.full_like(low, INF)
@@ -217,6 +217,7 @@ _STEPS: dict[str, Callable[[Value, Lookup], Bounds | None]] = {
     **dict.fromkeys(("aten::logical_or", "aten::bitwise_or"), _on_flags(_increasing(torch.maximum))),
     **dict.fromkeys(("aten::logical_not", "aten::bitwise_not"), _on_flags(_not)),
     **dict.fromkeys((f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")), _compared),
+    "aten::_log_softmax": _finite_where_operand_is,
     "aten::rsub": _from_one,
     **dict.fromkeys(CASTS, _cast),
 }

@@ -63,6 +63,13 @@ def _is_gram(x: Element) -> bool:
     return _entry(left, _ROW, "inner", x.at[:-2]).key == _entry(right, "inner", _ROW, x.at[:-2]).key
 
 
+def is_sum_of_squares(product: Value, a: Value, b: Value) -> bool:
+    """Whether each result of a matrix product is that of a vector with itself."""
+    if len(a.shape) == 1:
+        return element(a).key == element(b).key
+    return product.shape[-2:] == (1, 1) and _is_gram(position_in(product))
+
+
 def is_skew(matrix: Value) -> bool:
     """Whether the matrix is `A - A.T`."""
     x, mirrored = _entry(matrix, _ROW, _COLUMN), _entry(matrix, _COLUMN, _ROW)

@@ -12,7 +12,8 @@ from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.range import Range
 from fxnan.ranges.relations import views
 from fxnan.ranges.relations.elements import Element, arms, element, picked_by, row_in
-from fxnan.ranges.relations.symbols import EVERY, At, Picked, is_single, replaced
+from fxnan.ranges.relations.sequences import in_sequence
+from fxnan.ranges.relations.symbols import EVERY, Picked, is_single, replaced
 from fxnan.ranges.value import Value
 
 _DEPTH = 5
@@ -30,7 +31,7 @@ def at_most(a: Element, b: Element, depth: int = _DEPTH) -> bool:
         or any(at_most(larger, b, depth - 1) for larger in _above(a))
         or _operands_in_order(a, b, depth - 1)
         or _is_maximum_below(a, b, depth - 1)
-        or _running_sums_in_order(a, b)
+        or in_sequence(a, b)
         or _is_in_its_group(a, b)
     )
 
@@ -58,18 +59,6 @@ def _is_maximum_below(a: Element, b: Element, depth: int) -> bool:
         return b.range.least >= 0 and at_most(a.operand(0), b, depth)
     is_maximum = any(a.is_plain(op) for op in ("aten::maximum", "aten::clamp_min", "aten::clamp"))
     return is_maximum and is_single(a.at + b.at) and all(at_most(a.operand(i), b, depth) for i in (1, 0))
-
-
-def _running_sums_in_order(a: Element, b: Element) -> bool:
-    """The running sum of terms of one sign has its extreme at the end."""
-    value = a.value
-    if a.op != "aten::cumsum" or value.number != b.value.number or not value.shape:
-        return False
-    terms, dim = value.args[0].range, value.args[1] % len(value.shape)
-    last = At(value.shape[dim] - 1)
-    return replaced(a.at, dim) == replaced(b.at, dim) and (
-        (terms.greatest <= 0 and a.at[dim] == last) or (terms.least >= 0 and b.at[dim] == last)
-    )
 
 
 def _is_in_its_group(a: Element, b: Element) -> bool:

@@ -6,7 +6,7 @@ from fxnan.ranges import arithmetic
 from fxnan.ranges.evaluate import exact_result
 from fxnan.ranges.floats import format_of
 from fxnan.ranges.range import INF, NOBODY, ON_PURPOSE, Range, between, meet
-from fxnan.ranges.relations.averages import least_variance
+from fxnan.ranges.relations.averages import blend, least_variance
 from fxnan.ranges.relations.conditions import by_cases, selected
 from fxnan.ranges.relations.elements import Element, position_in
 from fxnan.ranges.relations.gaps import least_difference
@@ -38,6 +38,27 @@ def _product(result: Range, product: Element) -> Range:
             if a.operand(1 - i).range.least >= 0 and a.operand(i).same(b):
                 return result.within(low=0.0)._replace(neg_inf=NOBODY)
     return result
+
+
+def _sum(result: Range, total: Element) -> Range:
+    """A blend lies between its ends, and of `exp(a - m) + exp(b - m)` with `m = maximum(a, b)`, one term is 1."""
+    if not total.is_plain("aten::add"):
+        return result
+    first, second = total.operand(0), total.operand(1)
+    if first.op == second.op == "aten::exp" and _share_their_maximum(first.operand(0), second.operand(0)):
+        return result.within(low=1.0)
+    hull = blend(first, second)
+    return result.within(hull.low, hull.high)
+
+
+def _share_their_maximum(a: Element, b: Element) -> bool:
+    if not (a.is_plain("aten::sub") and b.is_plain("aten::sub") and a.operand(1).key == b.operand(1).key):
+        return False
+    top = a.operand(1)
+    return top.is_plain("aten::maximum") and {top.operand(i).key for i in (0, 1)} == {
+        a.operand(0).key,
+        b.operand(0).key,
+    }
 
 
 def _difference(result: Range, difference: Element) -> Range:
@@ -100,6 +121,7 @@ def _unequal(result: Range, test: Element) -> Range:
 
 _RELATIONS: dict[str, Callable[[Range, Element], Range]] = {
     "aten::mul": _product,
+    "aten::add": _sum,
     "aten::sub": _difference,
     "aten::div": _quotient,
     "aten::eq": _equal,

@@ -44,7 +44,12 @@ def _moved_key(value: Value, operand: Value, fact: Some) -> int:
     """Two masks that were rearranged alike still have their special elements in the same places."""
     how = repr([arg for arg in value.args[1:] if not isinstance(arg, Value)])
     is_one_of_several = value.op == "aten::cat" or value.op in _FIRST_RESULT_ONLY
-    return hash((fact.key, value.number if is_one_of_several else (value.op, how, value.output, operand.shape)))
+    return hash(
+        (
+            fact.key,
+            (value.number, operand.number) if is_one_of_several else (value.op, how, value.output, operand.shape),
+        )
+    )
 
 
 def _pointwise(value: Value, operand: Value, fact: Some) -> Some:

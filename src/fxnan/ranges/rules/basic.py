@@ -27,6 +27,7 @@ from fxnan.ranges.range import (
     passed_on,
 )
 from fxnan.ranges.registry import aten, pointwise, prims, rule
+from fxnan.ranges.relations.averages import between_ends
 from fxnan.ranges.value import Value
 
 pointwise(aten.neg, prims.neg)(ranges.neg)
@@ -76,6 +77,18 @@ def mul(a: Range, b: Range) -> Range:
 @pointwise(prims.fma)
 def fma(a: Range, b: Range, c: Range) -> Range:
     return ranges.add(loosened(ranges.mul(a, b), 1), c)
+
+
+@pointwise(aten.lerp)
+def lerp(a: Range, b: Range, weight: Range) -> Range:
+    """The kernel starts from the nearer end."""
+    step = ranges.sub(b, a)
+    from_a, from_b = fma(weight, step, a), fma(ranges.sub(weight, ONE), step, b)
+    result = loosened(join(from_a, from_b))
+    if weight.least < 0 or weight.greatest > 1:
+        return result
+    hull = between_ends(a, b, a.dtype)
+    return result.within(hull.low, hull.high)
 
 
 @pointwise(aten.div, prims.div)

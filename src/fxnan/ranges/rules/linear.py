@@ -13,6 +13,7 @@ from fxnan.ranges.range import REALS, ZERO, Range, between, exactly, join, passe
 from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations.averages import mix
 from fxnan.ranges.relations.lengths import length_bound
+from fxnan.ranges.relations.matrices import is_sum_of_squares
 from fxnan.ranges.value import Value
 
 _BICUBIC = 2
@@ -46,6 +47,8 @@ def _with_known_factor(result: Range, known: torch.Tensor, dim: int, other: Rang
 def matmul(out: Value, a: Value, b: Value, *args: Any) -> Range:
     count = a.shape[-1]
     result = _dot(a.range, b.range, count)
+    if is_sum_of_squares(out, a, b):
+        result = result.within(low=0.0)
     mixed = mix(a, {len(a.shape) - 1}, b.range)
     result = result.within(mixed.low, mixed.high)
     for known, other, dim in ((a, b, -1), (b, a, -2 if len(b.shape) > 1 else -1)):
@@ -106,7 +109,8 @@ def avg_pool(out: Value, x: Value, kernel: list[int], *args: Any) -> Range:
     terms = join(x.range, ZERO) if any(out.argument(3, "padding", ())) else x.range
     if divisor := out.argument(6, "divisor_override"):
         return ranges.div(ranges.total(join(terms, ZERO), count), exactly(divisor))
-    return _average(terms, count)
+    share = loosened(ranges.div(x.range, exactly(count))).low  # each window has an element that is not padding
+    return _average(terms, count).within(low=share if x.range.low > 0 else -math.inf)
 
 
 @rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)

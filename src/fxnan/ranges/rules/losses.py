@@ -7,7 +7,7 @@ import torch
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import ANYTHING, loosened
-from fxnan.ranges.range import EMPTY, NOBODY, ONE, REALS, ZERO, Range, between, fault, join, stored
+from fxnan.ranges.range import EMPTY, INF, NOBODY, ONE, REALS, ZERO, Range, between, fault, join, stored
 from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations import elementwise
 from fxnan.ranges.value import Value
@@ -49,7 +49,8 @@ def nll_loss(
     out: Value, x: Value, labels: Value, weight: Value | None, reduction: int, ignore_index: int
 ) -> tuple[Range, Range]:
     """The loss, and the total weight of the labels that count."""
-    terms = _weighted(ranges.neg(x.range), weight)
+    picked = _picked(x, labels)
+    terms = _weighted(ranges.neg(picked), weight)
     each = (ONE if weight is None else weight.range)._replace(dtype=out.dtype)
     counted = ranges.total(join(each, ZERO), labels.numel)
     if reduction == _NONE:
@@ -58,10 +59,19 @@ def nll_loss(
         counted = counted.within(low=each.low)
     if reduction != _MEAN:
         return ranges.total(join(terms, ZERO), labels.numel), counted
-    average = ranges.neg(x.range)  # of the picked elements, if no weight is negative
+    average = ranges.neg(picked)  # if no weight is negative
     average = average.with_finite(between(average.low, average.high)) if each.low >= 0 else ranges.div(terms, counted)
     nan = ranges.total(terms, 2).nan | each.blame | (fault(kinds.EMPTY_MEAN, counted) if counted.zero else NOBODY)
     return loosened(average, labels.numel + 4).plus(nan=nan), counted
+
+
+def _picked(x: Value, labels: Value) -> Range:
+    """Fixed labels never pick what a fixed mask hides, as with the diagonal of a contrastive loss."""
+    if not (x.range.neg_inf and x.patterned and labels.constant is not None and len(x.shape) > 1):
+        return x.range
+    places = labels.constant.long().clamp(0, x.shape[1] - 1).unsqueeze(1)
+    is_finite = (elementwise.bounds(x)[0] > -INF).expand(x.shape).gather(1, places)
+    return x.range._replace(neg_inf=NOBODY) if bool(is_finite.all()) else x.range
 
 
 def _some_label_counts(labels: Value, ignore_index: int) -> bool:

@@ -185,18 +185,3 @@ def matrix_exp(out: Value, matrix: Value) -> Range:
 def check_errors(out: Value, *args: Any, **kwargs: Any) -> Range:
     """The factorisation's own rule has said whether it can fail."""
     return ZERO
-
-
-@rule(aten._cdist_forward, aten._pdist_forward)
-def distances(out: Value, a: Value, *args: Any) -> Range:
-    b, p = (args[0], args[1]) if out.op == "aten::_cdist_forward" else (a, args[0] if args else 2.0)
-    gap, count = ranges.absolute(ranges.sub(a.range, b.range)).magnitude, max(a.shape[-1], 1)
-    # The Euclidean kernel may expand the square, whose rounding follows the operands and not their difference.
-    most = count if p == 0 else (gap + a.range.magnitude + b.range.magnitude) * count ** min(1 / p, 64)
-    return _anything(out, finite=between(0.0, 1.01 * most))
-
-
-@rule(aten._cdist_backward, aten._pdist_backward, unbounded=True)
-def distances_backward(out: Value, *args: Any) -> Range:
-    """The kernels give 0 at a distance of 0, and at a difference of 0 for p below 1."""
-    return _anything(out)

@@ -125,6 +125,8 @@ def index_put(
     mask = indices[0]
     if len(indices) > 1 or mask is None or mask.dtype != torch.bool:
         return join(x.range, new.range)
+    if not ranges.can_be_true(mask.range):
+        return x.range
     condition = element(mask, position_in(x).at[: len(mask.shape)])  # `x[x == 0] = 1` leaves no zero
     return join(given(element(x), condition, False, x.range), new.range)
 
@@ -187,7 +189,12 @@ def unique(out: Value, x: Value, *args: Any, **kwargs: Any) -> tuple[Range, Rang
     return x.range, positions(x.numel), between(1.0, max(x.numel, 1))
 
 
-@rule(aten.argmax, aten.argmin, aten.nonzero, aten.searchsorted, saturates=True)
+@rule(aten.argmax, aten.argmin, saturates=True)
+def position_of_extreme(out: Value, x: Value, *args: Any) -> Range:
+    return positions(x.numel // max(out.numel, 1))
+
+
+@rule(aten.nonzero, aten.searchsorted, saturates=True)
 def position(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
     return positions(x.numel + 1)
 

@@ -23,7 +23,7 @@ def rand(out: Value, *args: Any, **kwargs: Any) -> Range:
 
 @rule(aten.uniform)
 def uniform(out: Value, like: Value, low: float = 0.0, high: float = 1.0, **kwargs: Any) -> Range:
-    return between(low, high)
+    return between(low, max(low, next_below(high, out.dtype)))
 
 
 @rule(aten.randn, aten.randn_like, saturates=True)

@@ -9,7 +9,7 @@ from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import can_be_true, loosened, truth
 from fxnan.ranges.floats import compute_dtype, format_of
-from fxnan.ranges.range import EMPTY, NOBODY, ONE, Range, between, exactly, fault, join, stored
+from fxnan.ranges.range import EMPTY, NOBODY, ONE, REALS, Range, between, exactly, fault, join, stored
 from fxnan.ranges.registry import aten, prims, rule
 from fxnan.ranges.relations import elementwise
 from fxnan.ranges.relations.averages import weighted_sum
@@ -144,7 +144,14 @@ def var(out: Value, x: Value, dim: Any = None, correction: float | None = None, 
 @rule(aten.std, aten.std_mean)
 def std(out: Value, x: Value, dim: Any = None, **kwargs: Any) -> tuple[Range, Range]:
     spread, centre = var(out, x, dim, **kwargs)
-    return loosened(ranges.sqrt(spread)), centre
+    root = loosened(ranges.sqrt(spread))
+    return _accumulated_wide(root, spread, 2 * x.range.magnitude * math.sqrt(count(x, dim))), centre
+
+
+def _accumulated_wide(root: Range, squares: Range, bound: float) -> Range:
+    """A kernel may sum in float64, and so give a root whose square would not fit."""
+    is_clipped = squares.magnitude >= format_of(torch.float32).largest
+    return join(root, between(root.high, 1.01 * bound)) if is_clipped else root
 
 
 @rule(aten.linalg_vector_norm)
@@ -157,4 +164,20 @@ def vector_norm(out: Value, x: Value, ord: float = 2, dim: Any = None, *args: An
     if ord < 0:  # at most the least magnitude
         return join(loosened(size, 64), between(0.0, size.high))
     powers = intermediate(ranges.total(intermediate(pow_(size, exactly(ord)), out), n), out)
-    return join(loosened(pow_(powers, exactly(1 / ord)), 64), size if n == 1 else EMPTY)
+    root = join(loosened(pow_(powers, exactly(1 / ord)), 64), size if n == 1 else EMPTY)
+    return _accumulated_wide(root, powers, size.magnitude * n)
+
+
+@rule(aten._cdist_forward, aten._pdist_forward)
+def distances(out: Value, a: Value, *args: Any) -> Range:
+    b, p = (args[0], args[1]) if out.op == "aten::_cdist_forward" else (a, args[0] if args else 2.0)
+    gap, count = ranges.absolute(ranges.sub(a.range, b.range)).magnitude, max(a.shape[-1], 1)
+    # The Euclidean kernel may expand the square, whose rounding follows the operands and not their difference.
+    most = count if p == 0 else (gap + a.range.magnitude + b.range.magnitude) * count ** min(1 / p, 64)
+    return ranges.spoiled_by(between(0.0, 1.01 * most), a.range, b.range)
+
+
+@rule(aten._cdist_backward, aten._pdist_backward, unbounded=True)
+def distances_backward(out: Value, *args: Any) -> Range:
+    """The kernels give 0 at a distance of 0, and at a difference of 0 for p below 1."""
+    return ranges.spoiled_by(REALS, *(each.range for each in out.operands()))
