@@ -198,9 +198,13 @@ def zeroed(suffix):
     return f"`{suffix}` is 0", change
 
 
+def short_clip(job):
+    job.example_input["attention_mask"][1, 1000:] = 0
+
+
 TRIGGERS = {
     "transformers CLIP": [zeroed("visual_projection.weight"), zeroed("text_projection.weight")],
-    "transformers Wav2Vec2": [zeroed("weight.original1")],
+    "transformers Wav2Vec2": [("a clip has 2 frames for 6 labels", short_clip), zeroed("weight.original1")],
     "transformers Hubert": [zeroed("weight.original1")],
 }
 """Changes to a job, inside the printed assumptions, for the warnings that no probe turns into errors."""

@@ -65,6 +65,11 @@ def two_terms(a, b, top):
 
 
 SPELLINGS = [
+    (
+        "infinite-gradient",
+        lambda h, y, m: (h.half().sigmoid() + 1e-6).log(),
+        lambda h, y, m: (h.half().sigmoid() + 1e-4).log(),
+    ),
     ("log-domain", lambda h, y, m: two_terms(h, y, h.abs() + y), lambda h, y, m: two_terms(h, y, torch.maximum(h, y))),
     (
         "log-domain",

@@ -61,7 +61,7 @@ INFINITE_GRADIENT = _define(
         "infinite gradient",
         example="x.pow(2).sum().sqrt()",
         fix="use {x}.clamp_min({eps}) as the operand",
-        trouble="at some of those values the slope is infinite",
+        trouble="at some of those values the slope is infinite in {dtype}",
     )
 )
 INVERSE_DOMAIN = _define(

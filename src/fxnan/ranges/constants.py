@@ -63,8 +63,9 @@ def range_with_values(constant: torch.Tensor, value: Value) -> Range:
     real, derived = range_of(constant, frozenset({Hazard(kinds.OVERFLOW, value.node)})), value.range
     if value.op.startswith(kernel_result.__name__) and (value.dtype.is_floating_point or value.dtype.is_complex):
         real = real.with_finite(derived)  # the constant is the decomposition's, and the kernel may round otherwise
+    poles = frozenset(hazard for hazard in derived.inf if hazard.kind is kinds.ZERO_DENOMINATOR and real.inf)
     return real._replace(
         nan=real.nan and (derived.nan or real.nan),
         pos_inf=real.pos_inf and (derived.pos_inf or real.pos_inf),
         neg_inf=real.neg_inf and (derived.neg_inf or real.neg_inf),
-    )
+    ).plus(pos_inf=poles, neg_inf=poles)  # a range does not know the sign of a zero

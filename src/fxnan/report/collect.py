@@ -1,7 +1,7 @@
 """Turn faults into findings: one for each op on a line, with the strongest evidence that there is for it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,7 +54,7 @@ def collect_findings(
     if kinds.ZERO_VARIANCE.name not in shown:
         findings += _norm_stack_note(step, ranges)
     if not shown & {kinds.OVERFLOW.name, kinds.ZERO_VARIANCE.name}:
-        findings += _half_precision_note(ranges)
+        findings += _half_precision_note(ranges, groups)
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
@@ -77,7 +77,7 @@ def _close_calls(paths: Sequence[Path], evidence: Iterable[Evidence]) -> Iterato
 
 def _line(place: Info, fault: Fault | None = None) -> tuple[Hashable, ...]:
     source = str(fault.source) if fault is not None and fault.source is not None else None
-    return place.site.file, place.site.line, place.op, source
+    return place.site.file, place.site.line, place.op, source, place.phase == "update"
 
 
 def _rank(fault: Fault) -> tuple[bool, ...]:
@@ -179,8 +179,8 @@ def _norm_stack_note(step: Step, ranges: Ranges) -> Iterator[Finding]:
         yield _describe(first, "note", cause, modules=_modules([first, *faults]))
 
 
-def _half_precision_note(ranges: Ranges) -> Iterator[Finding]:
-    if nodes := ranges.half_overflows:
+def _half_precision_note(ranges: Ranges, reported: Container[Hashable]) -> Iterator[Finding]:
+    if nodes := [node for node in ranges.half_overflows if _line(info(node)) not in reported]:
         cause = "at the assumed bounds this float16 result could pass 65504"
         cause += f", and so could {len(nodes) - 1} later ones" if len(nodes) > 1 else ""
         yield _describe(Fault(nodes[0], kinds.OVERFLOW), "note", cause)

@@ -10,7 +10,7 @@ from fxnan import kinds
 from fxnan.graph.recorder import kernel_result
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened
-from fxnan.ranges.floats import format_of
+from fxnan.ranges.floats import HALF_LIMIT, format_of
 from fxnan.ranges.range import (
     EMPTY,
     INF,
@@ -93,7 +93,12 @@ def lerp(a: Range, b: Range, weight: Range) -> Range:
 
 @pointwise(aten.div, prims.div)
 def div(a: Range, b: Range, rounding_mode: str | None = None) -> Range:
-    return ranges.div(a, b) if rounding_mode is None else floor_divide(a, b)
+    """In float16 an eps below 1/65504 does not keep a denominator clear of 0, whatever the weights are."""
+    if rounding_mode is not None:
+        return floor_divide(a, b)
+    is_too_near = b.dtype == torch.float16 and format_of(b.dtype).least < b.tiny < 1 / HALF_LIMIT
+    quotient = ranges.div(a, b)
+    return overflowing(quotient, b.dtype, fault(kinds.ZERO_DENOMINATOR, b)) if is_too_near else quotient
 
 
 @pointwise(aten.floor_divide)
