@@ -34,6 +34,7 @@ class Collector:
 class Outcome(NamedTuple):
     violations: list
     without_rule: list
+    error: Exception | None = None
 
 
 def analysed(function, args, ranges=None):
@@ -65,7 +66,7 @@ def check(function, args):
     exact = {name: range_of(tensor) for name, tensor in program.inputs.items()}
     exact = {name: x._replace(nan=x.nan and fault(kinds.ARRIVED)) for name, x in exact.items()}
     values = analyse_step(step, {name: InputRange(x, x, declared=True) for name, x in exact.items()})
-    return Outcome(_violations(step, values, collector), values.without_rule)
+    return Outcome(_violations(step, values, collector), values.without_rule, step.error)
 
 
 def _violations(step, values, collector):

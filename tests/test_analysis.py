@@ -273,7 +273,7 @@ def test_confirm_false_runs_no_probe_and_true_runs_more():
         (lambda h, y, m: F.binary_cross_entropy(h + 9, y), "bce-domain"),
         (lambda h, y, m: Normal(h, -y, validate_args=True).rsample(), "failed-check"),
         (lambda h, y, m: Normal((h - 99).log(), 1.0, validate_args=True).log_prob(y), "log-domain"),
-        (lambda h, y, m: torch.linalg.cholesky(-h @ h.T), "failed-check"),
+        (lambda h, y, m: torch.linalg.cholesky(-h @ h.T), "singular-matrix"),
         (lambda h, y, m: torch.linalg.svdvals((h - 99).log()), "log-domain"),
         (lambda h, y, m: torch.multinomial(-y, 1) * h, "failed-check"),
         (lambda h, y, m: h * (3 // m[:, :1].sum()), "failed-check"),

@@ -113,7 +113,7 @@ def test_an_lstm_into_a_distribution():
 
     def loss(x, scale_of):
         mean, raw = lstm(x)[0].unbind(-1)
-        return -Normal(mean, scale_of(raw)).log_prob(x[..., 0]).mean()  # culprit
+        return -Normal(mean, scale_of(raw), validate_args=True).log_prob(x[..., 0]).mean()  # culprit
 
     x = torch.rand(2, 5, 3)
     assert fxnan.analyze(loss, (x, torch.exp)).ok

@@ -208,7 +208,7 @@ SPELLINGS = [
     ("failed-check", lambda h, y, m: h * (7 % m.sum()), lambda h, y, m: h * (7 % (m.sum() + 1))),
     (
         "failed-check",
-        lambda h, y, m: distributions.Beta(h.sigmoid(), 1.0).rsample(),
+        lambda h, y, m: distributions.Beta(h.sigmoid(), 1.0, validate_args=True).rsample(),
         lambda h, y, m: distributions.Beta(F.softplus(h) + 1, 1.0).entropy(),
     ),
 ]

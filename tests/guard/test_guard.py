@@ -192,7 +192,7 @@ def test_a_failed_factorisation(backend):
         return torch.linalg.cholesky(x @ x.T)  # culprit
 
     event = event_of(torch.compile(whiten, backend=backend), torch.zeros(2, 2, requires_grad=True))
-    assert is_culprit(event) and event.kind == "failed-check"
+    assert is_culprit(event) and event.kind == "singular-matrix"
 
 
 def test_without_gradients_the_call_raises():

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -118,4 +119,64 @@ HAZARDOUS = {
     "masked division": lambda x, y: (x / y).masked_fill(y == 0, 0),
     "masked softmax": lambda x, y: x.masked_fill(y > 0, -math.inf).softmax(1),
     "causal softmax": lambda x, y: (x + x.new_full((4, 6), -math.inf).triu(1)).log_softmax(1),
+}
+
+
+def ctc(x, **options):
+    return F.ctc_loss(x.float()[:, None].log_softmax(2), torch.tensor([[1, 1, 2]]), [4], [3], **options)
+
+
+def lstm(x, y):
+    weights = [y[:, :3].repeat(2, 1), y[:, 3:5].repeat(2, 1), y.flatten()[:8], y.flatten()[8:16]]
+    state = [y[:2, :2][None].float()] * 2
+    return torch.lstm(x.view(4, 2, 3).float(), state, [w.float() for w in weights], True, 1, 0.0, True, False, False)
+
+
+def stepped(optimizer, x, y):
+    weight = x.detach().clone()
+    weight.grad = y.detach().clone()
+    optimizer([weight], fused=True).step()
+    return weight
+
+
+def vision(name, x, *args):
+    boxes = torch.tensor([[0.0, 0.0, 0.0, 2.5, 1.5], [0.0, -1.0, 1.0, 9.0, 9.0]])
+    return getattr(pytest.importorskip("torchvision").ops, name)(x.float().view(1, 4, 2, 3), boxes, *args)
+
+
+def positive(x):
+    return x.float().abs().clamp(1e-3, 1e3).nan_to_num(1.0)
+
+
+# The rules that no sample in PyTorch's OpInfo reaches.
+OTHERS = {
+    "native dropout": lambda x, y: torch.native_dropout(x, 0.3, True)[0],
+    "sparse embedding": lambda x, y: F.embedding(labels(x) // 2, x, sparse=True) * y,
+    "windows": lambda x, y: x * torch.hann_window(6) * torch.hamming_window(6) * torch.kaiser_window(6),
+    "more windows": lambda x, y: x * torch.blackman_window(6) * torch.bartlett_window(6) * torch.eye(4, 6),
+    "triangles": lambda x, y: x[tuple(torch.tril_indices(4, 6))].sum() + x[tuple(torch.triu_indices(4, 6))].sum(),
+    "shifts": lambda x, y: (y.nan_to_num().clamp(-99, 99).long() << 3 >> 1) * x,
+    "ctc": lambda x, y: ctc(x),
+    "ctc that does not fit": lambda x, y: (
+        ctc(x[:, :3], zero_infinity=True)
+        + F.ctc_loss(y.float()[:, None].log_softmax(2), torch.ones(1, 3).long(), torch.tensor([4]), torch.tensor([3]))
+    ),
+    "lstm": lstm,
+    "weight norm": lambda x, y: torch._weight_norm(x.float(), y[:, :1].float(), 0),
+    "fake quantise": lambda x, y: torch.fake_quantize_per_tensor_affine(x.float(), 0.1, 0, -128, 127),
+    "antialiased": lambda x, y: F.interpolate(image(x).float(), size=2, mode="bicubic", antialias=True),
+    "integers": lambda x, y: x * torch.randint(-3, 5, (6,)) * torch.randperm(6) * torch.empty(6).random_(2, 7),
+    "counts": lambda x, y: (
+        torch.poisson(positive(x)) + torch.binomial(positive(x).detach().floor(), positive(y).detach() / 1e3)
+    ),
+    "gamma": lambda x, y: torch._standard_gamma(positive(x)),
+    "dirichlet": lambda x, y: torch.distributions.Dirichlet(positive(x).clamp(min=0.1), validate_args=True).rsample(),
+    **{
+        f"fused {kind.__name__}": lambda x, y, kind=kind: stepped(kind, x, y)
+        for kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad, torch.optim.SGD)
+    },
+    **{
+        name: lambda x, y, name=name: vision(name, x, 2)
+        for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
+    },
 }

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fxnan
-from tests.ranges.ops import HAZARDOUS, HEALTHY
+from tests.ranges.ops import HAZARDOUS, HEALTHY, OTHERS
 from tests.soundness import check
 
-OPS = HEALTHY | HAZARDOUS
+OPS = HEALTHY | HAZARDOUS | OTHERS
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 
 
@@ -43,8 +43,11 @@ def samples(dtype):
 def test_real_results_lie_inside_their_ranges(name, dtype, long):
     """In the quick run each dtype takes a different quarter of the samples."""
     chosen = list(samples(dtype))[slice(None) if long else slice(DTYPES.index(dtype), None, len(DTYPES))]
-    found = [line for args in chosen for line in check(OPS[name], args).violations]
+    outcomes = [check(OPS[name], args) for args in chosen]
+    found = [line for outcome in outcomes for line in outcome.violations]
     assert not found, "\n".join(found)
+    assert not any(outcome.without_rule for outcome in outcomes)
+    assert not all(outcome.error for outcome in outcomes), outcomes[0].error
 
 
 @pytest.mark.parametrize("name", HEALTHY)

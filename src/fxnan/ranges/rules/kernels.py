@@ -15,7 +15,7 @@ def _from(out: Value, finite: Range) -> Range:
     return spoiled_by(finite, *(operand.range for operand in out.operands()))
 
 
-@rule(aten.mkldnn_rnn_layer)
+@rule(aten.mkldnn_rnn_layer, repeatable=False)  # its workspace is partly uninitialised
 def lstm_layer(out: Value, x: Value, *args: Any) -> tuple[Range, ...]:
     """The output is a gate times a tanh, and each step adds at most 1 to the cell."""
     hidden, cell = between(-1.001, 1.001), 1.01 * (args[5].range.magnitude + max(x.shape[:2]))
