@@ -10,6 +10,7 @@ from fxnan.ranges.arithmetic import ANYTHING, loosened
 from fxnan.ranges.range import EMPTY, INF, NOBODY, ONE, REALS, ZERO, Range, between, fault, join, stored
 from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations import elementwise
+from fxnan.ranges.rules.transcendental import log1p
 from fxnan.ranges.value import Value
 
 _NONE, _MEAN = 0, 1
@@ -105,10 +106,21 @@ def clipped_backward(out: Value, gradient: Value, x: Value, y: Value, reduction:
     return loosened(ranges.mul(gradient.range, slope))
 
 
+def _odds(out: Value, x: Value, y: Value) -> Range:
+    """exp(-x * y), which the soft margin kernels form in the result's own dtype."""
+    return ranges.exp(stored(ranges.neg(ranges.mul(x.range, y.range)), out.dtype, assume_finite=True))
+
+
+@rule(aten.soft_margin_loss)
+def soft_margin(out: Value, x: Value, y: Value, reduction: int = _MEAN) -> Range:
+    terms = loosened(log1p(_odds(out, x, y)))
+    return terms if reduction == _NONE else (ranges.mean if reduction == _MEAN else ranges.total)(terms, x.numel)
+
+
 @rule(aten.soft_margin_loss_backward)
 def soft_margin_backward(out: Value, gradient: Value, x: Value, y: Value, reduction: int) -> Range:
-    """The kernel forms z / (1 + z) with z = exp(-x * y), which is NaN once z overflows."""
-    z = ranges.exp(stored(ranges.neg(ranges.mul(x.range, y.range)), out.dtype, assume_finite=True))
+    """The kernel forms z / (1 + z), which is NaN once z overflows."""
+    z = _odds(out, x, y)
     scaled = ranges.mul(ranges.mul(y.range, z), gradient.range)
     early = (
         fault(kinds.EXP_OVERFLOW, x.range) if y.range.magnitude * z.magnitude > torch.finfo(out.dtype).max else NOBODY

@@ -152,6 +152,17 @@ def qr(out: Value, matrix: Value, mode: str = "reduced") -> tuple[Range, Range]:
     return _anything(out, finite=_ORTHONORMAL), _anything(out, finite=between(-_norm(matrix), _norm(matrix)))
 
 
+@rule(aten.linalg_polar, complex=True)
+def polar(out: Value, matrix: Value) -> tuple[Range, Range]:
+    return qr(out, matrix)
+
+
+@rule(aten.linalg_matrix_sqrth, complex=True)
+def hermitian_root(out: Value, matrix: Value) -> Range:
+    """It takes negative eigenvalues for 0."""
+    return _anything(out, finite=between(-math.sqrt(_norm(matrix)), math.sqrt(_norm(matrix))))
+
+
 @rule(aten.linalg_lstsq, unbounded=True, complex=True)
 def least_squares(out: Value, matrix: Value, *args: Any, driver: str | None = None) -> Range:
     """Only the driver that CUDA uses needs full rank."""

@@ -163,7 +163,9 @@ def _inside(x: Range, eps: Range | None) -> Range:
     """`x` clamped to [eps, 1 - eps], where the upper bound may round to 1."""
     if eps is None or eps.low < 0:
         return x
-    return ranges.minimum(ranges.maximum(x, eps), stored(ranges.sub(ONE, eps), x.dtype))
+    top = stored(ranges.sub(ONE, eps), x.dtype)
+    clamped = ranges.minimum(ranges.maximum(x, eps), top)
+    return clamped if eps.high <= top.low else join(clamped, eps)  # kernels differ on which of crossed bounds wins
 
 
 @pointwise(aten.logit)
