@@ -75,10 +75,10 @@ def row(family, name, build):
         family,
         name,
         f"{seconds:.0f}",
-        unruled,
         len(report.unchecked) - unruled,
         len(report.findings) - len(alarms),
     ]
+    text += f" {unruled} OPS WITHOUT A RULE" * bool(unruled)
     return [*cells, text or "none"], all(proofs) and not unruled
 
 
@@ -94,7 +94,7 @@ def main():
             if any(part in name for part in names):
                 print(name, file=sys.stderr)
                 results.append(row(family, name, build))
-    headers = ["family", "model", "seconds", "no rule", "paths", "notes", "errors and warnings"]
+    headers = ["family", "model", "seconds", "paths", "notes", "errors and warnings"]
     print(tabulate([cells for cells, _ in results], headers, tablefmt="github"))
     print(f"\n{sum(ok for _, ok in results)} of {len(results)} in order, on torch {torch.__version__}")
     return not (results and all(ok for _, ok in results))

@@ -108,6 +108,7 @@ HAZARDOUS = {
         name: lambda x, y, name=name: getattr(torch, name)(x, y)
         for name in "div pow atan2 xlogy hypot remainder fmod".split()
     },
+    "elu of NaN": lambda x, y: F.elu(x.sqrt()),
     "power of two": lambda x, y: 2**x,
     "logit with eps": lambda x, y: torch.logit(x, 1e-6),
     "products": lambda x, y: x.detach().prod(1) + y.detach().cumprod(1).sum(1),

@@ -47,6 +47,18 @@ def gated_backward(gradient: Range, x: Range, approximate: str = "none") -> Rang
     return ranges.mul(gradient, slope)
 
 
+@pointwise(aten.elu_backward)
+def elu_backward(gradient: Range, alpha: Range, scale: Range, input_scale: Range, is_result: Range, x: Range) -> Range:
+    """Unlike the decomposition, some kernels pass on a NaN in `x`."""
+    below, factor = x.within(high=0.0)._replace(pos_inf=NOBODY), loosened(ranges.mul(alpha, scale))
+    if is_result.only:
+        curved = ranges.add(below, factor)
+    else:
+        curved = ranges.mul(factor, ranges.exp(loosened(ranges.mul(below, input_scale))))
+    slope = join(scale, loosened(ranges.mul(input_scale, curved))).plus(nan=x.nan)
+    return loosened(ranges.mul(gradient, slope))
+
+
 @pointwise(aten.softshrink_backward, aten.hardshrink_backward)
 def shrink_backward(gradient: Range, x: Range, threshold: Range) -> Range:
     return join(gradient, ZERO)
