@@ -36,6 +36,13 @@ def test_current_weights_include_a_learned_temperature_and_running_statistics():
     assert not fxnan.analyze(scores, torch.rand(2, 3), weights="current", confirm=False).ok
 
 
+def test_running_statistics_survive_a_step_that_is_all_constants():
+    table, norm = nn.Parameter(torch.randn(4, 3)), nn.BatchNorm1d(3)
+    before = copy.deepcopy(norm.state_dict())
+    assert fxnan.analyze(lambda x: x * norm(table), torch.rand(4, 3), weights="current").ok
+    torch.testing.assert_close(norm.state_dict(), before, rtol=0, atol=0)
+
+
 def job(dtype):
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)).to(dtype)
     return model, torch.rand(2, 3, dtype=dtype), lambda out: out.tanh().mean()

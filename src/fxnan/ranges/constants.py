@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from fxnan import kinds
-from fxnan._torch.ops import changes_in_place
+from fxnan._torch.ops import changes_in_place, short_name
 from fxnan.graph.recorder import kernel_result
 from fxnan.graph.step import Spec
 from fxnan.ranges.range import Hazard, Range, range_of
@@ -28,12 +28,13 @@ def fold(out: Value, specs: tuple[Spec | None, ...]) -> list[Any] | None:
     if max(torch.Size(each.shape).numel() for each in (*operands, *specs) if each is not None) > MOST_ELEMENTS:
         return None
     target: Any = out.node.target
+    writes = changes_in_place(target) or short_name(target) == "batch_norm"  # a constant may be the model's own tensor
 
     def real(item: Any) -> Any:
         if not isinstance(item, Value):
             return torch.device("cpu") if isinstance(item, torch.device) else item
         if item.constant is not None:
-            return item.constant.clone() if changes_in_place(target) else item.constant
+            return item.constant.clone() if writes else item.constant
         number = _fill(item) or 0.0
         number = number if item.dtype.is_floating_point else int(number)
         return number if item.node is None else torch.full(item.shape, number, dtype=item.dtype, device="cpu")
