@@ -40,7 +40,8 @@ def starved_faults(paths: Iterable[tuple[Program, Step, Ranges]]) -> Iterator[Fa
         names = _Names(step)
         for site, origin, count in _trials(step, ranges):
             same = frozenset(names.of[node] for node, value in ranges.values.items() if _holds(value, origin))
-            if tried.isdisjoint(keys := [(site.stack, count), (same, count)]):
+            keys: list[Hashable] = [(site.stack, count), (same, count)]
+            if tried.isdisjoint(keys):
                 tried.update(keys)
                 forced, tracer = record(replace(program, forward_only=True), has_rule, partial(_Starving, same, count))
                 faults = (fault for fault in tracer.faults(forced) if fault.kind in _FROM_TOO_FEW)
