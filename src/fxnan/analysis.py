@@ -77,15 +77,16 @@ def analyze(
         runs += [(second[0], other)] * (other.error is None)
         evidence += evidence_in(other, tracer, *second, vouched=True)
 
-    paths = [(each, analyse_step(each, inputs, trains=weights == "reachable")) for _, each in runs]
+    trains = weights == "reachable"
+    paths = [(each, analyse_step(each, inputs, trains=trains)) for _, each in runs]
     starved = list(starved_faults((run[0], *path) for run, path in zip(runs, paths, strict=True)))
-    may_grow = weights == "reachable" and any(values.half_overflows for _, values in paths)
+    may_grow = trains and any(values.half_overflows for _, values in paths)
     if confirm is not False and not program.is_meta:
         evidence += probe(program, inputs, THOROUGH if confirm else QUICK, measure=may_grow)
     return Report(
         subject=_subject(program, step),
         findings=collect_findings(paths, starved, evidence, may_grow=may_grow),
-        assumptions=assumptions([each for each, _ in paths], inputs, trains=weights == "reachable"),
+        assumptions=assumptions([each for each, _ in paths], inputs, trains=trains),
         unchecked=collect_unchecked(paths),
     )
 

@@ -6,13 +6,11 @@ from typing import Any
 from fxnan._torch.ops import find_op, qualified_name
 from fxnan.errors import InputError
 from fxnan.graph.references import REFERENCES
-from fxnan.ranges.arithmetic import spoiled_by
+from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.inputs import checked_pair
 from fxnan.ranges.range import Range, between
 from fxnan.ranges.registry import RULES, Rule
 from fxnan.ranges.value import Value
-
-_BOUNDED: set[str] = set()
 
 
 def register_rule(
@@ -33,7 +31,7 @@ def register_rule(
     if (found := find_op(op)) is None:
         raise InputError(f'op must be a registered PyTorch op, or the name of one such as "mylib::blur", not {op!r}')
     name = qualified_name(found)
-    if name in RULES and name not in _BOUNDED:
+    if name in RULES and RULES[name].family:
         raise InputError(f"{name} already has a rule of fxnan's own")
     if (like is None) == (bounds is None):
         raise InputError("give either like= or bounds=")
@@ -46,12 +44,11 @@ def register_rule(
         REFERENCES[name] = like
     if bounded is not None:
         RULES[name] = bounded
-        _BOUNDED.add(name)
 
 
 def _bounded(result: Range) -> Rule:
     def function(out: Value, *args: Any, **kwargs: Any) -> Range:
-        return spoiled_by(result, *(operand.range for operand in out.operands()))
+        return from_operands(out, result)
 
     is_open = result.magnitude > 1e300
     words = f"gives finite results in {result} from finite operands, as registered"

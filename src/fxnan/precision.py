@@ -115,7 +115,9 @@ class _Peaks(DispatchMode):
 def _peak(result: torch.Tensor, args: Any) -> float:
     """Huge values count only where they grew: a mask is written, and then passed on, as a negative number."""
     values = dense(result).float()
-    is_mask = (values < -_MASKED) | values.isnan() | ((values == math.inf) & _is_given(math.inf, args))
+    is_mask, is_infinite = (values < -_MASKED) | values.isnan(), values == math.inf
+    if is_infinite.any() and _is_given(math.inf, args):
+        is_mask |= is_infinite
     return float(values.masked_fill(is_mask, 0).abs().max())
 
 

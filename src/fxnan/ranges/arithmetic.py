@@ -63,7 +63,8 @@ def _clash(first: Blame, second: Blame, operand: Range) -> Blame:
     return accidents | fault(kinds.INF_MINUS_INF, operand) if both_deliberate else accidents
 
 
-def _times(a: float, b: float) -> float:
+def times(a: float, b: float) -> float:
+    """The product of two bounds, where 0 times an infinite one is 0."""
     return a * b if a and b else 0.0
 
 
@@ -79,8 +80,8 @@ def _scaled_infinities(x: Range, factor: Range) -> Range:
 def mul(a: Range, b: Range) -> Range:
     result = EMPTY
     if not (a.is_empty or b.is_empty):
-        corners = [_times(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
-        tiny = _times(a.tiny, b.tiny)
+        corners = [times(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
+        tiny = times(a.tiny, b.tiny)
         result = between(min(corners), max(corners), tiny, a.zero or b.zero or tiny == 0)
     for x, factor in ((a, b), (b, a)):
         if not x.is_finite:
@@ -167,7 +168,7 @@ def _most(bound: float, count: float, ulp: float) -> float:
     if math.isfinite(bound) and abs(math.frexp(bound)[0].as_integer_ratio()[0]) * count * ulp <= 2:
         return bound * count
     slack = min(count * ulp, 1.0)
-    return bound * count * (1 + slack) if bound > 0 else min(bound, _times(bound * count, 1 - slack))
+    return bound * count * (1 + slack) if bound > 0 else min(bound, times(bound * count, 1 - slack))
 
 
 def product(x: Range, count: int) -> Range:
@@ -268,9 +269,8 @@ def log(x: Range, function: Callable[[float], float] = math.log) -> Range:
 def sqrt(x: Range) -> Range:
     """MKL's kernel can be one last place off, but never passes a whole number."""
     root = curve(math.sqrt, x, limits=(math.nan, INF), domain=between(0.0, INF), kind=kinds.NEGATIVE_ROOT, exact=True)
-    if root.is_empty or root.high > 256:
-        return loosened(root, 1, rounds_once=True)
-    return loosened(root, 1, rounds_once=True).within(math.floor(root.low), math.ceil(root.high))
+    result = loosened(root, 1, rounds_once=True)
+    return result if root.is_empty or root.high > 256 else result.within(math.floor(root.low), math.ceil(root.high))
 
 
 def rsqrt(x: Range) -> Range:

@@ -9,8 +9,9 @@ from torch import fx
 
 from fxnan import kinds
 from fxnan.graph.step import info
+from fxnan.ranges.arithmetic import spoiled_by
 from fxnan.ranges.floats import HALF_LIMIT, compute_dtype
-from fxnan.ranges.range import Blame, Range, fault, join, overflowing, passed_on, stored
+from fxnan.ranges.range import NOBODY, REALS, Blame, Range, fault, join, overflowing, passed_on, stored
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.value import Basis, Value
 
@@ -54,6 +55,11 @@ def _promoted(x: Range, dtype: torch.dtype, *, is_scalar: bool) -> Range:
         return rounded
     # Some half-precision kernels round a scalar to their dtype, and others keep it in float32.
     return join(rounded, stored(x, compute_dtype(dtype), assume_finite=True))
+
+
+def from_operands(out: Value, finite: Range = REALS, *, blame: Blame = NOBODY) -> Range:
+    """For an op that mixes all its operands: in `finite` if they are finite, unless it has a `blame` of its own."""
+    return spoiled_by(finite, *(operand.range for operand in out.operands())).plus(blame, blame, blame)
 
 
 def finish(exact: Range, value: Value) -> Range:

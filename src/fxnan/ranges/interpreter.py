@@ -13,8 +13,7 @@ from torch import fx
 from fxnan._torch.ops import is_random, qualified_name
 from fxnan.graph.step import Spec, info
 from fxnan.ranges import constants, rules  # noqa: F401  (importing `rules` fills the registry)
-from fxnan.ranges.arithmetic import spoiled_by
-from fxnan.ranges.evaluate import finish, signed
+from fxnan.ranges.evaluate import finish, from_operands, signed
 from fxnan.ranges.floats import HALF_LIMIT
 from fxnan.ranges.range import REALS, Hazard, Range, exactly
 from fxnan.ranges.registry import COMPLEX, RULES, Rule
@@ -24,9 +23,7 @@ from fxnan.ranges.relations.conditions import gate_reach
 from fxnan.ranges.relations.pointwise import related_result
 from fxnan.ranges.value import Basis, Value, values_in
 
-_UNKNOWN = Rule(
-    lambda out, *args, **kwargs: spoiled_by(REALS, *(v.range for v in out.operands())), unbounded=True, repeatable=False
-)
+_UNKNOWN = Rule(lambda out, *args, **kwargs: from_operands(out), unbounded=True, repeatable=False)
 _SMALL = 2**16  # the pieces of a `cat` are followed at every slice, so only in tensors of at most this size
 
 

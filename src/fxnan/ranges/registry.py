@@ -29,7 +29,7 @@ class Rule:
     repeatable: bool = True
     """The result follows from the operands' values, unless PyTorch tags the op as random."""
     family: str = ""
-    """The module that registered it."""
+    """The module of fxnan that registered it, or "" for a user's rule."""
 
 
 class _Names:
@@ -80,4 +80,4 @@ def on_complex(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
 def has_rule(target: Any) -> bool:
     """An op that only takes complex tensors has only a rule for those."""
     name = qualified_name(target)
-    return name in RULES or (name in _ONLY_COMPLEX and name + COMPLEX in RULES)
+    return name in RULES or name in _ONLY_COMPLEX

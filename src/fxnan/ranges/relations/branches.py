@@ -3,16 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from fxnan.ranges.arithmetic import ANYTHING, can_be_true
-from fxnan.ranges.range import ONE, ZERO, Range, meet
-from fxnan.ranges.relations.conditions import facts_from
+from fxnan.ranges.range import Range, meet
+from fxnan.ranges.relations.conditions import facts_from, truth_range
 from fxnan.ranges.relations.elements import Element, element
 from fxnan.ranges.relations.symbols import EVERY
 from fxnan.ranges.value import Some, Value
-
-_NOT_ZERO = ANYTHING._replace(zero=False)
 
 
 class Path:
@@ -60,7 +56,6 @@ def _learned(test: Element, holds: bool) -> Iterator[tuple[Element, Range, bool]
         if subject.op == "aten::sum" and terms.range.least < 0:
             continue
         if is_zero == (subject.op == "aten::all"):
-            flag = terms.value.dtype == torch.bool
-            yield terms, ZERO if is_zero else ONE if flag else _NOT_ZERO, False
+            yield terms, truth_range(terms, not is_zero), False
         else:
             yield from _learned(terms, not is_zero)

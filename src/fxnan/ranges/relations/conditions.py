@@ -140,8 +140,12 @@ class _Narrowing:
 
 def facts_from(condition: Element, holds: bool) -> Iterator[Fact]:
     """What follows for other elements from the condition being true, or false."""
-    is_flag = condition.value.dtype == torch.bool
-    yield from _consequences(condition, (ONE if is_flag else _NOT_ZERO) if holds else ZERO)
+    yield from _consequences(condition, truth_range(condition, holds))
+
+
+def truth_range(x: Element, holds: bool) -> Range:
+    """What an element can be if it counts as true, or as false."""
+    return (ONE if x.value.dtype == torch.bool else _NOT_ZERO) if holds else ZERO
 
 
 def _consequences(x: Element, fact: Range) -> Iterator[Fact]:

@@ -11,6 +11,8 @@ from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.range import EMPTY, INF, NOBODY, UNIT, ZERO, Blame, Range, between, exactly, fault, join
 from fxnan.ranges.registry import COMPLEX, aten, on_complex, rule
 from fxnan.ranges.relations import views
+from fxnan.ranges.rules.factories import UNINITIALISED
+from fxnan.ranges.rules.movement import number
 from fxnan.ranges.rules.reductions import count
 from fxnan.ranges.value import Value
 
@@ -22,15 +24,11 @@ def _named(names: str) -> list[str]:
     return [name if "::" in name else f"aten::{name}" for name in names.split()]
 
 
-def _parts(x: Value | complex) -> Range:
-    return x.range if isinstance(x, Value) else join(exactly(x.real), exactly(x.imag))
-
-
 def _numbers(out: Value) -> list[Range]:
     """The operands that can be values of the result, numbers included: not the masks or the indices."""
     data = [each.range for each in out.operands() if each.dtype.is_floating_point or each.dtype.is_complex]
     scalars = [each for each in (*out.args, *out.kwargs.values()) if isinstance(each, int | float | complex)]
-    return data + [_parts(each) for each in scalars]
+    return data + [number(each) for each in scalars]
 
 
 def _within(size: float, out: Value, blame: Blame = NOBODY) -> Range:
@@ -41,11 +39,7 @@ def _within(size: float, out: Value, blame: Blame = NOBODY) -> Range:
 
 def _modulus(x: Value | complex) -> float:
     is_real = isinstance(x, Value) and not x.dtype.is_complex
-    return _parts(x).magnitude * (1 if is_real else _ROOT_2)
-
-
-def _product(a: float, b: float) -> float:
-    return a * b if a and b else 0.0
+    return number(x).magnitude * (1 if is_real else _ROOT_2)
 
 
 @on_complex(*CASTS, kernel_result, *_named("view_as_real view_as_complex complex neg prims::neg _neg_view"))
@@ -61,7 +55,7 @@ def same_parts(out: Value, *args: Any, **kwargs: Any) -> Range:
     return loosened(join(whole, ranges.neg(whole))._replace(dtype=out.dtype.to_real()))
 
 
-@on_complex(*_named("empty empty_like empty_strided empty_permuted new_empty new_empty_strided"), repeatable=False)
+@on_complex(*UNINITIALISED, repeatable=False)
 def empty(out: Value, *args: Any, **kwargs: Any) -> Range:
     return EMPTY
 
@@ -78,17 +72,17 @@ def noise(out: Value, *args: Any, **kwargs: Any) -> Range:
 
 @on_complex(*_named("add sub rsub prims::add prims::sub"))
 def add(out: Value, a: Value, b: Value | complex, alpha: complex = 1) -> Range:
-    return _within((_parts(a).magnitude + _parts(b).magnitude) * max(_ROOT_2 * abs(alpha) * (alpha != 1), 1), out)
+    return _within((number(a).magnitude + number(b).magnitude) * max(_ROOT_2 * abs(alpha) * (alpha != 1), 1), out)
 
 
 @on_complex(*_named("mul prims::mul"))
 def mul(out: Value, a: Value, b: Value | complex) -> Range:
-    return _within(_product(_modulus(a), _modulus(b)), out)
+    return _within(ranges.times(_modulus(a), _modulus(b)), out)
 
 
 @on_complex(*_named("mm bmm mv dot vdot"))
 def matmul(out: Value, a: Value, b: Value) -> Range:
-    return _within(_product(_modulus(a), _modulus(b)) * a.shape[-1] * 1.01, out)
+    return _within(ranges.times(_modulus(a), _modulus(b)) * a.shape[-1] * 1.01, out)
 
 
 @on_complex(*_named("sum prims::sum cumsum mean"))
@@ -104,7 +98,7 @@ def sums_of_products(out: Value, *args: Any, **kwargs: Any) -> Range:
 
 def _pole(x: Value | complex, kind: kinds.Kind = kinds.ZERO_DENOMINATOR) -> Blame:
     is_zero = x.range.zero if isinstance(x, Value) else x == 0
-    return fault(kind, _parts(x)) if is_zero else NOBODY
+    return fault(kind, number(x)) if is_zero else NOBODY
 
 
 @on_complex(*_named("div prims::div"))
@@ -122,7 +116,7 @@ def reciprocal(out: Value, x: Value) -> Range:
 def power(out: Value, x: Value | complex, exponent: Value | complex) -> Range:
     if isinstance(exponent, int | float):
         return _within(INF, out, _pole(x) if exponent < 0 else NOBODY)
-    return _within(INF, out, _pole(x) | fault(kinds.EXP_OVERFLOW, _parts(exponent)))
+    return _within(INF, out, _pole(x) | fault(kinds.EXP_OVERFLOW, number(exponent)))
 
 
 @on_complex(*_named("sqrt prims::sqrt"))

@@ -5,6 +5,7 @@ from typing import Any
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
+from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.range import NOBODY, ONE, REALS, ZERO, Range, between, exactly, fault, join
 from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.value import Value
@@ -36,7 +37,7 @@ def histogram(
     """A density divides by the total, which is 0 if nothing falls into the bins."""
     counts = _counts(x, weight)
     pole = fault(kinds.ZERO_DENOMINATOR, counts)
-    edges = spoiled_by(REALS, *(each.range for each in out.operands()))
+    edges = from_operands(out)
     return spoiled_by(REALS, counts).plus(pole, pole, pole) if density else counts, edges
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from fxnan import kinds
 from fxnan.ranges.arithmetic import loosened, spoiled_by
+from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.floats import compute_dtype, nearest
 from fxnan.ranges.range import NOBODY, NON_NEGATIVE, REALS, UNIT, ZERO, Range, between, fault, join
 from fxnan.ranges.registry import aten, rule
@@ -11,15 +12,16 @@ from fxnan.ranges.rules.movement import positions
 from fxnan.ranges.value import Value
 
 
-def _from(out: Value, finite: Range) -> Range:
-    return spoiled_by(finite, *(operand.range for operand in out.operands()))
-
-
 @rule(aten.mkldnn_rnn_layer, repeatable=False)  # its workspace is partly uninitialised
 def lstm_layer(out: Value, x: Value, *args: Any) -> tuple[Range, ...]:
     """The output is a gate times a tanh, and each step adds at most 1 to the cell."""
     hidden, cell = between(-1.001, 1.001), 1.01 * (args[5].range.magnitude + max(x.shape[:2]))
-    return _from(out, hidden), _from(out, hidden), _from(out, between(-cell, cell)), between(0.0, 255.0)
+    return (
+        from_operands(out, hidden),
+        from_operands(out, hidden),
+        from_operands(out, between(-cell, cell)),
+        between(0.0, 255.0),
+    )
 
 
 _WITHOUT_POLE = """mkldnn_rnn_layer_backward _thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl
@@ -33,14 +35,14 @@ _VISION = "ps_roi_align roi_pool ps_roi_pool deform_conv2d"
 @rule("torchvision::_roi_align_backward", unbounded=True)
 def sums_of_products(out: Value, *args: Any, **kwargs: Any) -> Range:
     """Ops with no pole and no exponential that can overflow: finite operands give a finite result."""
-    return _from(out, REALS)
+    return from_operands(out)
 
 
 @rule("torchvision::roi_align")
 def roi_align(out: Value, x: Value, *args: Any) -> Range:
     """An average of interpolated values, with zeros outside the image."""
     hull = join(x.range, ZERO)
-    return _from(out, loosened(between(hull.low, hull.high)._replace(dtype=x.dtype), 2**16))
+    return from_operands(out, loosened(between(hull.low, hull.high)._replace(dtype=x.dtype), 2**16))
 
 
 @rule("torchvision::nms", saturates=True)
@@ -68,7 +70,7 @@ def adaptive_step(
 @rule(aten.fake_quantize_per_tensor_affine_cachemask, aten.fake_quantize_per_channel_affine_cachemask, unbounded=True)
 @rule(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams, unbounded=True)
 def fake_quantize(out: Value, *args: Any) -> tuple[Range, Range]:
-    return _from(out, REALS), UNIT
+    return from_operands(out), UNIT
 
 
 @rule(aten._embedding_bag, aten._embedding_bag_forward_only)
@@ -77,10 +79,10 @@ def embedding_bag(out: Value, table: Value, indices: Value, *args: Any) -> tuple
     scale = out.argument(6, "per_sample_weights")
     size = 1.01 * indices.numel * table.range.magnitude * (scale.range.magnitude if scale else 1)
     counts = between(-1.0, max(indices.numel, table.shape[0], out.args[2].numel))
-    return _from(out, between(-size, size) if size > 0 else ZERO), counts, counts, counts
+    return from_operands(out, between(-size, size) if size > 0 else ZERO), counts, counts, counts
 
 
 @rule(aten._embedding_bag_backward, aten._embedding_bag_dense_backward, unbounded=True)
 @rule(aten._embedding_bag_per_sample_weights_backward, unbounded=True)
 def embedding_bag_backward(out: Value, *args: Any) -> Range:
-    return _from(out, REALS)
+    return from_operands(out)

@@ -8,8 +8,9 @@ import torch
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
+from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.floats import compute_dtype, format_of
-from fxnan.ranges.range import REALS, ZERO, Range, between, exactly, join, passed_on
+from fxnan.ranges.range import ZERO, Range, between, exactly, join, passed_on
 from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations.averages import mix
 from fxnan.ranges.relations.lengths import length_bound
@@ -135,7 +136,7 @@ def interpolate(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
 @rule(aten.grid_sampler_2d_backward, unbounded=True)
 @rule(aten.grid_sampler_3d_backward, aten._upsample_bicubic2d_aa, aten._upsample_bicubic2d_aa_backward, unbounded=True)
 def resample(out: Value, *args: Any, **kwargs: Any) -> Range:
-    return spoiled_by(REALS, *(operand.range for operand in out.operands()))
+    return from_operands(out)
 
 
 @rule(aten.grid_sampler_2d, aten.grid_sampler_3d)

@@ -7,6 +7,7 @@ import torch
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import ANYTHING, loosened
+from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.range import EMPTY, INF, NOBODY, ONE, REALS, ZERO, Range, between, fault, join, stored
 from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations import elementwise
@@ -14,6 +15,10 @@ from fxnan.ranges.rules.transcendental import log1p
 from fxnan.ranges.value import Value
 
 _NONE, _MEAN = 0, 1
+
+
+def _reduced(terms: Range, reduction: int, count: int) -> Range:
+    return terms if reduction == _NONE else (ranges.mean if reduction == _MEAN else ranges.total)(terms, count)
 
 
 def _weighted(x: Range, weight: Value | None) -> Range:
@@ -29,7 +34,7 @@ def binary_cross_entropy(out: Value, x: Value, y: Value, weight: Value | None = 
         if argument.low < 0 or argument.high > 1 or any(hazard.deliberate for hazard in argument.inf):
             blame |= fault(kinds.BCE_DOMAIN, argument)
     terms = _weighted(between(0.0, 100.001)._replace(dtype=out.dtype), weight).plus(nan=blame)
-    return terms if reduction == _NONE else (ranges.mean if reduction == _MEAN else ranges.total)(terms, x.numel)
+    return _reduced(terms, reduction, x.numel)
 
 
 @rule(aten.binary_cross_entropy_backward)
@@ -114,7 +119,7 @@ def _odds(out: Value, x: Value, y: Value) -> Range:
 @rule(aten.soft_margin_loss)
 def soft_margin(out: Value, x: Value, y: Value, reduction: int = _MEAN) -> Range:
     terms = loosened(log1p(_odds(out, x, y)))
-    return terms if reduction == _NONE else (ranges.mean if reduction == _MEAN else ranges.total)(terms, x.numel)
+    return _reduced(terms, reduction, x.numel)
 
 
 @rule(aten.soft_margin_loss_backward)
@@ -131,7 +136,7 @@ def soft_margin_backward(out: Value, gradient: Value, x: Value, y: Value, reduct
 
 @rule(*(f"torch_nn::_linear_cross_entropy_batch_chunked{way}" for way in ("", "_no_reduction")), unbounded=True)
 def linear_cross_entropy(out: Value, *args: Any) -> Range:
-    result = ranges.spoiled_by(REALS, *(operand.range for operand in out.operands()))
+    result = from_operands(out)
     if "mean" not in args:
         return result
     labels, weight, ignore_index = args[2], args[4], args[6]
@@ -141,7 +146,7 @@ def linear_cross_entropy(out: Value, *args: Any) -> Range:
 
 @rule(aten.multi_margin_loss_backward, aten.multilabel_margin_loss_backward, unbounded=True)
 def margin_backward(out: Value, *args: Any) -> Range:
-    return ranges.spoiled_by(REALS, *(operand.range for operand in out.operands()))
+    return from_operands(out)
 
 
 @rule(aten._ctc_loss)

@@ -9,6 +9,7 @@ from fxnan import kinds
 from fxnan.graph.step import info
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
+from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.range import NOBODY, ONE, REALS, ZERO, Blame, Range, between, fault, join
 from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.relations.elements import element
@@ -37,10 +38,6 @@ def _zero_pivot(triangle: Value) -> Blame:
     return fault(kinds.SINGULAR_MATRIX, triangle.range) if triangle.numel and diagonal_of(triangle).zero else NOBODY
 
 
-def _anything(out: Value, blame: Blame = NOBODY, finite: Range = REALS) -> Range:
-    return spoiled_by(finite, *(operand.range for operand in out.operands())).plus(blame, blame, blame)
-
-
 def _pivots(matrix: Value) -> Range:
     return between(-_size(matrix), _size(matrix))
 
@@ -51,27 +48,29 @@ def cholesky(out: Value, matrix: Value, *args: Any, **kwargs: Any) -> tuple[Rang
     is_safe = not matrix.numel or definite_margin(matrix) > 0
     blame = NOBODY if is_safe else fault(kinds.SINGULAR_MATRIX, matrix.range)
     size = 1.01 * math.sqrt(matrix.range.magnitude)
-    return _anything(out, blame, between(-size, size)), ZERO if is_safe and matrix.range.is_finite else _pivots(matrix)
+    return from_operands(
+        out, between(-size, size), blame=blame
+    ), ZERO if is_safe and matrix.range.is_finite else _pivots(matrix)
 
 
 @rule(aten.linalg_inv_ex, unbounded=True, complex=True)
 def inverse(out: Value, matrix: Value, **kwargs: Any) -> tuple[Range, Range]:
-    return _anything(out, _singular(matrix)), _pivots(matrix)
+    return from_operands(out, blame=_singular(matrix)), _pivots(matrix)
 
 
 @rule(aten._linalg_solve_ex, unbounded=True, complex=True)
 def solve(out: Value, matrix: Value, other: Value, **kwargs: Any) -> tuple[Range, ...]:
-    return _anything(out, _singular(matrix)), _anything(out), _pivots(matrix), _pivots(matrix)
+    return from_operands(out, blame=_singular(matrix)), from_operands(out), _pivots(matrix), _pivots(matrix)
 
 
 @rule(aten.linalg_lu_factor_ex, aten.linalg_ldl_factor_ex, unbounded=True, complex=True)
 def factor(out: Value, matrix: Value, **kwargs: Any) -> tuple[Range, ...]:
-    return _anything(out, _singular(matrix)), _pivots(matrix), _pivots(matrix)
+    return from_operands(out, blame=_singular(matrix)), _pivots(matrix), _pivots(matrix)
 
 
 @rule(aten.linalg_lu, unbounded=True, complex=True)
 def lu(out: Value, matrix: Value, pivot: bool = True) -> Range:
-    return _anything(out, NOBODY if pivot else _singular(matrix))
+    return from_operands(out, blame=NOBODY if pivot else _singular(matrix))
 
 
 @rule(aten.linalg_lu_solve, aten.linalg_ldl_solve, unbounded=True, complex=True)
@@ -79,10 +78,10 @@ def solve_factored(out: Value, factors: Value, *args: Any, **kwargs: Any) -> Ran
     """A factorisation that raises answers for its pivots, and the gradient of `det` moves those that are 0."""
     made = element(factors)
     if made.op in ("aten::_linalg_solve_ex", "aten::linalg_lu_factor_ex", "aten::linalg_ldl_factor_ex"):
-        return _anything(out)
+        return from_operands(out)
     if made.op == "aten::_linalg_slogdet":
-        return _anything(out, _singular(made.value.args[0]))
-    return _anything(out, NOBODY if _is_gradient_of(out, "linalg_det") else _zero_pivot(factors))
+        return from_operands(out, blame=_singular(made.value.args[0]))
+    return from_operands(out, blame=NOBODY if _is_gradient_of(out, "linalg_det") else _zero_pivot(factors))
 
 
 def _is_gradient_of(out: Value, op: str) -> bool:
@@ -91,34 +90,34 @@ def _is_gradient_of(out: Value, op: str) -> bool:
 
 @rule(aten.linalg_solve_triangular, unbounded=True, complex=True)
 def solve_triangular(out: Value, triangle: Value, other: Value, unitriangular: bool = False, **kwargs: Any) -> Range:
-    return _anything(out, NOBODY if unitriangular else _zero_pivot(triangle))
+    return from_operands(out, blame=NOBODY if unitriangular else _zero_pivot(triangle))
 
 
 @rule(aten.triangular_solve, aten.cholesky_solve, unbounded=True, complex=True)
 def solve_with_triangle_second(out: Value, other: Value, triangle: Value, *args: Any) -> tuple[Range, Range]:
     is_unit = out.argument(4, "unitriangular", False)
-    return _anything(out, NOBODY if is_unit else _zero_pivot(triangle)), triangle.range
+    return from_operands(out, blame=NOBODY if is_unit else _zero_pivot(triangle)), triangle.range
 
 
 @rule(aten.cholesky_inverse, unbounded=True, complex=True)
 def cholesky_inverse(out: Value, triangle: Value, upper: bool = False) -> Range:
-    return _anything(out, _zero_pivot(triangle))
+    return from_operands(out, blame=_zero_pivot(triangle))
 
 
 @rule(aten._linalg_det, unbounded=True, complex=True)
 def det(out: Value, matrix: Value) -> tuple[Range, ...]:
     """A product of positive pivots can still round to 0."""
-    is_positive = matrix.numel and definite_margin(matrix) > 0
-    least = min(definite_margin(matrix) / 2, 1.0) ** _size(matrix) if is_positive else -math.inf
-    return _anything(out, finite=REALS.within(low=least)), _anything(out), _pivots(matrix)
+    margin = definite_margin(matrix) if matrix.numel else 0.0
+    least = min(margin / 2, 1.0) ** _size(matrix) if margin > 0 else -math.inf
+    return from_operands(out, REALS.within(low=least)), from_operands(out), _pivots(matrix)
 
 
 @rule(aten._linalg_slogdet, unbounded=True, complex=True)
 def slogdet(out: Value, matrix: Value) -> tuple[Range, ...]:
     is_positive = not matrix.numel or definite_margin(matrix) > 0
-    logarithm = _anything(out).plus(neg_inf=_singular(matrix))
-    sign = _anything(out, finite=ONE if is_positive else _ORTHONORMAL)
-    return sign, logarithm, _anything(out), _pivots(matrix)
+    logarithm = from_operands(out).plus(neg_inf=_singular(matrix))
+    sign = from_operands(out, ONE if is_positive else _ORTHONORMAL)
+    return sign, logarithm, from_operands(out), _pivots(matrix)
 
 
 def _spectrum(matrix: Value, *, signed: bool) -> Range:
@@ -144,12 +143,12 @@ def eigh(out: Value, matrix: Value, *args: Any) -> tuple[Range, Range]:
 
 @rule(aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals, complex=True)
 def eig(out: Value, matrix: Value) -> tuple[Range, Range]:
-    return _anything(out, finite=between(-_norm(matrix), _norm(matrix))), _anything(out, finite=_ORTHONORMAL)
+    return from_operands(out, between(-_norm(matrix), _norm(matrix))), from_operands(out, _ORTHONORMAL)
 
 
 @rule(aten.linalg_qr, complex=True)
 def qr(out: Value, matrix: Value, mode: str = "reduced") -> tuple[Range, Range]:
-    return _anything(out, finite=_ORTHONORMAL), _anything(out, finite=between(-_norm(matrix), _norm(matrix)))
+    return from_operands(out, _ORTHONORMAL), from_operands(out, between(-_norm(matrix), _norm(matrix)))
 
 
 @rule(aten.linalg_polar, complex=True)
@@ -160,19 +159,19 @@ def polar(out: Value, matrix: Value) -> tuple[Range, Range]:
 @rule(aten.linalg_matrix_sqrth, complex=True)
 def hermitian_root(out: Value, matrix: Value) -> Range:
     """It takes negative eigenvalues for 0."""
-    return _anything(out, finite=between(-math.sqrt(_norm(matrix)), math.sqrt(_norm(matrix))))
+    return from_operands(out, between(-math.sqrt(_norm(matrix)), math.sqrt(_norm(matrix))))
 
 
 @rule(aten.linalg_lstsq, unbounded=True, complex=True)
 def least_squares(out: Value, matrix: Value, *args: Any, driver: str | None = None) -> Range:
     """Only the driver that CUDA uses needs full rank."""
     needs_rank = driver == "gels"
-    return _anything(out, fault(kinds.SINGULAR_MATRIX, matrix.range) if needs_rank else NOBODY)
+    return from_operands(out, blame=fault(kinds.SINGULAR_MATRIX, matrix.range) if needs_rank else NOBODY)
 
 
 @rule(aten.linalg_pinv, aten.geqrf, aten.ormqr, aten.linalg_householder_product, unbounded=True, complex=True)
 def without_pole(out: Value, *args: Any, **kwargs: Any) -> Range:
-    return _anything(out)
+    return from_operands(out)
 
 
 @rule(aten.lu_unpack, complex=True)
@@ -184,12 +183,12 @@ def lu_unpack(out: Value, factors: Value, *args: Any) -> Range:
 def matrix_exp(out: Value, matrix: Value) -> Range:
     """The exponential of a skew matrix is a rotation. The gradient is an exponential that is linear in its block."""
     if _is_gradient_of(out, "linalg_matrix_exp") or not matrix.numel:
-        return _anything(out)
+        return from_operands(out)
     if is_skew(matrix) and _norm(matrix) * torch.finfo(matrix.dtype).eps < 0.01:
-        return _anything(out, finite=between(-2.0, 2.0))
+        return from_operands(out, between(-2.0, 2.0))
     exponent = _norm(matrix) if matrix.dtype.itemsize > 2 else math.inf  # the 16-bit kernels lose every digit
     size = ranges.exp(between(0.0, exponent)._replace(dtype=matrix.dtype.to_real()))
-    return _anything(out, size.inf, loosened(between(-size.high, size.high)))
+    return from_operands(out, loosened(between(-size.high, size.high)), blame=size.inf)
 
 
 @rule(aten._linalg_check_errors)

@@ -16,7 +16,7 @@ from fxnan.ranges.relations.matrices import diagonal_of
 from fxnan.ranges.value import Value
 
 
-def number(x: Value | float) -> Range:
+def number(x: Value | complex) -> Range:
     """The range of an argument that may be a tensor or a Python number."""
     if isinstance(x, complex):
         return join(exactly(x.real), exactly(x.imag))

@@ -8,8 +8,9 @@ import torch
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
+from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.floats import compute_dtype, format_of, nearest
-from fxnan.ranges.range import EMPTY, INF, NOBODY, ONE, REALS, ZERO, Range, between, exactly, fault
+from fxnan.ranges.range import EMPTY, NOBODY, ONE, REALS, ZERO, Range, between, exactly, fault
 from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.rules.reductions import variance
 from fxnan.ranges.value import Value
@@ -112,10 +113,10 @@ def _blend(old: Range, new: Range, momentum: float) -> Range:
 
 @rule(*GAIN_POSITIONS, unbounded=True)
 def norm_backward(out: Value, *args: Any) -> Range:
-    return spoiled_by(between(-INF, INF), *(operand.range for operand in out.operands()))
+    return from_operands(out)
 
 
 @rule(aten._weight_norm_interface_backward, unbounded=True)
 def weight_norm_backward(out: Value, gradient: Value, direction: Value, scale: Value, norms: Value, dim: int) -> Range:
     pole = fault(kinds.ZERO_DENOMINATOR, norms.range) if norms.range.zero else NOBODY
-    return spoiled_by(REALS, *(operand.range for operand in out.operands())).plus(pole, pole, pole)
+    return from_operands(out, blame=pole)

@@ -8,8 +8,9 @@ import torch
 from fxnan import kinds
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import can_be_true, loosened, truth
+from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.floats import compute_dtype, format_of
-from fxnan.ranges.range import EMPTY, NOBODY, ONE, REALS, Range, between, exactly, fault, join, stored
+from fxnan.ranges.range import EMPTY, NOBODY, ONE, Range, between, exactly, fault, join, stored
 from fxnan.ranges.registry import aten, prims, rule
 from fxnan.ranges.relations import elementwise
 from fxnan.ranges.relations.averages import weighted_sum
@@ -180,4 +181,4 @@ def distances(out: Value, a: Value, *args: Any) -> Range:
 @rule(aten._cdist_backward, aten._pdist_backward, unbounded=True)
 def distances_backward(out: Value, *args: Any) -> Range:
     """The kernels give 0 at a distance of 0, and at a difference of 0 for p below 1."""
-    return ranges.spoiled_by(REALS, *(each.range for each in out.operands()))
+    return from_operands(out)
