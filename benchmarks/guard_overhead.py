@@ -1,59 +1,91 @@
-"""Time whole training steps under `fxnan.guarded` beside plain Inductor.
+"""Time whole training steps under `fxnan.guarded`, beside plain Inductor and the other ways to check for NaN.
 
-    scripts/python -m benchmarks.guard_overhead [--seconds 60] [--device cuda] [resnet18 gpt2 mlp]
+    scripts/python -m benchmarks.guard_overhead [--seconds 240] [--device cuda] [resnet18 gpt2 vit mlp]
 
 The variants take turns in a shuffled order, so that drift in the machine's speed reaches all of them alike.
 Plain Inductor runs twice: the ratio between its two copies shows the noise.
 """
 
-import argparse
-import copy
+import contextlib
 import random
 import statistics
 import time
+import warnings
 
 import torch
 from tabulate import tabulate
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import fxnan
-from benchmarks.models import gpt2_job, mlp_job, resnet18_job
+from benchmarks.training import Training, parser_for, setting
 
-JOBS = {"resnet18": resnet18_job, "gpt2": gpt2_job, "mlp": mlp_job}
-VARIANTS = {"plain": "inductor", "plain again": "inductor", "guarded": fxnan.guarded}
 WARM_UP = 5
+BASELINES = {
+    "plain again": "plain",
+    "guarded": "plain",
+    "nan_asserts": "plain",
+    "every op": "eager",
+    "detect_anomaly": "eager",
+}
 
 
-def timed_step(model, batch, backend, device):
-    compiled = torch.compile(model, backend=backend)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+class CheckEveryOp(TorchDispatchMode):
+    """Counts rather than raises, because healthy steps hold masks and memory that is not yet written."""
 
-    def step():
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        compiled(*batch).backward()
-        optimizer.step()
-        if device.type != "cpu":
-            torch.accelerator.synchronize()
-        return time.perf_counter() - start
+    found = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result) if not op.is_view else ():
+            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+                self.found += not tensor.isfinite().all()
+        return result
+
+
+def variants(job, options):
+    """Each variant's training, and the context that it runs in."""
+    nothing = contextlib.nullcontext
+    return {
+        "plain": (Training(job, options, "inductor"), nothing),
+        "plain again": (Training(job, options, "inductor"), nothing),
+        "guarded": (Training(job, options, fxnan.guarded), nothing),
+        "nan_asserts": (Training(job, options, "inductor", nan_asserts=True), nothing),
+        "eager": (Training(job, options), nothing),
+        "every op": (Training(job, options), CheckEveryOp),
+        "detect_anomaly": (Training(job, options), torch.autograd.detect_anomaly),
+    }
+
+
+def timed(step, context):
+    start = time.perf_counter()
+    with context():
+        step()
+    return time.perf_counter() - start
+
+
+def measure(job, options):
+    """The time of each step, for each variant. A rival that stops a healthy run has none."""
+    torch.compiler.reset()
+    running = variants(job, options)
+    times = {name: [] for name in running}
+
+    def take_turns(names):
+        for name in names:
+            try:
+                times[name].append(timed(*running[name]))
+            except (AssertionError, RuntimeError) as error:
+                if name not in ("nan_asserts", "detect_anomaly"):
+                    raise
+                print(f"{job}: {name} stopped a healthy run with {type(error).__name__}")
+                del running[name], times[name]
 
     for _ in range(WARM_UP):
-        step()
-    return step
-
-
-def measure(job, seconds, device):
-    """The time of each step, for each variant."""
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    model, batch = JOBS[job]()
-    batch = [tensor.to(device) for tensor in batch]
-    steps = {name: timed_step(copy.deepcopy(model).to(device), batch, each, device) for name, each in VARIANTS.items()}
-    times = {name: [] for name in steps}
-    order, end = random.Random(0), time.perf_counter() + seconds
+        take_turns(list(running))
+    order, end = random.Random(0), time.perf_counter() + options.seconds
     while time.perf_counter() < end:
-        for name in order.sample(list(steps), len(steps)):
-            times[name].append(steps[name]())
-    return times
+        take_turns(order.sample(list(running), len(running)))
+    return {name: each[WARM_UP:] for name, each in times.items()}
 
 
 def ratio(times, baseline):
@@ -65,22 +97,19 @@ def ratio(times, baseline):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
-    parser.add_argument("--seconds", type=float, default=60, help="time to measure each model for")
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser = parser_for(__doc__)
+    parser.add_argument("--seconds", type=float, default=240, help="time to measure each model for")
     options = parser.parse_args()
-    if unknown := set(options.jobs) - set(JOBS):
-        parser.error(f"no model {', '.join(unknown)}; choose from {', '.join(JOBS)}")
+    warnings.filterwarnings("ignore", "Anomaly Detection has been enabled")
 
-    rows = []
+    columns = {"": ["rounds", "plain step", "eager step", *(f"{name} / {base}" for name, base in BASELINES.items())]}
     for job in options.jobs:
-        times = measure(job, options.seconds, options.device)
-        plain = times["plain"]
-        ratios = [ratio(times[name], plain) for name in ("guarded", "plain again")]
-        rows.append([job, len(plain), f"{1000 * statistics.median(plain):.2f} ms", *ratios])
-    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads")
-    print(tabulate(rows, ["model", "rounds", "plain step", "guarded / plain", "plain / plain"], tablefmt="github"))
+        times = measure(job, options)
+        steps = [f"{1000 * statistics.median(times[name]):.2f} ms" for name in ("plain", "eager")]
+        ratios = [ratio(times[name], times[base]) if name in times else "stops" for name, base in BASELINES.items()]
+        columns[job] = [len(times["plain"]), *steps, *ratios]
+    print(setting(options))
+    print(tabulate(columns, "keys", tablefmt="github"))
 
 
 if __name__ == "__main__":

@@ -73,6 +73,24 @@ class Forecaster(nn.Module):
         return (scale.log() + 0.5 * ((observed - mean) / scale) ** 2).mean()
 
 
+class VisionTransformer(nn.Module):
+    """ViT-Tiny's width and heads, from torch's own layers."""
+
+    def __init__(self, size, layers, width=192, classes=1000):
+        super().__init__()
+        self.patches = nn.Conv2d(3, width, 16, 16)
+        self.summary = nn.Parameter(torch.zeros(1, 1, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(1, (size // 16) ** 2 + 1, width))
+        block = nn.TransformerEncoderLayer(width, 3, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+        self.encoder = nn.TransformerEncoder(block, layers, nn.LayerNorm(width), enable_nested_tensor=False)
+        self.head = nn.Linear(width, classes)
+
+    def forward(self, image):
+        patches = self.patches(image).flatten(2).transpose(1, 2)
+        tokens = torch.cat([self.summary.expand(len(image), -1, -1), patches], 1) + self.positions
+        return self.head(self.encoder(tokens)[:, 0])
+
+
 def gpt2(**sizes):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -86,6 +104,13 @@ def resnet18_job(batch=8, size=112):
 def gpt2_job(batch=4, length=128, layers=4, width=256, vocabulary=8192):
     net = gpt2(n_layer=layers, n_embd=width, n_head=4, vocab_size=vocabulary)
     return LanguageModel(net), (torch.randint(vocabulary, (batch, length)),)
+
+
+def vit_job(batch=4, size=224, layers=6):
+    return Classifier(VisionTransformer(size, layers)), (
+        torch.randn(batch, 3, size, size),
+        torch.randint(1000, (batch,)),
+    )
 
 
 def mlp_job(batch=128):

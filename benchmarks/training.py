@@ -1,0 +1,65 @@
+"""What the guard's benchmarks share: the jobs, their command line, and one training step."""
+
+import argparse
+
+import torch
+
+from benchmarks.models import gpt2_job, mlp_job, resnet18_job, vit_job
+
+JOBS = {"resnet18": resnet18_job, "gpt2": gpt2_job, "vit": vit_job, "mlp": mlp_job}
+
+
+def parser_for(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", type=_job, default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--device", type=_device, default="cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of autocast")
+    parser.add_argument("--mode", choices=["default", "reduce-overhead", "max-autotune"], default="default")
+    return parser
+
+
+def _job(name):
+    if name not in JOBS:
+        raise argparse.ArgumentTypeError(f"no model {name}; choose from {', '.join(JOBS)}")
+    return name
+
+
+def _device(name):
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise argparse.ArgumentTypeError("there is no CUDA device")
+    return torch.device(name)
+
+
+def setting(options):
+    device = torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else options.device
+    return f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, {options.dtype}, {options.mode}"
+
+
+class Training:
+    """A job's model and batch, the same each time. Calling it takes one step; float16 has a `GradScaler`."""
+
+    def __init__(self, job, options, backend=None, **inductor_options):
+        torch.manual_seed(0)
+        model, batch = JOBS[job]()
+        self.device, self.dtype = options.device, getattr(torch, options.dtype)
+        self.model, self.batch = model.to(self.device), [tensor.to(self.device) for tensor in batch]
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.forward = model
+        if backend is not None:
+            settings = torch._inductor.list_mode_options(options.mode) | inductor_options
+            self.forward = torch.compile(model, backend=backend, options=settings)
+
+    def __call__(self):
+        self.optimizer.zero_grad()
+        if self.dtype == torch.float32:
+            self.forward(*self.batch).backward()
+            self.optimizer.step()
+        else:
+            with torch.autocast(self.device.type, self.dtype):
+                loss = self.forward(*self.batch)
+            self.scaler.scale(loss).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
