@@ -2,7 +2,7 @@
 
 from fxnan.analysis import analyze
 from fxnan.custom import register_rule
-from fxnan.errors import FxnanError, GuardWarning, InputError, NonFiniteError
+from fxnan.errors import FxnanError, GuardWarning, InputError, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event, Finding
 from fxnan.guarantees import Boxes, Labels, Mask, TokenIds
 from fxnan.guard.backend import Guard, guarded
@@ -22,6 +22,7 @@ __all__ = [
     "Labels",
     "Mask",
     "NonFiniteError",
+    "NonFiniteWarning",
     "Report",
     "TokenIds",
     "analyze",

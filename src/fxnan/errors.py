@@ -26,3 +26,11 @@ class NonFiniteError(FxnanError, RuntimeError):
 
 class GuardWarning(UserWarning):
     """fxnan could not analyse a compiled graph, and checks only what leaves it."""
+
+
+class NonFiniteWarning(UserWarning):
+    """A guarded step made Inf or NaN, and `on_fault` said to warn or to skip. `event` says where."""
+
+    def __init__(self, message: str, event: Event | None = None) -> None:
+        super().__init__(message)
+        self.event = event

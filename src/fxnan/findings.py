@@ -11,6 +11,7 @@ import torch
 
 Severity = Literal["error", "warning", "note"]
 Phase = Literal["forward", "backward", "update"]
+Spoiled = Literal["loss", "outputs", "gradients", "buffers", "weights"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -138,3 +139,25 @@ class Event(Site):
     """The name of the input, weight or buffer, if the value arrived in one."""
     replayed: bool = True
     """False if running the step again did not fail, so that the event rests on the flags alone."""
+    spoiled: tuple[Spoiled, ...] = ()
+    """What the value had reached when it was caught."""
+    samples: tuple[int, ...] = ()
+    """The rows of the batch in which the op failed. Empty if the fault is not one of single samples."""
+    rank: int | None = None
+    """Under DDP or FSDP, the rank on which it happened."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(Site):
+    """Something that a `Guard` tests at every step."""
+
+    subject: str
+    """An op, or what leaves a graph."""
+    phase: Phase
+    kind: str | None
+    """The kind of fault that the op can make; None for what leaves a graph."""
+    why: str
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}: " if self.frame else ""
+        return f"{place}{self.subject} ({self.phase}): {self.why}"

@@ -233,6 +233,14 @@ ARRIVED = _define(
         fix="look at the code that made it: the data pipeline, the checkpoint or the last optimizer step",
     )
 )
+UPDATE = _define(
+    Kind(
+        "non-finite-update",
+        "a weight becomes Inf or NaN",
+        example="torch.optim.Adam(model.half().parameters()).step()",
+        fix="check the optimizer's settings, above all lr and eps, and then load a checkpoint",
+    )
+)
 INPLACE_WRITE = _define(
     Kind(
         "inplace-write",

@@ -1,33 +1,83 @@
 """What goes into the graph: few guards, on the graph's own device, and nothing that waits for the host."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import fxnan
 from fxnan.graph.joint import step_of
 from fxnan.graph.step import info
 from fxnan.guard import graph
+from fxnan.guard.buffers import Saved
 from fxnan.guard.flags import add_flags
 from fxnan.guard.plan import plan_guards
+from fxnan.guard.screen import Screen
+
+SYNCING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_flags_stay_on_the_device_and_add_no_sync(device):
+def test_flags_stay_on_the_device_and_add_no_sync(device, dtype):
+    def forward(x, count):
+        return (torch.ops.aten.div.Tensor(torch.ops.aten.log.default(x), torch.ops.aten.sqrt.default(count)),)
+
     with FakeTensorMode():
-        x = torch.empty(4, 4, device=device)
-    module = make_fx(lambda x: (torch.ops.aten.log.default(x),), tracing_mode="fake")(x)
+        args = torch.empty(4, 4, device=device, dtype=dtype), torch.empty(())
+    module = make_fx(forward, tracing_mode="fake")(*args)
     before = set(module.graph.nodes)
-    (meanings,) = add_flags(module, plan_guards(step_of(module.graph, [])), [], set())
+    (meanings,) = add_flags(module, plan_guards(step_of(module.graph, [])), [], set()).flags
 
     added = set(module.graph.nodes) - before
     assert {node.meta["val"].device.type for node in added} == {device}
-    syncing = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    assert not any(syncing & set(node.target.tags) for node in added)
+    assert not any(SYNCING & set(node.target.tags) for node in added)
     flags = module.graph.output_node().args[0][-1].meta["val"]
-    assert (flags.dtype, flags.shape) == (torch.bool, (len(meanings),)) and len(meanings) == 4
+    assert (flags.dtype, flags.shape) == (torch.bool, (len(meanings),))
+    assert len(meanings) == 5 + (device == "cpu")  # a CPU kernel for the scalar's flag would break a CUDA graph
+
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.devices = [], set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if tensors := [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]:
+            self.devices |= {each.device.type for each in tensors}
+        if op.namespace == "aten" and not (tensors and op.is_view):
+            self.seen.append(op)
+        return result
+
+
+def test_gradients_and_buffers_take_a_few_ops_on_cuda_and_none_waits():
+    with FakeTensorMode():
+        tensors = [torch.empty(size, device="cuda", dtype=dtype) for size in range(30) for dtype in DTYPES]
+        with Ops() as ops:
+            screen = Screen(tensors)
+            Saved(tensors)
+    assert not screen.is_ready and ops.devices == {"cuda"}
+    assert len(ops.seen) == 3 * len(DTYPES) and not any(SYNCING & set(op.tags) for op in ops.seen)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64, torch.complex64])
+@pytest.mark.parametrize("device", ["cpu", "as on an accelerator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_screen_is_exact(device, dtype, monkeypatch):
+    if device == "as on an accelerator":
+        device = "cpu"
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    large = torch.full((70_001,), torch.finfo(dtype).max / 2, dtype=dtype, device=device)
+    tensors = [large.clone() for _ in range(4)]
+    tensors[1][-1], tensors[2][0], tensors[3][:2] = math.nan, -math.inf, large.new_tensor([math.inf, -math.inf])
+    found = Screen([*tensors, None, large[:0], torch.ones(2, dtype=torch.int64), tensors[2].to_sparse()]).read()
+    assert {position: str(peak) for position, peak in found.items()} == {1: "nan", 2: "inf", 3: "inf", 7: "inf"}
 
 
 @pytest.mark.inductor

@@ -16,41 +16,9 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import fxnan
-from fxnan.guard import events, graph
+from fxnan.guard import graph, trail
+from tests.guard.common import BOTH, EAGER, Model, batch, event_of
 from tests.lines import is_culprit
-
-EAGER = fxnan.Guard(compiler="aot_eager")
-BOTH = pytest.mark.parametrize(
-    "backend",
-    [pytest.param(fxnan.guarded, marks=pytest.mark.inductor, id="inductor"), pytest.param(EAGER, id="aot_eager")],
-)
-
-
-class Share(nn.Module):
-    def forward(self, hidden, weights):
-        return (hidden * weights).sum(1) / weights.sum(1)  # culprit
-
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
-        self.pools = nn.ModuleList([Share()])
-
-    def forward(self, x, weights):
-        return self.pools[0](self.norm(self.linear(x)), weights).square().mean()
-
-
-def batch(size=3, *, bad=False):
-    weights = torch.rand(size, 4)
-    weights[1] *= not bad
-    return torch.randn(size, 4), weights
-
-
-def event_of(step, *args):
-    with pytest.raises(fxnan.NonFiniteError) as caught:
-        step(*args).sum().backward()
-    return caught.value.event
 
 
 @BOTH
@@ -142,7 +110,7 @@ def test_a_value_that_arrives_is_reported_as_its_input_or_weight(name, number):
 def test_a_gradient_from_an_uncompiled_loss_is_not_blamed_on_the_model():
     step = torch.compile(nn.Linear(2, 2), backend=EAGER)
     event = event_of(lambda x: (0 * step(x)).abs().sqrt(), torch.ones(2))
-    assert (event.kind, event.phase, event.file) == ("non-finite-input", "backward", __file__)
+    assert (event.kind, event.phase) == ("non-finite-input", "backward") and "backward()" in event.frame.source
     assert "incoming gradient" in event.cause
 
 
@@ -152,7 +120,7 @@ def test_masks_and_dropped_nans_are_quiet(backend, monkeypatch):
         logits = x.masked_fill(mask, -math.inf)
         return logits, logits.softmax(1)[:, 0].sum() + torch.where(mask, 0, (~mask).float().log()).sum()
 
-    monkeypatch.setattr(events, "replay", lambda *args: pytest.fail("a healthy step was replayed"))
+    monkeypatch.setattr(trail, "replay", lambda *args: pytest.fail("a healthy step was replayed"))
     x = torch.rand(2, 3, requires_grad=True)
     logits, loss = torch.compile(healthy, backend=backend)(x, torch.arange(3).expand(2, 3) > 1)
     loss.backward()
@@ -160,8 +128,8 @@ def test_masks_and_dropped_nans_are_quiet(backend, monkeypatch):
 
 
 def test_a_mask_that_passes_through_is_replayed_once(monkeypatch):
-    replays, replay = [], events.replay
-    monkeypatch.setattr(events, "replay", lambda *args: replays.append(1) or replay(*args))
+    replays, replay = [], trail.replay
+    monkeypatch.setattr(trail, "replay", lambda *args: replays.append(1) or replay(*args))
     step = torch.compile(lambda x, bias: x + bias, backend=EAGER)
     for _ in range(3):
         step(torch.ones(2), torch.tensor([0, -math.inf]))
@@ -199,59 +167,6 @@ def test_without_gradients_the_call_raises():
     step = torch.compile(Model().eval(), backend=EAGER)
     with torch.no_grad(), pytest.raises(fxnan.NonFiniteError):
         step(*batch(bad=True))
-
-
-class Broken(nn.Module):
-    def __init__(self, mend):
-        super().__init__()
-        self.mend = mend
-
-    def forward(self, x, count):
-        weight = 1 / count  # culprit
-        torch._dynamo.graph_break()
-        return x * (weight.nan_to_num(posinf=0) if self.mend else weight)
-
-
-def test_graph_breaks():
-    class Outer(nn.Module):
-        def __init__(self, mend):
-            super().__init__()
-            self.inner = Broken(mend)
-
-        def forward(self, x, count):
-            return self.inner(x, count).sum()
-
-    x, count = torch.ones(2, requires_grad=True), torch.zeros(2)
-    torch.compile(Outer(mend=True), backend=EAGER)(x, count).backward()
-    assert x.grad.tolist() == [0, 0]
-    event = event_of(torch.compile(Outer(mend=False), backend=EAGER), x, count)
-    assert is_culprit(event) and event.module == "inner"
-
-
-def test_a_gradient_that_crosses_a_graph_break():
-    def root(x, cut):
-        size = cut(x)
-        torch._dynamo.graph_break()
-        return size.sqrt().sum()  # culprit
-
-    x = torch.zeros(2, requires_grad=True)
-    torch.compile(root, backend=EAGER)(x, torch.relu).backward()
-    assert x.grad.tolist() == [0, 0]
-    assert is_culprit(event_of(torch.compile(root, backend=EAGER), x, torch.square))
-
-
-def test_the_flags_are_read_once_a_step(monkeypatch):
-    step = torch.compile(lambda x, count: Broken(False)(x.exp(), count).sum(), backend=EAGER)
-    args = torch.ones(2, requires_grad=True), torch.ones(2)
-    step(*args).backward()
-    reads = []
-    for name in ("tolist", "item", "__bool__"):
-        read = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda self, read=read: reads.append(self) or read(self))
-    loss = step(*args)
-    assert not reads
-    loss.backward()
-    assert len(reads) == 1
 
 
 @BOTH
@@ -305,7 +220,7 @@ def test_the_backward_of_a_custom_function():
 
 def test_the_input_of_one_of_torchs_own_modules_has_its_name():
     event = event_of(torch.compile(nn.Linear(2, 2), backend=EAGER), torch.tensor([1, math.nan]))
-    assert (event.source, event.file, event.reaches) == ("input", __file__, "the output, and the gradient of `weight`")
+    assert (event.source, event.reaches) == ("input", "the loss, the output, and the gradient of `weight`")
 
 
 def test_two_calls_before_one_backward():
@@ -332,8 +247,8 @@ def test_a_kept_loss_does_not_keep_its_batch():
 
 @pytest.mark.inductor
 def test_when_the_replay_does_not_fail_the_flags_name_the_line(monkeypatch):
-    replay = events.replay
-    monkeypatch.setattr(events, "replay", lambda step, inputs: replay(step, {}))
+    replay = trail.replay
+    monkeypatch.setattr(trail, "replay", lambda step, inputs: replay(step, {}))
     event = event_of(torch.compile(Model(), backend=fxnan.guarded), *batch(bad=True))
     assert is_culprit(event) and not event.replayed and "replay did not fail" in event.cause
 
@@ -371,10 +286,3 @@ def test_mode_and_options_reach_inductor():
 def test_the_backend_is_found_by_name_without_an_import():
     code = "import torch._dynamo; print(torch._dynamo.lookup_backend('fxnan'))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == repr(fxnan.guarded)
-
-
-@pytest.mark.gpu
-def test_on_cuda():
-    step = torch.compile(Model().cuda(), backend=fxnan.guarded)
-    step(*(tensor.cuda() for tensor in batch())).backward()
-    assert is_culprit(event_of(step, *(tensor.cuda() for tensor in batch(bad=True))))

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._compile import _disable_dynamo
@@ -12,6 +12,8 @@ from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 Storage = StorageWeakRef
+Function = TypeVar("Function", bound=Callable[..., Any])
+_queue = cast(Any, torch.autograd.Variable._execution_engine).queue_callback
 
 
 def storage_of(tensor: torch.Tensor) -> Storage:
@@ -64,7 +66,7 @@ def running_node() -> Node | None:
 
 
 def running_backward() -> int:
-    """A number that names the current call of `backward()`."""
+    """A number that names the current call of `backward()`, or -1 outside any."""
     return int(torch._C._current_graph_task_id())
 
 
@@ -74,13 +76,16 @@ def graph_is_retained() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` as the last thing in the current `backward()`, after DDP's own callback."""
-    queue = cast(Any, torch.autograd.Variable._execution_engine).queue_callback
-    queue(functools.partial(queue, functools.partial(_untraced, callback)))
+    _queue(functools.partial(_queue, functools.partial(_call, callback)))
 
 
-@_disable_dynamo
-def _untraced(callback: Callable[[], None]) -> None:
-    """Dynamo would trace the callback when a compiled function calls `backward()` itself."""
+def untraced(function: Function) -> Function:
+    """For a hook, which Dynamo would trace if it ran inside a compiled function. This does not import Dynamo."""
+    return cast(Function, _disable_dynamo(function))
+
+
+@untraced
+def _call(callback: Callable[[], None]) -> None:
     callback()
 
 
@@ -109,7 +114,32 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
     return guard
 
 
-def compiled_node(tensors: Iterable[torch.Tensor], *, since: int) -> Node | None:
-    """The autograd node that a compiled graph has just put behind these tensors."""
-    fresh = walk_graph((tensor for tensor in tensors if tensor.requires_grad), since=since)
-    return next((node for node in fresh if node.name() == "CompiledFunctionBackward"), None)
+def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any], *, since: int) -> Node | None:
+    """The autograd node that a compiled graph has just made. It may be behind a view, or an input that was written."""
+    if next_sequence_number() == since:
+        return None
+    for values in (outputs, inputs):
+        for node in walk_graph((each for each in values if isinstance(each, torch.Tensor)), since=since):
+            if node.name() == "CompiledFunctionBackward":
+                return node
+    return None
+
+
+def leaf_of(node: Node) -> torch.Tensor | None:
+    """The tensor into whose `.grad` the node accumulates."""
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def behind_factors(node: Node | None) -> Node | None:
+    """The node of a loss, from that of the loss times or divided by things without a gradient."""
+    while node is not None and node.name() in ("MulBackward0", "DivBackward0") and node.next_functions[1][0] is None:
+        node = node.next_functions[0][0]
+    return node
+
+
+def is_a_multiple(loss: torch.Tensor) -> bool:
+    """Whether the last thing done to the loss, divisions aside, was to multiply it by something without a gradient."""
+    node = loss.grad_fn
+    while node is not None and node.name() == "DivBackward0":
+        node = node.next_functions[0][0]
+    return node is not None and node.name() == "MulBackward0" and node.next_functions[1][0] is None

@@ -1,11 +1,8 @@
-"""Where an `nn.Module` keeps its state, and how it shows in a stack."""
+"""Where an `nn.Module` keeps its state."""
 
-from types import FrameType
 from typing import Any
 
 from torch import nn
-
-_CALL = nn.Module._call_impl.__code__
 
 
 def uncompiled(model: Any) -> Any:
@@ -15,13 +12,18 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_torchdynamo_orig_callable", model)
 
 
+def unwrapped(model: Any) -> Any:
+    """The user's own module or function, inside `torch.compile` and DDP."""
+    model = uncompiled(model)
+    return uncompiled(model.module) if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def users_path(path: str) -> str:
+    """A module's or a weight's name without the wrappers of the compiled modules on the way."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
 def state_tables(module: nn.Module) -> list[dict[str, Any]]:
     """The dicts that `setattr` on the module writes to."""
     tables = (vars(module), module._parameters, module._buffers, module._modules)
     return [table for table in tables if isinstance(table, dict)]  # a scripted module has wrappers instead
-
-
-def called_module(frame: FrameType) -> nn.Module | None:
-    """The module being called, if the frame is that of `module(...)`."""
-    module: nn.Module | None = frame.f_locals["self"] if frame.f_code is _CALL else None
-    return module

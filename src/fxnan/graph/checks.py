@@ -1,5 +1,6 @@
 """Go on past PyTorch's own domain checks, so that a failing example still gives a whole graph."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,12 @@ def run_past_check(op: Op, args: Any, kwargs: Any) -> tuple[Any, str | None]:
     if name == "aten::_is_all_true" and not result.is_meta and not result:  # torch.distributions validates with it
         return torch.ones_like(result), "an argument breaks the constraint of its distribution"
     return result, None
+
+
+def bce_or_nan(x: torch.Tensor, y: torch.Tensor, *rest: Any, **named: Any) -> Any:
+    """What Inductor gives where PyTorch's own kernel raises, so that the step can end and be skipped."""
+    result, complaint = run_past_check(torch.ops.aten.binary_cross_entropy.default, (x, y, *rest), named)
+    return result if complaint is None else result.fill_(math.nan)
 
 
 def has_check(op: Any, args: Any = ()) -> bool:

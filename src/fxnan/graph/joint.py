@@ -1,6 +1,7 @@
 """A `Step` from the joint forward and backward graph that `torch.compile` traced."""
 
 import operator
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import fx
 
 from fxnan._torch import provenance
 from fxnan._torch.ops import effectful_op, short_name
-from fxnan.findings import Frame, Site
+from fxnan.findings import TORCH_FOLDER, Frame, Site
 from fxnan.graph.sites import is_plumbing
 from fxnan.graph.step import Info, Role, Sink, Source, Spec, Step, called_as, info, set_info
 
@@ -17,6 +18,7 @@ Names = Sequence[tuple[Role, str]]
 """The role and name of each input of the Dynamo graph."""
 ORIGINAL = "fxnan_name"
 """The key under which a node keeps its name in the joint graph, through passes and the partition."""
+_OPTIMIZERS = os.path.join(TORCH_FOLDER, "optim", "")
 
 
 def step_of(joint: fx.Graph, names: Names) -> Step:
@@ -92,7 +94,10 @@ def _describe(node: fx.Node, forward_ops: dict[int | None, fx.Node] | None) -> I
     )
     result = _result(provenance.example_of(node))
     if forward_ops is None:
-        return Info(site_of(node), op, "forward", result)
+        site = site_of(node)
+        return Info(
+            site, op, "update" if any(f.file.startswith(_OPTIMIZERS) for f in site.stack) else "forward", result
+        )
     number = provenance.autograd_number(node)
     if number is None or number not in forward_ops:
         return Info(site_of(node), op, "backward", result)

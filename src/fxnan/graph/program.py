@@ -1,5 +1,6 @@
 """The user's model, example and loss, checked and named."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -26,6 +27,8 @@ class Program:
     caller: tuple[Frame, ...]
     optimizer: torch.optim.Optimizer | None = None
     forward_only: bool = False
+    around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """The context in which the model is called."""
 
     @property
     def is_meta(self) -> bool:
@@ -56,7 +59,8 @@ class Program:
         return replace(self, args=args, kwargs=map_tensors(change, self.kwargs), target=target)
 
     def forward(self) -> Any:
-        output = self.model(*self.args, **self.kwargs)
+        with self.around():
+            output = self.model(*self.args, **self.kwargs)
         if self.loss_fn is None:
             return output
         return self.loss_fn(output) if self.target is None else self.loss_fn(output, self.target)
@@ -80,7 +84,7 @@ def program_of(model: Any, example: Any, loss_fn: Any = None, target: Any = None
     _check_initialised(model)
 
     args, kwargs = _split(example)
-    program = Program(model, args, kwargs, loss_fn, target, _argument_names(model, args, kwargs), caller(), optimizer)
+    program = Program(model, args, kwargs, loss_fn, target, argument_names(model, args, kwargs), caller(), optimizer)
     for name, tensor in program.inputs.items():
         if not tensor.is_meta and tensor.layout == torch.strided and (count := int(tensor.isnan().sum())):
             raise InputError(
@@ -137,7 +141,7 @@ def positional_names(model: Any) -> list[str]:
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
 
 
-def _argument_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
+def argument_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
     if (signature := _signature(model)) is not None:
         try:
             signature.bind(*args, **kwargs)

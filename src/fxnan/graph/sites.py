@@ -4,9 +4,10 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 
+from fxnan._torch.frames import Position, outward
 from fxnan.findings import TORCH_FOLDER, Frame
 
 _FXNAN = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -26,18 +27,20 @@ def is_plumbing(file: str) -> bool:
 
 def frames() -> Iterator[FrameType]:
     """The running frames, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    return outward(sys._getframe(1))
 
 
 def caller() -> tuple[Frame, ...]:
     """The frames that called into fxnan or torch, as far out as the first that the user wrote."""
+    return caller_among((running.f_code, running.f_lasti) for running in frames())
+
+
+def caller_among(positions: Iterable[Position]) -> tuple[Frame, ...]:
+    """As `caller`, from the positions of frames that may have ended, innermost first."""
     stack: list[Frame] = []
-    for running in frames():
-        if not is_plumbing(running.f_code.co_filename):
-            stack.append(_frame(running.f_code, running.f_lasti))
+    for code, instruction in positions:
+        if not is_plumbing(code.co_filename):
+            stack.append(_frame(code, instruction))
             if not stack[-1].in_library:
                 return tuple(reversed(stack))
     return tuple(stack[:1])

@@ -1,33 +1,49 @@
 """The backend for `torch.compile`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import fx
 
 from fxnan.errors import InputError
+from fxnan.findings import Check
+from fxnan.guard import updates
+from fxnan.guard.checks import checks_of
 from fxnan.guard.graph import GuardedGraph
+from fxnan.guard.policy import OnFault, check_policy
 
 _COMPILERS = ("inductor", "aot_eager")
 
 
 @dataclass(kw_only=True, eq=False)  # not frozen: Dynamo sets an attribute on a backend that it finds by name
 class Guard:
-    """A `torch.compile` backend that raises `NonFiniteError` when a step makes Inf or NaN.
+    """A `torch.compile` backend that notices when a step makes Inf or NaN, and names the line.
 
-    The error comes by the end of `backward()`, or of the call if there are no gradients.
+    It acts by the end of `backward()`, or of the call if there are no gradients.
 
     Args:
         compiler: `"inductor"` fuses the guards into its kernels. `"aot_eager"` needs no C++ compiler
             and runs the guards op by op.
+        on_fault: `"raise"` raises `NonFiniteError`, and `"skip"` gives a `NonFiniteWarning`; both keep the step from
+            the optimizer and put the buffers back. `"warn"` gives the warning and changes nothing. A callable gets
+            the event and returns one of the three.
+        max_skips: How many steps in a row may be skipped. The next fault raises.
     """
 
     compiler: Literal["inductor", "aot_eager"] = "inductor"
+    on_fault: OnFault = "raise"
+    max_skips: int = 20
+    _checks: dict[Check, None] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.compiler not in _COMPILERS:
             raise InputError(f"compiler must be {' or '.join(map(repr, _COMPILERS))}, not {self.compiler!r}")
+        check_policy(self)
+
+    def checks(self) -> list[Check]:
+        """What is tested at each step in the graphs that this `Guard` has compiled so far, and why."""
+        return list(self._checks)
 
     def __call__(
         self,
@@ -41,12 +57,16 @@ class Guard:
 
         if not isinstance(module, fx.GraphModule):
             raise InputError("a Guard is a backend: write torch.compile(model, backend=fxnan.guarded)")
-        graph = GuardedGraph(module, inputs)
-        if self.compiler == "inductor":
-            return graph.monitored(compilers.compile_with_inductor(module, inputs, graph, mode, options))
-        if mode or options:
+        if self.compiler == "aot_eager" and (mode or options):
             raise InputError("mode and options are Inductor's, and this Guard has compiler='aot_eager'")
-        return graph.monitored(compilers.compile_with_aot_eager(module, inputs, graph))
+        graph = GuardedGraph(module, inputs, self)
+        if self.compiler == "inductor":
+            compiled = compilers.compile_with_inductor(module, inputs, graph, mode, options)
+        else:
+            compiled = compilers.compile_with_aot_eager(module, inputs, graph)
+        self._checks.update(dict.fromkeys(checks_of(graph.subject.plan)))
+        updates.install()
+        return graph.monitored(compiled)
 
 
 guarded = Guard()

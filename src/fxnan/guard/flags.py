@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -11,16 +11,16 @@ from torch import fx
 
 from fxnan._torch.provenance import append_outputs, call_on_fakes, example_of
 from fxnan.findings import Site
-from fxnan.graph.joint import ORIGINAL, Names, sinks_of, site_of
-from fxnan.graph.step import SinkRole
+from fxnan.graph.joint import ORIGINAL, Names, mutations, sinks_of, site_of
+from fxnan.graph.step import Sink, SinkRole
 from fxnan.guard.plan import Plan, Suspect
 from fxnan.ranges.floats import compute_dtype, format_of
 
 aten = torch.ops.aten
-Test = Literal["any", "NaN", "+inf", "-inf"]
+Test = Literal["any", "NaN", "inf", "+inf", "-inf"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sentinel:
     """A check on something that leaves the graph. Only these raise an alarm."""
 
@@ -29,7 +29,7 @@ class Sentinel:
     test: Test
     site: Site
     position: int | None
-    """Where it stands among the graph's outputs, if another graph may take it in: not so a weight's gradient."""
+    """Where it stands among the graph's outputs, if other code may take it in: not so a weight's gradient."""
 
     @property
     def key(self) -> tuple[SinkRole, str]:
@@ -40,43 +40,79 @@ class Sentinel:
 Meaning = Sentinel | Suspect
 
 
-def add_flags(module: fx.GraphModule, plan: Plan, names: Names, done: set[str]) -> list[list[Meaning]]:
-    """Append a flag tensor for each device to the outputs, and say what each flag means.
+@dataclass
+class Layout:
+    """How one half of a graph is checked.
+
+    Buffers and the weights' gradients get no flags. They are many and lie in memory anyway, so a `Screen` takes them
+    all at once: a kernel for each would be slow to compile, and on an accelerator slow to launch.
+    """
+
+    flags: list[list[Meaning]] = field(default_factory=list)
+    """What each flag means, in each of the tensors that were appended to the outputs."""
+    written: dict[int, dict[Test, Sentinel]] = field(default_factory=dict)
+    """The inputs that the graph overwrites, by position."""
+    gradients: dict[int, dict[Test, Sentinel]] = field(default_factory=dict)
+    """The weights' gradients, by their position among the outputs."""
+    handed_on: list[int] = field(default_factory=list)
+    """The outputs that other code may take in."""
+
+
+def add_flags(module: fx.GraphModule, plan: Plan, names: Names, done: set[str]) -> Layout:
+    """Append a flag tensor for each device to the outputs.
 
     `done` holds the suspects that the forward half already guards, which backward may compute again.
     """
-    graph = module.graph
-    checks = [(node, test, meaning) for node, test, meaning in _checks(graph, plan, names, done) if _holds_floats(node)]
-    accelerated = any(example_of(node).device.type != "cpu" for node, _, _ in checks)
+    graph, layout = module.graph, Layout()
+    checks = [*_suspects(graph, plan, done), *_sentinels(graph, names, layout)]
+    accelerated = any(example_of(node).device.type != "cpu" for node, _ in checks)
     by_device: dict[torch.device, list[tuple[fx.Node, Meaning]]] = {}
-    for node, test, meaning in checks:
+    for node, meanings in checks:
         device = example_of(node).device
-        if isinstance(meaning, Sentinel) or not (accelerated and device.type == "cpu"):
+        if isinstance(meanings[0], Sentinel) or not (accelerated and device.type == "cpu"):
             with graph.inserting_before(_next_op(node)):
-                by_device.setdefault(device, []).append((_flag(graph, node, test), meaning))
+                flags = _flags(graph, node, [meaning.test for meaning in meanings])
+            by_device.setdefault(device, []).extend(zip(flags, meanings, strict=True))
     with graph.inserting_before(graph.output_node()):
         tensors = [call_on_fakes(graph, aten.cat.default, [flag for flag, _ in each]) for each in by_device.values()]
     append_outputs(module, tensors)
-    return [[meaning for _, meaning in each] for each in by_device.values()]
+    layout.flags = [[meaning for _, meaning in each] for each in by_device.values()]
+    return layout
 
 
-def _checks(graph: fx.Graph, plan: Plan, names: Names, done: set[str]) -> Iterator[tuple[fx.Node, Test, Meaning]]:
+def _suspects(graph: fx.Graph, plan: Plan, done: set[str]) -> Iterator[tuple[fx.Node, list[Meaning]]]:
     for node in graph.nodes:
         name = node.meta.get(ORIGINAL)
         if node.op == "call_function" and name in plan.suspects and name not in done:
             done.add(name)
-            suspect = plan.suspects[name]
             results = [user for user in node.users if user.target is operator.getitem] or [node]
-            yield from ((result, "NaN" if suspect.nan_only else "any", suspect) for result in results)
+            for result in filter(_holds_floats, results):
+                yield result, [plan.suspects[name]]
+
+
+def _sentinels(graph: fx.Graph, names: Names, layout: Layout) -> Iterator[tuple[fx.Node, list[Meaning]]]:
+    """Those that are flags. The others go into `layout`."""
     outputs = graph.output_node().args[0]
     assert isinstance(outputs, list | tuple)
-    for sink in sinks_of(graph, names):
-        # An output or a buffer may hold a mask, so each of its infinities has a flag that can be ignored.
-        tests: tuple[Test, ...] = ("any",) if sink.role in ("loss", "gradient") else ("NaN", "+inf", "-inf")
-        is_handed_on = sink.role == "output" or (sink.role == "gradient" and ("input", sink.name) in names)
-        position = outputs.index(sink.node) if is_handed_on else None
-        site = site_of(sink.node)
-        yield from ((sink.node, test, Sentinel(sink.role, sink.name, test, site, position)) for test in tests)
+    positions = {node: position for position, node in reversed(list(enumerate(outputs))) if isinstance(node, fx.Node)}
+    inputs = graph.find_nodes(op="placeholder")
+    stored = {new: inputs.index(old) for old, new in mutations(graph)}
+    for sink in (sink for sink in sinks_of(graph, names) if _holds_floats(sink.node)):
+        if sink.role == "buffer" and sink.node in stored:
+            layout.written[stored[sink.node]] = _screened(sink)
+        elif sink.role == "gradient" and ("input", sink.name) not in names:
+            layout.gradients[positions[sink.node]] = _screened(sink)
+        else:
+            position = None if sink.role == "buffer" else positions[sink.node]
+            layout.handed_on += [] if position is None else [position]
+            # An output may hold a mask, so each of its infinities has a flag that can be ignored.
+            tests: tuple[Test, ...] = ("any",) if sink.role in ("loss", "gradient") else ("NaN", "+inf", "-inf")
+            yield sink.node, [Sentinel(sink.role, sink.name, test, site_of(sink.node), position) for test in tests]
+
+
+def _screened(sink: Sink) -> dict[Test, Sentinel]:
+    tests: tuple[Test, ...] = ("NaN", "inf")
+    return {test: Sentinel(sink.role, sink.name, test, site_of(sink.node), None) for test in tests}
 
 
 def _holds_floats(node: fx.Node) -> bool:
@@ -95,7 +131,7 @@ def _next_op(node: fx.Node) -> fx.Node:
     return following
 
 
-def _flag(graph: fx.Graph, x: fx.Node, test: Test) -> fx.Node:
+def _flags(graph: fx.Graph, x: fx.Node, tests: list[Test]) -> list[fx.Node]:
     def call(op: object, *args: object) -> fx.Node:
         return call_on_fakes(graph, op, *args)
 
@@ -107,10 +143,12 @@ def _flag(graph: fx.Graph, x: fx.Node, test: Test) -> fx.Node:
         limits = format_of(dtype)
         limit = limits.largest + math.ldexp(limits.ulp, math.frexp(limits.largest)[1] - 2)
         x = call(torch.ops.prims.convert_element_type.default, x, torch.float32)
-    if test == "any":
-        bad = call(aten.logical_not.default, call(aten.lt.Scalar, call(aten.abs.default, x), limit))
-    elif test == "NaN":
-        bad = call(aten.isnan.default, x)
-    else:
-        bad = call(aten.ge.Scalar, x, limit) if test == "+inf" else call(aten.le.Scalar, x, -limit)
-    return call(aten.view.default, call(aten.any.default, bad), [1])
+
+    def failing(test: Test) -> fx.Node:
+        if test == "any":
+            return call(aten.logical_not.default, call(aten.lt.Scalar, call(aten.abs.default, x), limit))
+        if test == "NaN":
+            return call(aten.isnan.default, x)
+        return call(aten.ge.Scalar, x, limit) if test == "+inf" else call(aten.le.Scalar, x, -limit)
+
+    return [call(aten.view.default, call(aten.any.default, failing(test)), [1]) for test in tests]

@@ -2,22 +2,27 @@
 
 import contextvars
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxnan._torch import autograd, provenance
-from fxnan.errors import GuardWarning
-from fxnan.graph.checks import has_check
+from fxnan._torch import autograd, frames, provenance
+from fxnan._torch.tensors import is_faking
+from fxnan.errors import GuardWarning, NonFiniteError
+from fxnan.graph.checks import bce_or_nan, has_check
 from fxnan.graph.joint import mutations, step_of
-from fxnan.graph.step import SinkRole
 from fxnan.guard import monitor
-from fxnan.guard.calls import Call
-from fxnan.guard.events import explain_error
-from fxnan.guard.flags import Meaning, add_flags
+from fxnan.guard.buffers import Saved
+from fxnan.guard.calls import Call, Subject
+from fxnan.guard.entry import Entry
+from fxnan.guard.flags import Layout, add_flags
 from fxnan.guard.plan import Plan, plan_guards
+from fxnan.guard.policy import Policy
+from fxnan.guard.trail import explain_error
+from fxnan.report.text import render_event
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 _MOST_COPIED = 2**20  # without gradients, a larger tensor that the graph writes to (a key-value cache) is not copied
@@ -25,19 +30,26 @@ _running: contextvars.ContextVar[Call] = contextvars.ContextVar("fxnan_call")
 
 
 class GuardedGraph:
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        self.plan = Plan()
-        self._names = provenance.input_names(module, inputs)
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], policy: Policy) -> None:
+        names = provenance.input_names(module, inputs)
+        learning = [at for at, value in enumerate(inputs) if getattr(value, "requires_grad", False)]
+        self.subject = Subject(
+            policy,
+            names,
+            trained=[at for at in learning if names[at][0] == "weight"],
+            differentiated=[at for at in learning if names[at][0] != "weight"],
+            anchor=next((at for at, (role, _) in enumerate(names) if role != "input"), None),
+        )
         self._more_may_follow = provenance.ends_in_graph_break(module)
         self._trains = torch.is_grad_enabled()
         self._guarded: set[str] = set()
         self._failure: Exception | None = None
 
     def see_joint(self, graph: fx.Graph) -> None:
-        self.plan, self._failure = Plan(), None
+        self.subject.plan, self._failure = Plan(), None
         try:
-            self.plan.step = step = step_of(graph, self._names)  # a replay needs only this
-            self.plan = plan_guards(step)
+            self.subject.plan.step = step = step_of(graph, self.subject.names)  # a replay needs only this
+            self.subject.plan = plan_guards(step)
         except Exception as error:  # a fault of fxnan's must not stop the user's training
             self._failure = error
 
@@ -48,68 +60,66 @@ class GuardedGraph:
         placeholders = module.graph.find_nodes(op="placeholder")
         names = [node.name for node in placeholders]
         overwritten = [placeholders.index(old) for old, _ in mutations(module.graph)]
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.binary_cross_entropy.default):
+            node.target = bce_or_nan
         can_refuse = any(has_check(node.target, node.args) for node in module.graph.nodes if node.op == "call_function")
-        meanings = add_flags(module, self.plan, self._names, self._guarded)
+        layout = add_flags(module, self.subject.plan, self.subject.names, self._guarded)
         if is_backward:
             tangents = [i for i, node in enumerate(placeholders) if provenance.describe_placeholder(node)[0]]
-            return lambda compiled: _backward(compiled, {i: names[i] for i in tangents}, meanings)
-        return lambda compiled: self._forward(compiled, names, overwritten, meanings, can_refuse)
+            return lambda compiled: _backward(compiled, tangents, [names[i] for i in tangents], layout)
+        return lambda compiled: self._forward(compiled, names, overwritten, layout, can_refuse)
 
     def monitored(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the whole compiled function, outside autograd, where the call's autograd node can be seen."""
 
         def run(*args: Any) -> Any:
-            call = Call.starting(self.plan)
-            first_number = autograd.next_sequence_number()
-            token = _running.set(call)
+            if is_faking():
+                return compiled(*args)
+            stack, frame = frames.stack_of_caller()
+            is_whole = not self._more_may_follow and stack.is_direct
+            call = Call(self.subject, args, stack, None if is_whole else Entry.of(frame, monitor.after_entry))
+            first_number, token = autograd.next_sequence_number(), _running.set(call)
             try:
                 outputs = compiled(*args)
             finally:
                 _running.reset(token)
-            tensors = [each for each in (*outputs, *args) if isinstance(each, torch.Tensor)]
-            node = autograd.compiled_node(tensors, since=first_number)
-            monitor.after_forward(
-                call, node, more_may_follow=self._more_may_follow, grad_enabled=torch.is_grad_enabled()
-            )
+            if call.entry is not None:
+                call.outputs = [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in outputs]
+            monitor.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
             return outputs
 
         return run
 
     def _forward(
-        self, compiled: Boxed, names: list[str], overwritten: list[int], meanings: list[list[Meaning]], can_refuse: bool
+        self, compiled: Boxed, names: list[str], overwritten: list[int], layout: Layout, can_refuse: bool
     ) -> Boxed:
         def run(args: list[Any]) -> Sequence[Any]:
-            call = _running.get()
-            call.inputs = dict(zip(names, args, strict=True))
-            for position in overwritten:
-                if self._trains or args[position].numel() <= _MOST_COPIED:
-                    call.inputs[names[position]] = old = args[position].detach().clone()
-                    call.overwritten.append((args[position], old))
+            call, inputs = _running.get(), list(args)
+            call.given["forward"] = names, inputs
+            if overwritten:
+                call.saved = Saved(
+                    [inputs[at] for at in overwritten if self._trains or inputs[at].numel() <= _MOST_COPIED]
+                )
             try:
-                return _without_flags(compiled(args), "output", meanings, call)
+                outputs = compiled(args)
             except RuntimeError:
                 if can_refuse and (event := explain_error(call)) is not None:
-                    monitor.fail(event, [call])
+                    if call.saved is not None:
+                        call.saved.restore()
+                    raise NonFiniteError(render_event(event), event)  # noqa: B904 (PyTorch's own error is its context)
                 raise
+            return call.note("forward", layout, inputs, outputs)
 
         return run
 
 
-def _backward(compiled: Boxed, tangents: dict[int, str], meanings: list[list[Meaning]]) -> Boxed:
+def _backward(compiled: Boxed, tangents: list[int], names: list[str], layout: Layout) -> Boxed:
     def run(args: list[Any]) -> Sequence[Any]:
-        call = monitor.call_of_running_backward()
-        if call is not None:
-            call.inputs.update((name, args[position]) for position, name in tangents.items())
-        return _without_flags(compiled(args), "gradient", meanings, call)
+        call, written = monitor.call_of_running_backward(), {at: args[at] for at in layout.written}
+        if call is None:
+            outputs = compiled(args)
+            return outputs[: len(outputs) - len(layout.flags)]
+        call.given["backward"] = names, [args[at] for at in tangents]
+        return call.note("backward", layout, written, compiled(args))
 
     return run
-
-
-def _without_flags(
-    outputs: Sequence[Any], role: SinkRole, meanings: list[list[Meaning]], call: Call | None
-) -> Sequence[Any]:
-    count = len(outputs) - len(meanings)
-    if call is not None:
-        call.flags[role] = list(zip(outputs[count:], meanings, strict=True))
-        call.addresses[role] = [each.data_ptr() if isinstance(each, torch.Tensor) else None for each in outputs]
-    return outputs[:count]

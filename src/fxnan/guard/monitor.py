@@ -1,33 +1,57 @@
-"""Gather the calls of a step, read their flags once, and raise."""
+"""Gather the calls of a step, and have them reviewed once: as `backward()` ends, or the call if none will come."""
 
+import functools
 import threading
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NoReturn
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import torch
+from torch import nn
 from torch.autograd.graph import Node
 
-from fxnan._torch import autograd
-from fxnan.errors import NonFiniteError
+from fxnan._torch import autograd, frames
+from fxnan._torch.distributed import reduces_next_backward
 from fxnan.findings import Event
-from fxnan.guard.calls import Call, read_flags
-from fxnan.guard.events import explain_step
-from fxnan.report.text import render_event
+from fxnan.graph.nested import named_tensors
+from fxnan.guard import windows
+from fxnan.guard.calls import Call
+from fxnan.guard.entry import Entry
+from fxnan.guard.outside import Outside, note_result
+from fxnan.guard.policy import Policy
+from fxnan.guard.ranks import Ranks, replicated
+from fxnan.guard.review import Review
 
 _KEY = "fxnan"
+_NO_BACKWARD = frames.BackwardStart([], False, None)
 
 
-@dataclass
 class _Thread:
-    """The calls of one thread that no check has read yet."""
+    """The calls of one thread that no review has read yet."""
 
-    calls: "weakref.WeakKeyDictionary[Call, int]" = field(default_factory=weakref.WeakKeyDictionary)
-    """In the order in which they ran. A call with gradients lives as long as its autograd node."""
-    latest: dict[int, Call] = field(default_factory=dict)
-    """Keeps the last call of each graph alive, for a value that comes from a detached or frozen part."""
-    without_gradients: "weakref.WeakSet[Call]" = field(default_factory=weakref.WeakSet)
-    nodes: "weakref.WeakSet[Node]" = field(default_factory=weakref.WeakSet)
+    def __init__(self) -> None:
+        self.number = threading.get_ident()
+        self.kept: dict[object, list[Call]] = {}
+        """The last call of each graph and module, for a value that comes from a detached or frozen part; and the
+        first, if it wrote to buffers. Any other call lives as long as its autograd node."""
+        self.calls: list[weakref.ref[Call]] = []
+        self.held: Event | None = None
+        """A fault under `no_sync`, of which the other ranks have not heard."""
+
+    def add(self, call: Call) -> None:
+        first = self.kept.get(call.key)
+        self.kept[call.key] = [first[0], call] if first and first[0].saved else [call]
+        if not len(self.calls) % 256:
+            self.calls = [each for each in self.calls if each() is not None]
+        self.calls.append(weakref.ref(call))
+
+    def waiting(self) -> list[Call]:
+        return [call for each in self.calls if (call := each()) is not None]
+
+    def take(self) -> list[Call]:
+        calls = self.waiting()
+        self.calls, self.kept = [], {}
+        return calls
 
 
 class _Local(threading.local):
@@ -35,74 +59,173 @@ class _Local(threading.local):
         self.thread = _Thread()
 
 
+class _Note(NamedTuple):
+    """What an autograd node carries. On an accelerator, backward runs in another thread than forward."""
+
+    call: Call | None
+    thread: _Thread
+    outer: "_Backward | None" = None
+    """The `backward()` in which a checkpoint ran the call again."""
+
+
 _local = _Local()
 _backwards: "weakref.WeakValueDictionary[int, _Backward]" = weakref.WeakValueDictionary()
+_followed: "weakref.WeakKeyDictionary[nn.Module, Policy]" = weakref.WeakKeyDictionary()
 
 
-def after_forward(call: Call, node: Node | None, *, more_may_follow: bool, grad_enabled: bool) -> None:
-    """Check the call now, unless a backward pass is to be expected; its end checks the whole step."""
+def after_forward(call: Call, node: Node | None) -> None:
+    """Review the call now, unless more of its step is still to come."""
     thread = _local.thread
-    if node is None and not (grad_enabled and (more_may_follow or thread.nodes)):
-        waiting = [each for each in thread.calls if each in thread.without_gradients] if grad_enabled else []
-        _forget(thread, waiting)
-        _check([*waiting, call], [*waiting, call])
+    if autograd.running_backward() >= 0 and (running := autograd.running_node()) is not None:
+        return _inside_backward(call, node, autograd.notes_on(running).get(_KEY, _Note(None, thread)).thread)
+    if (module := replicated(call.stack.modules)) is not None:
+        call.replicas = module, reduces_next_backward(module)
+        _follow(module, call.subject.policy)
+    if node is not None:
+        call.node = weakref.ref(node)
+        autograd.notes_on(node)[_KEY] = _Note(call, thread)
+    elif call.stack.checkpoint is not None:
+        autograd.notes_on(call.stack.checkpoint)[_KEY] = _Note(None, thread)
+    if call.entry is not None:
+        call.entry.calls.append(call)
+    if call.entry is not None or _backward_follows([call], thread):
+        return thread.add(call)
+    return _review_now([call], thread)
+
+
+def after_entry(entry: Entry, result: dict[str, torch.Tensor] | None) -> None:
+    """A compiled function that Dynamo split has returned."""
+    thread = _local.thread
+    waiting = set(thread.waiting())
+    calls = [call for call in entry.calls if call in waiting]
+    rest = note_result(entry, result) if result is not None else []
+    if not calls:
         return
-    thread.calls[call] = 0
-    thread.latest[id(call.plan)] = call
+    if not _hear_backward(rest, thread, calls[0].subject.policy, None) and not _backward_follows(calls, thread):
+        thread.calls = [each for each in thread.calls if (call := each()) is not None and call.entry is not entry]
+        for call in calls:
+            thread.kept.pop(call.key, None)
+        _review_now(calls, thread)
+
+
+def _backward_follows(calls: Sequence[Call], thread: _Thread) -> bool:
+    for call in calls:
+        # A frozen part of a replicated model must not raise on its own rank alone.
+        if call.node is not None or call.stack.checkpoint is not None or (call.replicas and call.replicas[0].training):
+            return True
+    return torch.is_grad_enabled() and any(call.node is not None and call.node() for call in thread.waiting())
+
+
+def _review_now(calls: Sequence[Call], thread: _Thread) -> None:
+    Review(calls, calls, Outside(calls, _NO_BACKWARD, _call_of), calls[0].subject.policy, thread.number).conclude()
+
+
+def _inside_backward(call: Call, node: Node | None, thread: _Thread) -> None:
+    """A checkpoint runs the call again, or a hook runs it. It belongs to the `backward()` that is running."""
+    backward = _running_backward(thread, call.subject.policy)
     if node is None:
-        thread.without_gradients.add(call)
+        backward.calls.append(call)
     else:
-        autograd.notes_on(node)[_KEY] = call, thread  # on CUDA, backward runs in another thread
-        thread.nodes.add(node)
+        autograd.notes_on(node)[_KEY] = _Note(call, thread, backward)
+
+
+def _follow(module: nn.Module, policy: Policy) -> None:
+    """A rank on which Dynamo has given up, as at its recompile limit, must still answer the others."""
+    if module not in _followed:
+        module.register_forward_hook(_after_replicated_forward)
+    _followed[module] = policy
+
+
+@autograd.untraced
+def _after_replicated_forward(module: nn.Module, args: Any, output: Any) -> None:
+    if module in _followed and autograd.running_backward() < 0:
+        replicas = module, reduces_next_backward(module)
+        _hear_backward(named_tensors(output).values(), _local.thread, _followed[module], replicas)
+
+
+def _hear_backward(
+    tensors: Iterable[torch.Tensor], thread: _Thread, policy: Policy, replicas: tuple[nn.Module, bool] | None
+) -> bool:
+    """Have a `backward()` through any of the tensors reviewed, and say whether there can be one."""
+    nodes = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
+    weak = None if replicas is None else (weakref.ref(replicas[0]), replicas[1])
+    for node in nodes:
+        node.register_prehook(functools.partial(_on_gradient, thread, policy, weak))
+    return bool(nodes)
+
+
+@autograd.untraced
+def _on_gradient(thread: _Thread, policy: Policy, replicas: Any, gradients: Any) -> None:
+    backward = _running_backward(thread, policy)
+    if replicas is not None and (module := replicas[0]()) is not None:
+        backward.replicas.append((module, replicas[1]))
+
+
+def _call_of(node: Node) -> Call | None:
+    note = autograd.notes_on(node).get(_KEY) if node.name() == "CompiledFunctionBackward" else None
+    return None if note is None else note.call
 
 
 def call_of_running_backward() -> Call | None:
-    """The call whose backward graph is about to run. The end of this `backward()` will check it."""
+    """The call whose backward graph is about to run. The end of this `backward()` will review it."""
     node = autograd.running_node()
-    if node is None or _KEY not in autograd.notes_on(node):
+    note: _Note | None = None if node is None else autograd.notes_on(node).get(_KEY)
+    if note is None or (call := note.call) is None:
         return None
-    call, thread = autograd.notes_on(node)[_KEY]
-    backward = _backwards.get(autograd.running_backward())
-    if backward is None:
-        backward = _backwards[autograd.running_backward()] = _Backward(thread, autograd.graph_is_retained())
-        autograd.after_backward(backward.finish)
+    is_nested = note.outer is not None and not note.outer.has_ended
+    backward = note.outer if note.outer and is_nested else _running_backward(note.thread, call.subject.policy)
     backward.calls.append(call)
-    return call  # type: ignore[no-any-return]
+    if call.saved is not None and call.subject.trained and call.weights[0].is_leaf and call.weights[0].grad is None:
+        backward.fresh.add(id(call.weights[0]))
+    return call
 
 
-@dataclass
+def _running_backward(thread: _Thread, policy: Policy) -> "_Backward":
+    backward = _backwards.get(number := autograd.running_backward())
+    if backward is None:
+        backward = _backwards[number] = _Backward(thread, policy)
+        autograd.after_backward(backward.finish)
+    return backward
+
+
 class _Backward:
-    thread: _Thread
-    retained: bool
-    calls: list[Call] = field(default_factory=list)
+    def __init__(self, thread: _Thread, policy: Policy) -> None:
+        self.thread, self.policy, self.is_retained = thread, policy, autograd.graph_is_retained()
+        self.calls: list[Call] = []
+        self.replicas: list[tuple[nn.Module, bool]] = []
+        """The replicated modules that it runs through, each with whether its gradients are reduced."""
+        self.fresh: set[int] = set()
+        """The ids of weights that had no gradient yet, so that no step is being accumulated."""
+        self.has_ended = False
 
     def finish(self) -> None:
-        thread = self.thread
-        calls = list(dict.fromkeys([*thread.calls, *reversed(self.calls)]))
-        counted = [call for call in calls if call in self.calls or call in thread.without_gradients]
-        _forget(thread, calls)
-        thread.nodes.clear()
+        self.has_ended, thread = True, self.thread
+        waiting = thread.take()
+        calls = sorted({*waiting, *self.calls}, key=lambda call: call.time)
+        counted = [call for call in calls if "backward" in call.readings or call.node is None]
+        start = frames.backward_start(thread.number)
         try:
-            _check(calls, counted)
+            for call in counted:
+                if call.saved is not None and call.subject.trained:
+                    weight = call.weights[0]
+                    windows.note_start(weight, call.saved, is_fresh=id(weight) in self.fresh)
+                    self.fresh.discard(id(weight))
+                if call.replicas is not None and (call.node is not None or call.stack.checkpoint is not None):
+                    self.replicas.append(call.replicas)
+            review = Review(calls, counted, Outside(counted, start, _call_of), self.policy, thread.number)
+            self._conclude(review, self.replicas if start.accumulates else [])
         finally:
-            for call in counted if not self.retained else ():
+            for call in counted if not self.is_retained else ():
                 call.release()
+            self.calls = []
 
-
-def _forget(thread: _Thread, calls: Sequence[Call]) -> None:
-    for call in calls:
-        thread.calls.pop(call, None)
-        thread.latest.pop(id(call.plan), None)
-
-
-def _check(calls: Sequence[Call], counted: Sequence[Call]) -> None:
-    read_flags(calls)
-    if any(call.raised for call in counted) and (event := explain_step(calls, counted)) is not None:
-        fail(event, calls)
-
-
-def fail(event: Event, calls: Sequence[Call]) -> NoReturn:
-    """Put the buffers back as they were before the calls, and raise."""
-    for call in reversed(calls):
-        call.restore_buffers()
-    raise NonFiniteError(render_event(event), event)
+    def _conclude(self, review: Review, replicas: list[tuple[nn.Module, bool]]) -> None:
+        thread = self.thread
+        if not replicas:
+            review.conclude()
+        elif reducing := list(dict.fromkeys(module for module, reduces in replicas if reduces)):
+            held, thread.held = thread.held, None
+            review.ranks = Ranks(reducing)
+            review.conclude(held)
+        else:
+            thread.held = thread.held or review.hold()

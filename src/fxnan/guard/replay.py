@@ -8,25 +8,32 @@ from torch import fx
 
 from fxnan._torch.autograd import without_autocast
 from fxnan._torch.ops import changes_in_place, is_collective
+from fxnan._torch.tensors import is_freed
 from fxnan.graph.checks import run_past_check
 from fxnan.graph.joint import ORIGINAL
 from fxnan.graph.step import Step, info
 from fxnan.hazards.trace import Tracer
 
 
-def replay(step: Step, inputs: Mapping[str, Any]) -> Tracer:
-    """Runs the nodes whose operands there are, so without incoming gradients only forward. It changes nothing."""
+def replay(step: Step, inputs: Mapping[str, Any], *, draws: int = 0) -> Tracer:
+    """Runs the nodes whose operands there are, so without incoming gradients only forward. It changes nothing.
+
+    Replays that differ in `draws` get different random numbers.
+    """
     tracer = Tracer()
     values: dict[fx.Node, Any] = {}
     waiting = {node: len(node.users) for node in step.graph.nodes}
+    inputs = {name: each for name, each in inputs.items() if not (isinstance(each, torch.Tensor) and is_freed(each))}
     devices = {each.device for each in inputs.values() if isinstance(each, torch.Tensor) and each.is_cuda}
     with torch.no_grad(), without_autocast(), torch.random.fork_rng(devices):
+        for device in (torch.device("cpu"), *devices):
+            torch.rand(draws, device=device)
         for node in step.graph.nodes:
             if node.op == "call_function":
                 _run(node, values, tracer)
             elif node.op == "get_attr" or node.meta[ORIGINAL] in inputs:
                 values[node] = node.meta["constant"] if node.op == "get_attr" else inputs[node.meta[ORIGINAL]]
-                if node in step.sources:
+                if node in step.sources and values[node] is not None:  # Inductor's token is None
                     tracer.arrived(node, step.sources[node], values[node])
             elif getattr(info(node).result, "shape", None) == (0,):  # a token, which the compiler makes itself
                 values[node] = torch.empty(0)

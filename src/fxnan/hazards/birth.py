@@ -10,8 +10,8 @@ from fxnan import kinds
 from fxnan._torch.ops import qualified_name
 from fxnan.findings import Operand
 from fxnan.graph.step import Spec
-from fxnan.graph.tensors import dense
-from fxnan.hazards.faults import Fault, Sighting
+from fxnan.graph.tensors import dense, first_index
+from fxnan.hazards.faults import Fault, Sighting, Spread
 from fxnan.ranges.interpreter import Interpreter
 from fxnan.ranges.range import range_of
 from fxnan.ranges.registry import RULES, has_rule
@@ -52,8 +52,9 @@ def _at(tensor: torch.Tensor, index: tuple[int, ...]) -> torch.Tensor:
     return tensor.detach()[tuple(at if size > 1 else 0 for at, size in zip(trailing, tensor.shape, strict=True))]
 
 
-def born_at(node: fx.Node, operands: dict[fx.Node, Any], result: torch.Tensor, index: tuple[int, ...]) -> Fault:
+def born_at(node: fx.Node, operands: dict[fx.Node, Any], result: torch.Tensor, bad: torch.Tensor) -> Fault:
     """The op's own rule, run on the real operands, says what kind of fault it is."""
+    index = first_index(bad)
     where = index if is_pointwise(node) else None
     interpreter = Interpreter()
     for operand in node.all_input_nodes:
@@ -73,9 +74,14 @@ def born_at(node: fx.Node, operands: dict[fx.Node, Any], result: torch.Tensor, i
             summaries.append(summarise(real, where))
         elif where is not None and isinstance(real, int | float):
             summaries.append(Operand(shape=(), low=real, high=real, value=real))
-    seen = Sighting(float(result[index].real), tuple(summaries), index)
+    seen = Sighting(float(result[index].real), tuple(summaries), index, spread=Spread.of(node, bad))
 
     born = [hazard for hazard in interpreter.ranges.hazards if hazard.node is node]
+    if isinstance(
+        several := interpreter.ranges.values[node], tuple
+    ):  # what another result may hold is beside the point
+        same = [value for value in several if value is not None and value.shape == result.shape]
+        born = [hazard for hazard in born if any(hazard in value.range.blame for value in same)] or born
     if not born:
         return Fault(node, kinds.OVERFLOW if has_rule(node.target) else kinds.UNEXPLAINED, sighting=seen)
     hazard = min(born, key=lambda each: (each.deliberate == math.isnan(seen.value), each.kind.magnitude))

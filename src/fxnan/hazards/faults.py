@@ -1,7 +1,9 @@
 """A fault, whether the ranges allow it or a run showed it."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import torch
 from torch import fx
 
 from fxnan import kinds
@@ -12,6 +14,17 @@ from fxnan.ranges.range import Range
 
 NORMS = frozenset({"batch_norm", "instance_norm", "layer_norm", "group_norm", "fused_rms_norm"})
 _POLES = (kinds.ZERO_DENOMINATOR, kinds.LOG_DOMAIN, kinds.NEGATIVE_ROOT, kinds.INVERSE_DOMAIN, kinds.SPECIAL_DOMAIN)
+
+
+class Spread(NamedTuple):
+    """Which elements of a node's result failed: for each dimension, a mask of the positions that have one."""
+
+    node: fx.Node
+    along: tuple[torch.Tensor, ...]
+
+    @classmethod
+    def of(cls, node: fx.Node, bad: torch.Tensor) -> "Spread":
+        return cls(node, tuple(bad.movedim(dim, 0).reshape(size, -1).any(1) for dim, size in enumerate(bad.shape)))
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class Sighting:
     """For a gradient that overflowed further on: log10 of the factor by which this line multiplied it."""
     is_close_call: bool = False
     """Nothing failed: `value` is a float16 result that is near the limit."""
+    spread: Spread | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fxnan.graph.checks import TOO_LARGE
 from fxnan.graph.step import Sink, Source, Step, info
 from fxnan.graph.tensors import dense, first_index, peak_of
 from fxnan.hazards.birth import born_at, is_pointwise, operand_tensors, summarise
-from fxnan.hazards.faults import Fault, Sighting, as_users_know_it, may_leave
+from fxnan.hazards.faults import Fault, Sighting, Spread, as_users_know_it, may_leave
 from fxnan.hazards.growth import Growth
 from fxnan.ranges.floats import CLOSE_TO_OVERFLOW, HALF_LIMIT
 from fxnan.ranges.registry import RULES
@@ -43,12 +43,14 @@ class Tracer:
         self.origins: dict[fx.Node, Origins] = {}
         self.close_calls: list[Fault] = []
         """The float16 results that came near the limit, from operands that had not."""
+        self.shapes: dict[fx.Node, tuple[int, ...]] = {}
+        """Of each node that ran; of its first result, if it has several."""
         self._several: dict[fx.Node, list[Origins | None]] = {}
         self._refusals: list[Fault] = []
         self._growth = Growth()
 
     def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None:
-        peak = peak_of(tensor)
+        peak, self.shapes[node] = peak_of(tensor), tuple(tensor.shape)
         self._growth.note(node, peak, starts=source.role in ("gradient", "seed"))
         if math.isfinite(peak):
             return
@@ -57,7 +59,7 @@ class Tracer:
             if not bool(bad.any()):
                 return None
             index = first_index(bad)
-            seen = Sighting(float(tensor[index].real), (summarise(tensor, index),), index)
+            seen = Sighting(float(tensor[index].real), (summarise(tensor, index),), index, spread=Spread.of(node, bad))
             return Fault(node, kinds.ARRIVED, sighting=seen, source=source, deliberate=deliberate)
 
         tensor = dense(tensor)
@@ -67,6 +69,8 @@ class Tracer:
     def ran(self, node: fx.Node, args: Any, kwargs: Any, result: Any) -> None:
         results = result if isinstance(result, list | tuple) else [result]
         peaks = [peak_of(each) for each in results]
+        if results and isinstance(results[0], torch.Tensor) and not results[0].is_nested:
+            self.shapes[node] = tuple(results[0].shape)
         self._growth.note(node, max(peaks, default=0.0))
         if peaks and CLOSE_TO_OVERFLOW < peaks[0] < HALF_LIMIT and results[0].dtype == torch.float16:
             operands_fit = all(peak_of(each) <= CLOSE_TO_OVERFLOW for each in tensors_in(args))
@@ -168,7 +172,7 @@ class Tracer:
                 unexplained, mask = unexplained & ~overlap, origins.inf
         if mask is not None and not is_nan and not unexplained.any():
             return mask
-        fault = born_at(node, operands, result, first_index(bad if is_nan else unexplained))
+        fault = born_at(node, operands, result, bad if is_nan else unexplained)
         fault = replace(fault, kind=as_users_know_it(fault.kind, node))
         is_masking = fault.kind is kinds.MASKED_SOFTMAX or (fault.kind is kinds.ZERO_TIMES_INF and pointwise)
         if mask is not None and mask.source is not None and mask.source.role == "input" and not is_masking:

@@ -11,6 +11,7 @@ from tabulate import tabulate
 from fxnan.findings import SEVERITIES, Event, Finding, Frame, Site, Unchecked
 from fxnan.kinds import INPLACE_WRITE, KINDS
 
+_MOST_SAMPLES = 8
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the optimizer's update"}
 _UNCHECKED = {
     "no rule": "has no rule; its result was taken to be any finite value",
@@ -37,9 +38,13 @@ def render_report(
     return "\n\n".join("\n".join(map(plain, block)) for block in blocks)
 
 
-def render_event(event: Event) -> str:
-    lines = [_headline("error", event), *_source(event, event.module), f"  {event.cause}"]
-    return "\n".join(map(plain, [*lines, *_ending(event)]))
+def render_event(event: Event, severity: str = "error", outcome: str = "") -> str:
+    headline = _headline(severity, event) + ("" if event.rank is None else f", on rank {event.rank}")
+    lines = [headline, *_source(event, event.module), f"  {event.cause}"]
+    if event.samples:
+        shown, more = event.samples[:_MOST_SAMPLES], len(event.samples) - _MOST_SAMPLES
+        lines.append(f"  samples: {', '.join(map(str, shown))}" + (f" and {more} more" if more > 0 else ""))
+    return "\n".join(map(plain, [*lines, *_ending(event), *[f"  {outcome}"] * bool(outcome)]))
 
 
 def _verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> str:

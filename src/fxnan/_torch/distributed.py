@@ -1,0 +1,37 @@
+"""What DDP and FSDP2 keep to themselves."""
+
+import sys
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def is_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def groups_of(module: Any) -> list[Any]:
+    """Process groups that together reach every rank with which the module trains."""
+    if isinstance(module, DistributedDataParallel):
+        return [module.process_group]
+    states = [each._get_fsdp_state() for each in module.modules() if is_sharded(each)]
+    weights = (each.sharded_param for state in states for group in _weight_groups(state) for each in group.fsdp_params)
+    weight = next(weights, None)
+    return [] if weight is None else list(weight.device_mesh.get_all_groups())
+
+
+def _weight_groups(state: Any) -> list[Any]:
+    several = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if several is None else several))
+
+
+def reduces_next_backward(module: nn.Module) -> bool:
+    """False under DDP's `no_sync`, in which ranks need not keep in step. Under FSDP they always do."""
+    return not isinstance(module, DistributedDataParallel) or bool(module.require_backward_grad_sync)
+
+
+def may_have_joined_ranks(module: nn.Module) -> bool:
+    """Under `Join`, a rank that has run out of data answers DDP's own collectives and no others."""
+    return isinstance(module, DistributedDataParallel) and bool(module._join_config.enable)

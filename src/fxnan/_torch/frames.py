@@ -1,0 +1,124 @@
+"""What the running Python frames tell about a compiled call, a `backward()` and an optimizer's step."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.autograd.graph import _engine_run_backward
+from torch.utils.checkpoint import CheckpointFunction
+
+from fxnan.findings import TORCH_FOLDER
+
+Position = tuple[CodeType, int]
+"""A frame's code and its instruction, which keep none of its variables alive."""
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_CHECKPOINT = CheckpointFunction.forward.__code__
+_ENGINE = _engine_run_backward.__code__
+_DYNAMO = os.path.join(TORCH_FOLDER, "_dynamo", "")
+_FORWARDERS = (_DYNAMO, _MODULE_CALL.co_filename)
+_OPTIMIZER = os.path.join(TORCH_FOLDER, "optim", "optimizer.py")
+
+
+class Stack(NamedTuple):
+    """The frames around a compiled graph, innermost first."""
+
+    positions: list[Position]
+    modules: list[nn.Module]
+    """The modules that were being called."""
+    depth: int
+    """How many of the frames lie inside the function that `torch.compile` returned."""
+    checkpoint: Any
+    """The autograd node of a reentrant checkpoint that will run the graph again, or None."""
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the graph stands for the compiled function itself, and not for a part that it calls or resumes."""
+        return sum(not code.co_filename.startswith(_FORWARDERS) for code, _ in self.positions[: self.depth]) <= 1
+
+
+def stack_of_caller() -> tuple[Stack, FrameType | None]:
+    """The stack of the caller's caller, and the frame in which `torch.compile` entered it. This runs at every step."""
+    positions: list[Position] = []
+    modules, depth, checkpoint, entry = [], 0, None, None
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        code = frame.f_code
+        if code is _MODULE_CALL:
+            modules.append(frame.f_locals["self"])
+        elif code is _CHECKPOINT:
+            checkpoint = node if (node := frame.f_locals["ctx"]).next_functions else None
+        elif code.co_name == "compile_wrapper" and code.co_filename.startswith(_DYNAMO):
+            depth, entry = len(positions), frame
+        positions.append((code, frame.f_lasti))
+        frame = frame.f_back
+    return Stack(positions, modules, depth, checkpoint), entry
+
+
+def compiled_call(entry: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The function that was compiled, and the arguments of this call."""
+    variables = entry.f_locals
+    function = variables["fn"]
+    if getattr(function, "__code__", None) is not None and function.__code__.co_filename.startswith(_DYNAMO):
+        function = getattr(function, "__wrapped__", function)  # Dynamo's frame around one of torch's own modules
+    owner = getattr(function, "__self__", None)
+    is_module_call = isinstance(owner, nn.Module) and function.__name__.endswith("_call_impl")
+    return owner if is_module_call else function, variables["args"], variables["kwargs"]
+
+
+def exit_hooks(entry: FrameType) -> list[Callable[[], None]] | None:
+    """What Dynamo runs as the compiled call ends. A backend has no public way to hear of that."""
+    hooks = entry.f_locals.get("cleanups")
+    return hooks if isinstance(hooks, list) else None
+
+
+def outcome_for_exit_hook() -> tuple[bool, Any]:
+    """Whether the call succeeded, and its result. Before torch 2.13 the result is not to be had, and is None."""
+    entry, error = sys._getframe(2), sys.exception()
+    has_failed = error is not None and error.__traceback__ is not None and error.__traceback__.tb_frame is entry
+    return not has_failed, entry.f_locals.get("result")
+
+
+class BackwardStart(NamedTuple):
+    roots: list[torch.Tensor]
+    accumulates: bool
+    """False under `autograd.grad`, which leaves `.grad` alone."""
+    frame: FrameType | None
+
+
+def backward_start(thread: int) -> BackwardStart:
+    """How the running `backward()` was called. On an accelerator the caller waits in `thread`, and another works."""
+    frame = _engine_frame(sys._getframe(1)) or _engine_frame(sys._current_frames().get(thread))
+    if frame is None:
+        return BackwardStart([], True, None)
+    variables = frame.f_locals
+    roots = [root for root in variables["t_outputs"] if isinstance(root, torch.Tensor)]
+    return BackwardStart(roots, variables["kwargs"].get("accumulate_grad", True), frame)
+
+
+def _engine_frame(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and frame.f_code is not _ENGINE:
+        frame = frame.f_back
+    return frame
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def positions_from(frame: FrameType | None) -> list[Position]:
+    return [(each.f_code, each.f_lasti) for each in outward(frame)]
+
+
+def stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None:
+    """The optimizer in whose closure the frame runs."""
+    steps = (
+        each for each in outward(frame) if (each.f_code.co_filename, each.f_code.co_name) == (_OPTIMIZER, "wrapper")
+    )
+    return next((each.f_locals["self"] for each in steps), None)

@@ -1,0 +1,39 @@
+"""Work on many tensors in one call, and see through the ones that are sharded or fake."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's dense values, read without a collective."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if tensor.layout == torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def peaks(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The largest magnitude in each of the tensors, which share a device and a dtype."""
+    return torch.stack(torch._foreach_norm(list(tensors), math.inf))
+
+
+def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """One copy of all the tensors, which share a device and a dtype."""
+    flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat  # of a single tensor it gives a view
+
+
+def pieces(flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._C._nn.unflatten_dense_tensors(flat, like))
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP keeps a gathered weight's shape, and takes its memory away. Reading it would crash the process."""
+    return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
+def is_faking() -> bool:
+    """Under DDP, Dynamo runs each piece of a graph once on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

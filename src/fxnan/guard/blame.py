@@ -1,0 +1,57 @@
+"""Say how an optimizer came to spoil a weight, from what it has left behind."""
+
+import torch
+from torch.optim import Optimizer
+
+from fxnan import kinds
+from fxnan._torch.tensors import local
+from fxnan.findings import Event, Frame
+from fxnan.graph.tensors import first_index
+from fxnan.hazards.birth import summarise
+from fxnan.ranges.floats import dtype_name, nearest
+
+
+def spoiled_by(
+    optimizer: Optimizer, weight: torch.Tensor, name: str, stack: tuple[Frame, ...], *, has_gradients: bool
+) -> Event | None:
+    """`has_gradients` says that `.grad` is still what the optimizer saw. None if the weight has been mended since."""
+    values, title = local(weight.detach()), type(optimizer).__name__
+    if not (bad := ~values.isfinite()).any():
+        return None
+    index, fix = first_index(bad), kinds.UPDATE.fix
+    whose = f"weight `{name}`" if name else "a weight"
+    cause = f"{title}.step() wrote {values[index].item():g} into {whose} at {list(index)}".replace(" nan ", " NaN ")
+    gradient = weight.grad if has_gradients else None
+    if gradient is not None and not local(gradient).isfinite().all():
+        cause += ", from a gradient that was finite when the guarded backward() ended, and is not now"
+        fix = "look at the code that changes the gradients between backward() and this line"
+    else:
+        group = next(group for group in optimizer.param_groups if any(each is weight for each in group["params"]))
+        state = {key: local(each) for key, each in optimizer.state.get(weight, {}).items() if torch.is_tensor(each)}
+        facts = [f"{key}={each[index].item():.3g}" for key, each in state.items() if each.shape == values.shape]
+        facts += [f"{key}={float(group[key]):.3g}" for key in ("lr", "eps") if _is_number(group.get(key))]
+        cause += ", although backward() left finite gradients" + (f" ({', '.join(facts)})" if facts else "")
+        if (
+            _is_number(eps := group.get("eps"))
+            and eps
+            and weight.is_floating_point()
+            and not nearest(eps, weight.dtype)
+        ):
+            cause += f"; eps is 0 in {dtype_name(weight.dtype)}"
+            fix = "keep the weights in float32 and use autocast, or give the optimizer eps=1e-4"
+    return Event(
+        stack=stack,
+        module=name.rpartition(".")[0],
+        kind=kinds.UPDATE.name,
+        phase="update",
+        op=title,
+        cause=cause,
+        fix=fix,
+        operands=(summarise(values, index),),
+        index=index,
+        source=name or None,
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)

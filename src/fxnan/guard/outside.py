@@ -1,0 +1,96 @@
+"""Check what a step leaves behind outside every graph: an uncompiled loss, and the gradients of uncompiled layers."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch.autograd.graph import Node
+
+from fxnan._torch import autograd
+from fxnan._torch.frames import BackwardStart
+from fxnan._torch.tensors import local
+from fxnan.graph.step import SinkRole
+from fxnan.guard import windows
+from fxnan.guard.calls import Call
+from fxnan.guard.entry import Entry
+from fxnan.guard.screen import Screen
+
+_LARGEST_LOSS = 2.0**16  # a loss that overflows under a scale that leaves less room than this may be healthy
+
+
+class Outside:
+    def __init__(self, calls: Sequence[Call], start: BackwardStart, call_of: Callable[[Node], Call | None]) -> None:
+        self.start = start
+        self._entries = {id(call.entry): (call.entry, call) for call in calls if call.entry and call.entry.made}
+        losses = ((root, autograd.behind_factors(root.grad_fn)) for root in start.roots if root.numel() == 1)
+        self._losses = [root for root, node in losses if node is not None and call_of(node) is None]
+        self.leaves = _leaves_beyond(start.roots, call_of) if start.accumulates else []
+        """The weights and inputs whose gradients uncompiled code finishes."""
+        self._watched = self.leaves if windows.is_calm() else [w for w in self.leaves if not windows.is_tainted(w)]
+        gradients = [leaf.grad for leaf in self._watched]
+        self.sees_every_leaf = bool(start.roots) and start.accumulates and all(g is not None for g in gradients)
+        self._screen = Screen([*self._losses, *gradients])
+
+    def spoiled(self, scale: float = 1.0) -> list[tuple[SinkRole, torch.Tensor | str]]:
+        """Each result of a compiled function by its name, each loss, and each leaf whose gradient is spoiled."""
+        found: list[tuple[SinkRole, torch.Tensor | str]] = []
+        for entry, call in self._entries.values():
+            found += _spoiled_results(entry, call)
+        for position, peak in self._screen.read().items():
+            if position >= len(self._losses):
+                found.append(("gradient", self._watched[position - len(self._losses)]))
+            elif (
+                math.isnan(peak) or scale <= 1 or scale * _LARGEST_LOSS < torch.finfo(self._losses[position].dtype).max
+            ):
+                found.append(("loss", ""))
+        return found
+
+    def learn_masks(self) -> bool:
+        """Take +inf in a result of several numbers for a mask from now on. True if forward has nothing worse."""
+        if any(role == "loss" for role, _ in self.spoiled()):
+            return False
+        for entry, call in self._entries.values():
+            call.plan.masks |= {(name, "made") for name, (largest, _) in entry.made.items() if largest == math.inf}
+        return all(role == "gradient" for role, _ in self.spoiled())
+
+
+def note_result(entry: Entry, result: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Sort the result of a split function into the outputs of its graphs and the rest, which is given."""
+    outputs = {
+        id(tensor): (call.time, f"output.{position}")
+        for call in entry.calls
+        for position, reference in enumerate(call.outputs)
+        if reference is not None and (tensor := reference()) is not None
+    }
+    entry.returned = {outputs[id(tensor)] for tensor in result.values() if id(tensor) in outputs}
+    rest = {name: tensor for name, tensor in result.items() if id(tensor) not in outputs}
+    for name, tensor in rest.items():
+        if type(tensor) is torch.Tensor and tensor.is_floating_point() and tensor.numel():
+            # Of more than one number, -inf is taken for a mask.
+            values = local(tensor.detach())
+            entry.made[name] = (values.amax(), False) if tensor.dim() else (values.abs(), True)
+    return list(rest.values())
+
+
+def _spoiled_results(entry: Entry, call: Call) -> Iterable[tuple[SinkRole, str]]:
+    for name, (largest, is_loss) in entry.made.items():
+        value = largest.item()
+        if math.isnan(value) or (value == math.inf and (is_loss or (name, "made") not in call.plan.masks)):
+            yield "loss" if is_loss else "output", name
+
+
+def _leaves_beyond(roots: Sequence[torch.Tensor], call_of: Callable[[Node], Call | None]) -> list[torch.Tensor]:
+    """A guarded graph checks its own leaves, so the walk steps over them."""
+    pending, seen, leaves = [root.grad_fn for root in roots], set(), []
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if (leaf := autograd.leaf_of(node)) is not None:
+            leaves.append(leaf)
+        elif (call := call_of(node)) is not None and call.args:
+            pending += [call.args[position].grad_fn for position in call.subject.differentiated]
+        else:
+            pending += [following for following, _ in node.next_functions]
+    return leaves

@@ -1,0 +1,47 @@
+"""After a fault between graphs, run the whole compiled function again, uncompiled and under the recorder."""
+
+from typing import Any
+
+from torch import nn
+
+from fxnan._torch.distributed import is_sharded
+from fxnan._torch.ops import DispatchMode, Op, is_collective
+from fxnan.findings import Frame
+from fxnan.graph.program import Program, argument_names
+from fxnan.graph.record import record
+from fxnan.graph.step import Step
+from fxnan.guard.entry import Entry
+from fxnan.hazards.trace import Tracer
+from fxnan.ranges.registry import has_rule
+
+
+def can_rerun(entry: Entry) -> bool:
+    """Not from inside the function, as when it calls `backward()` itself; nor without the other ranks' shards."""
+    owner = getattr(entry.function, "__self__", entry.function)
+    return entry.has_ended and not (isinstance(owner, nn.Module) and any(map(is_sharded, owner.modules())))
+
+
+def rerun(entry: Entry, caller: tuple[Frame, ...]) -> tuple[Step, Tracer]:
+    """It leaves the modules, the gradients and the random numbers as they were."""
+    function = entry.function
+    names = argument_names(function, entry.args, entry.kwargs)
+    program = Program(
+        function,
+        entry.args,
+        entry.kwargs,
+        None,
+        None,
+        names,
+        caller,
+        forward_only=not entry.trains,
+        around=entry.as_it_ran,
+    )
+    with _Alone():
+        return record(program, has_rule, Tracer)
+
+
+class _Alone(DispatchMode):
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_collective(op):
+            raise RuntimeError("the other ranks are not running this step again")
+        return op(*args, **(kwargs or {}))

@@ -1,0 +1,176 @@
+"""Keep a faulty step from the optimizer, with everything that is accumulated beside it.
+
+The gradients are left as they are until an optimizer is about to use them, because `GradScaler` and gradient
+clipping come between, and need them.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fxnan._torch import autograd
+from fxnan._torch.tensors import local
+from fxnan.guard.buffers import Saved
+from fxnan.guard.screen import spoiled_gradients
+
+Weights = Sequence[torch.Tensor]
+
+
+class Window:
+    """The gradients to which a faulty `backward()` added. It lasts until they are cleared or dropped."""
+
+    def __init__(self) -> None:
+        self.has_ended = False
+        """An optimizer has skipped its step. Others of the same step are still to do so."""
+        self.weights: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._witnesses: dict[int, weakref.ref[torch.Tensor]] = {}
+        """The weights whose gradients were not all zero. If one is now, `zero_grad()` has been called."""
+        self._hooks: list[RemovableHandle] = []
+        self._backward = -1
+
+    def add(self, weights: Weights) -> None:
+        self._backward = autograd.running_backward()
+        for weight in weights:
+            if id(weight) not in self.weights:
+                self.weights[id(weight)] = weakref.ref(weight)
+                self._hooks.append(weight.register_hook(self._before_gradient))
+            if not _is_clear(weight):
+                self._witnesses[id(weight)] = self.weights[id(weight)]
+
+    def holds_any(self, weights: Weights) -> bool:
+        return any((known := self.weights.get(id(weight))) is not None and known() is weight for weight in weights)
+
+    @autograd.untraced
+    def _before_gradient(self, gradient: torch.Tensor) -> None:
+        """Runs before a later `backward()`, guarded or not, adds anything."""
+        with _lock:
+            if self not in _windows or self._backward == autograd.running_backward():
+                return
+            self._backward = autograd.running_backward()
+            if self.has_ended or any(map(_is_clear, _alive(self._witnesses.values()))):
+                self.close()
+
+    def close(self) -> None:
+        _windows.remove(self)
+        for hook in self._hooks:
+            hook.remove()
+        for weight in filter(_is_clear, _alive(self.weights.values())):
+            _tainted.pop(weight, None)
+
+
+@dataclass
+class _Run:
+    """The steps in a row in which a weight was not updated."""
+
+    length: int = 0
+    is_optimized: bool = False
+
+
+@dataclass
+class _Start:
+    """The buffers from before the first `backward()` that added to a weight's gradient."""
+
+    version: int
+    saved: dict[tuple[int, ...], Saved] = field(default_factory=dict)
+
+
+_lock = threading.RLock()
+_windows: list[Window] = []
+_tainted = WeakIdKeyDictionary()
+"""The weights whose gradients were left with Inf or NaN, each with what is to be done if an optimizer meets it."""
+_runs = WeakIdKeyDictionary()
+_starts = WeakIdKeyDictionary()
+
+
+def is_calm() -> bool:
+    """Whether no fault has left anything behind, which is all that a healthy step has to ask."""
+    return not (_windows or len(_tainted))
+
+
+def note_start(weight: torch.Tensor, saved: Saved, *, is_fresh: bool) -> None:
+    """A `backward()` has added to the weight's gradient. It is fresh if there was none."""
+    with _lock:
+        version, start = autograd.version_of(weight), _starts.get(weight)
+        if start is None or is_fresh or start.version != version:
+            start = _starts[weight] = _Start(version)
+        start.saved.setdefault(saved.key, saved)
+
+
+def saved_at_start(weights: Weights) -> list[Saved]:
+    """The buffers as they were before the first of the accumulated steps."""
+    return [saved for start in filter(None, map(_starts.get, weights)) for saved in start.saved.values()]
+
+
+def spoil(weights: Weights) -> int:
+    """Have the weights' next optimizer step skipped. Gives the number of steps in a row that this makes."""
+    with _lock:
+        for dead in [window for window in _windows if not _alive(window.weights.values())]:
+            dead.close()
+        window = _accumulating(weights)
+        runs = [_runs.setdefault(weight, _Run()) for weight in weights]
+        if window is None:
+            _windows.append(window := Window())
+            for run in runs:
+                run.length += 1
+        window.add(weights)
+        taint(weights, "skip")
+    # A weight that no optimizer updates would count every fault of the whole training.
+    return max((run.length for run in [run for run in runs if run.is_optimized] or runs), default=0)
+
+
+def is_spoiled(weights: Weights) -> bool:
+    with _lock:
+        return _accumulating(weights) is not None
+
+
+def taint(weights: Weights, verdict: object) -> None:
+    with _lock:
+        for weight in spoiled_gradients(weights):
+            _tainted[weight] = verdict
+
+
+def is_tainted(weight: torch.Tensor) -> bool:
+    return weight in _tainted
+
+
+def settle(weights: Weights) -> list[object]:
+    """An optimizer is about to step. Gives "skip" if a window covers it, and the verdicts on its bad gradients."""
+    with _lock:
+        tainted = [weight for weight in weights if weight in _tainted]
+        verdicts = [_tainted[weight] for weight in spoiled_gradients(tainted)]
+        for weight in tainted:
+            del _tainted[weight]
+        for window in _windows:
+            if window.holds_any(weights):
+                window.has_ended = True
+                verdicts.append("skip")
+        return verdicts
+
+
+def note_step(weights: Weights, *, was_taken: bool) -> None:
+    """An optimizer's step ends an accumulation and, if it was taken, a run of skipped steps."""
+    if len(_starts) or len(_runs):
+        stepped = set(map(id, weights))
+        with _lock:
+            for weight in [weight for weight in _starts if id(weight) in stepped]:
+                del _starts[weight]
+            for weight, run in _runs.items() if was_taken else ():
+                if id(weight) in stepped:
+                    run.length, run.is_optimized = 0, True
+
+
+def _accumulating(weights: Weights) -> Window | None:
+    return next((window for window in _windows if not window.has_ended and window.holds_any(weights)), None)
+
+
+def _alive(references: Iterable[weakref.ref[torch.Tensor]]) -> list[torch.Tensor]:
+    return [weight for reference in references if (weight := reference()) is not None]
+
+
+def _is_clear(weight: torch.Tensor) -> bool:
+    return weight.grad is None or not local(weight.grad).any()

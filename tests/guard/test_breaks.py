@@ -1,0 +1,236 @@
+"""Steps of several graphs, and the uncompiled code around them."""
+
+import math
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxnan
+from fxnan.guard import review, trail
+from tests.guard.common import BOTH, EAGER, Model, assert_same, batch, eager, event_of, is_finite, snapshot
+from tests.lines import is_culprit
+
+SEES_RESULTS = pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo does not show a call's result")
+
+
+class Broken(nn.Module):
+    def __init__(self, mend):
+        super().__init__()
+        self.mend = mend
+
+    def forward(self, x, count):
+        weight = 1 / count  # culprit
+        torch._dynamo.graph_break()
+        return x * (weight.nan_to_num(posinf=0) if self.mend else weight)
+
+
+def test_graph_breaks():
+    class Outer(nn.Module):
+        def __init__(self, mend):
+            super().__init__()
+            self.inner = Broken(mend)
+
+        def forward(self, x, count):
+            return self.inner(x, count).sum()
+
+    x, count = torch.ones(2, requires_grad=True), torch.zeros(2)
+    torch.compile(Outer(mend=True), backend=EAGER)(x, count).backward()
+    assert x.grad.tolist() == [0, 0]
+    event = event_of(torch.compile(Outer(mend=False), backend=EAGER), x, count)
+    assert is_culprit(event) and event.module == "inner"
+
+
+def test_a_gradient_that_crosses_a_graph_break():
+    def root(x, cut):
+        size = cut(x)
+        torch._dynamo.graph_break()
+        return size.sqrt().sum()  # culprit
+
+    x = torch.zeros(2, requires_grad=True)
+    torch.compile(root, backend=EAGER)(x, torch.relu).backward()
+    assert x.grad.tolist() == [0, 0]
+    assert is_culprit(event_of(torch.compile(root, backend=EAGER), x, torch.square))
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_step_is_reviewed_once(trains, monkeypatch):
+    step = torch.compile(lambda x, count: Broken(False)(x.exp(), count).sum(), backend=EAGER)
+    reviews = []
+    monkeypatch.setattr(review.Review, "conclude", lambda self: reviews.append(len(self.calls)))
+    loss = step(torch.ones(2, requires_grad=trains), torch.ones(2))
+    if trains:
+        assert not reviews
+        loss.backward()
+    assert len(reviews) == 1 and reviews[0] > 1
+
+
+@BOTH
+def test_graph_breaks_without_gradients(backend):
+    x, count = torch.ones(2), torch.zeros(2)
+    with torch.inference_mode():
+        assert torch.compile(Broken(mend=True), backend=backend)(x, count).tolist() == [0, 0]
+        with pytest.raises(fxnan.NonFiniteError) as caught:
+            torch.compile(Broken(mend=False), backend=backend)(x, count)
+    assert is_culprit(caught.value.event) and caught.value.event.spoiled == ("outputs",)
+
+
+uncompiled = torch.compiler.disable
+
+
+@SEES_RESULTS
+def test_a_nan_that_uncompiled_code_drops_is_quiet(monkeypatch):
+    @uncompiled
+    def mean_of_the_finite(terms):
+        return terms[terms.isfinite()].mean()
+
+    monkeypatch.setattr(trail, "replay", lambda *args: pytest.fail("a healthy step was replayed"))
+    step = torch.compile(lambda x, size: mean_of_the_finite(x + size.log()), backend=EAGER)
+    x, size = torch.ones(2, requires_grad=True), torch.tensor([1.0, -1.0])
+    step(x, size).backward()
+    with torch.no_grad():
+        assert step(x, size) == 1 and x.grad.tolist() == [1, 0]
+
+
+def test_a_gradient_that_uncompiled_code_drops_is_quiet():
+    x = torch.zeros(2, requires_grad=True)
+    torch.compile(lambda size: size.sqrt().sum(), backend=EAGER)(x.relu()).backward()
+    assert x.grad.tolist() == [0, 0]
+
+
+class Speller(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(2)
+
+    def forward(self, frames, letters):
+        scores = self.norm(self.linear(frames)).log_softmax(-1)
+        return F.ctc_loss(scores, letters, [3, 3], [3, 3])  # culprit
+
+
+@pytest.mark.parametrize("trains", [True, pytest.param(False, marks=SEES_RESULTS)])
+def test_an_op_that_dynamo_leaves_out_is_named_and_nothing_is_lost(trains):
+    model, frames = Speller(), torch.randn(3, 2, 4)
+    step = torch.compile(model, backend=EAGER)
+    step(frames, torch.tensor([[1, 2, 3], [3, 2, 1]])).backward()
+    model.zero_grad()
+    before, random_state = snapshot(model), torch.get_rng_state()
+    with torch.set_grad_enabled(trains):
+        event = event_of(step, frames, torch.tensor([[1, 2, 3], [2, 2, 2]]))
+    assert is_culprit(event) and event.kind == "no-alignment" and "loss" in event.spoiled
+    assert_same(snapshot(model), before)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_value_born_between_graphs_is_not_blamed_on_the_input():
+    @uncompiled
+    def spread(x, keep):
+        return x[keep].std()  # culprit
+
+    def loss(x, keep):
+        return (x / spread(x.exp(), keep)).sum()
+
+    step, x = torch.compile(loss, backend=EAGER), torch.rand(3, requires_grad=True)
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        event = event_of(step, x, torch.tensor([True, False, False]))
+    assert is_culprit(event) and event.source is None
+    event = event_of(step, torch.tensor([1, math.nan, 2], requires_grad=True), torch.ones(3, dtype=torch.bool))
+    assert event.source == "x"
+
+
+def test_a_function_that_cannot_run_twice_still_gets_its_event():
+    once = iter([-1.0])
+    between = uncompiled(lambda x: (x * next(once)).log())
+    event = event_of(torch.compile(lambda x: between(x.exp()).sin(), backend=EAGER), torch.ones(2, requires_grad=True))
+    assert event.source is None and "uncompiled code" in event.cause
+
+
+@SEES_RESULTS
+@pytest.mark.parametrize("mask", [math.inf, -math.inf])
+def test_a_mask_that_uncompiled_code_returns_is_quiet(mask, monkeypatch):
+    reruns, rerun = [], trail.rerun
+    monkeypatch.setattr(trail, "rerun", lambda *args: reruns.append(1) or rerun(*args))
+    masked = uncompiled(lambda x: x.masked_fill(x > 2, mask))
+    step = torch.compile(lambda x: masked(x.exp()), backend=EAGER)
+    for _ in range(3):
+        assert step(torch.tensor([0.0, 1.0])).tolist() == [1, mask]
+    assert len(reruns) <= 1
+
+
+@BOTH
+def test_with_the_loss_outside_a_fault_in_the_model_is_named(backend):
+    class Pooled(Model):
+        def forward(self, x, weights):
+            return self.pools[0](self.norm(self.linear(x)), weights)
+
+    step = torch.compile(Pooled(), backend=backend)
+    event = event_of(lambda *args: F.mse_loss(step(*args), torch.zeros(3)), *batch(bad=True))
+    assert is_culprit(event) and event.spoiled == ("loss", "outputs", "gradients") and event.samples == (1,)
+
+
+def test_an_uncompiled_loss_that_is_infinite_with_finite_gradients():
+    model = nn.Linear(2, 1)
+    step, optimizer = torch.compile(model, backend=eager("skip")), torch.optim.SGD(model.parameters(), lr=1)
+    before, loss = snapshot(model), F.l1_loss(step(torch.ones(2)), torch.zeros(1).log())
+    with pytest.warns(fxnan.NonFiniteWarning, match="born in uncompiled code") as caught:
+        loss.backward()  # culprit
+    assert is_culprit(caught[0].message.event) and caught[0].message.event.spoiled == ("loss",)
+    assert model.weight.grad.isfinite().all()
+    optimizer.step()
+    assert_same(snapshot(model), before)
+
+
+def test_the_gradient_of_an_uncompiled_layer_is_checked():
+    scale, step = nn.Parameter(torch.zeros(2)), torch.compile(nn.Linear(2, 2), backend=EAGER)
+    event = event_of(lambda: step(scale.sqrt()))
+    assert (event.phase, event.spoiled, event.reaches) == ("backward", ("gradients",), "a gradient")
+
+
+def test_blocks_that_are_compiled_one_by_one():
+    class Block(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).abs().sqrt()  # culprit
+
+    model = nn.Sequential(nn.Linear(2, 2), *(Block(2, 2) for _ in range(3)))
+    for block in model[1:]:
+        block.compile(backend=EAGER)
+    model(torch.ones(2)).sum().backward()
+    nn.init.zeros_(model[2].weight), nn.init.zeros_(model[2].bias)
+    event = event_of(model, torch.ones(2))
+    assert is_culprit(event) and (event.module, event.phase) == ("2", "backward")
+
+
+def test_threads_do_not_hear_each_others_faults():
+    models, outcomes, barrier = [Model() for _ in range(3)], {}, threading.Barrier(3, timeout=60)
+    steps = [torch.compile(model, backend=EAGER) for model in models]
+    steps[0](*batch()).backward()
+
+    def train(number):
+        optimizer, outcomes[number] = torch.optim.Adam(models[number].parameters()), []
+        for turn in range(6):
+            optimizer.zero_grad()
+            loss = steps[number](*batch(bad=turn % 3 == number))
+            barrier.wait()
+            try:
+                loss.backward()
+            except fxnan.NonFiniteError as error:
+                outcomes[number] += [turn] * is_culprit(error.event)
+            barrier.wait()
+            optimizer.step()
+        outcomes[number].append(int(optimizer.state[models[number].linear.weight]["step"]))
+
+    threads = [threading.Thread(target=train, args=(number,)) for number in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert outcomes == {0: [0, 3, 4], 1: [1, 4, 4], 2: [2, 5, 4]} and all(map(is_finite, models))
+
+
+def test_backward_in_another_thread_than_forward():
+    loss, errors = torch.compile(Model(), backend=EAGER)(*batch(bad=True)), []
+    thread = threading.Thread(target=lambda: errors.append(event_of(lambda: loss)))
+    thread.start(), thread.join()
+    assert is_culprit(errors[0])
