@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxnan
-from fxnan.guard import review, trail
+from fxnan.guard import calls, trail
 from tests.guard.common import BOTH, EAGER, Model, assert_same, batch, eager, event_of, is_finite, snapshot
 from tests.lines import is_culprit
 
@@ -56,15 +56,15 @@ def test_a_gradient_that_crosses_a_graph_break():
 
 
 @pytest.mark.parametrize("trains", [True, False])
-def test_a_step_is_reviewed_once(trains, monkeypatch):
+def test_the_flags_are_read_once_when_the_step_ends(trains, monkeypatch):
     step = torch.compile(lambda x, count: Broken(False)(x.exp(), count).sum(), backend=EAGER)
-    reviews = []
-    monkeypatch.setattr(review.Review, "conclude", lambda self: reviews.append(len(self.calls)))
+    reads = []
+    monkeypatch.setattr(calls.Call, "read", lambda self: reads.append(self) or False)
     loss = step(torch.ones(2, requires_grad=trains), torch.ones(2))
     if trains:
-        assert not reviews
+        assert not reads
         loss.backward()
-    assert len(reviews) == 1 and reviews[0] > 1
+    assert len(reads) == len(set(reads)) > 1
 
 
 @BOTH

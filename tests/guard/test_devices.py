@@ -74,6 +74,5 @@ def test_an_uncompiled_loss_and_the_optimizer_are_checked_from_the_devices_threa
         (step(ids).sum() + torch.inf).backward()
     model.zero_grad()
     step(ids).sum().backward()
-    torch.optim.Adam(model.parameters()).step()
     with pytest.raises(fxnan.NonFiniteError, match=r"Adam.step\(\) wrote"):
-        step(ids).sum().backward()
+        torch.optim.Adam(model.parameters()).step()

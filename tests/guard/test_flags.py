@@ -33,14 +33,16 @@ def test_flags_stay_on_the_device_and_add_no_sync(device, dtype):
         args = torch.empty(4, 4, device=device, dtype=dtype), torch.empty(())
     module = make_fx(forward, tracing_mode="fake")(*args)
     before = set(module.graph.nodes)
-    (meanings,) = add_flags(module, plan_guards(step_of(module.graph, [])), [], set()).flags
+    layout = add_flags(module, plan_guards(step_of(module.graph, [])), [], set())
 
     added = set(module.graph.nodes) - before
     assert {node.meta["val"].device.type for node in added} == {device}
     assert not any(SYNCING & set(node.target.tags) for node in added)
-    flags = module.graph.output_node().args[0][-1].meta["val"]
-    assert (flags.dtype, flags.shape) == (torch.bool, (len(meanings),))
-    assert len(meanings) == 5 + (device == "cpu")  # a CPU kernel for the scalar's flag would break a CUDA graph
+    flags = [node.meta["val"] for node in module.graph.output_node().args[0][1:]]
+    assert {flag.dtype for flag in flags} == {torch.bool} and sum(flag.numel() for flag in flags) == 3 + len(
+        layout.suspects
+    )
+    assert len(layout.suspects) == 2 + (device == "cpu")  # a CPU kernel for the scalar's flag would break a CUDA graph
 
 
 class Ops(TorchDispatchMode):
@@ -61,9 +63,9 @@ def test_gradients_and_buffers_take_a_few_ops_on_cuda_and_none_waits():
     with FakeTensorMode():
         tensors = [torch.empty(size, device="cuda", dtype=dtype) for size in range(30) for dtype in DTYPES]
         with Ops() as ops:
-            screen = Screen(tensors)
+            Screen(tensors)
             Saved(tensors)
-    assert not screen.is_ready and ops.devices == {"cuda"}
+    assert ops.devices == {"cuda"}
     assert len(ops.seen) == 3 * len(DTYPES) and not any(SYNCING & set(op.tags) for op in ops.seen)
 
 

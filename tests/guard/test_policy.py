@@ -274,6 +274,21 @@ def test_an_optimizer_that_makes_a_nan_is_named():
     assert (event.kind, event.phase, event.op, event.source) == ("non-finite-update", "update", "Adam", "weight")
 
 
+@pytest.mark.parametrize("writer", ["optimizer", "user"])
+def test_later_in_training_the_next_step_names_the_last_to_write_the_weight(writer):
+    model = Model()
+    step, optimizer = torch.compile(model, backend=EAGER), torch.optim.SGD(model.parameters(), lr=0.01)
+    train(step, optimizer, [[batch()]] * 30)
+    optimizer.param_groups[0]["lr"] = math.nan if writer == "optimizer" else 0.01
+    step(*batch()).backward()
+    optimizer.step()  # culprit
+    if writer == "user":
+        nn.init.constant_(model.linear.weight, math.nan)
+    event = event_of(step, *batch())
+    assert (event.source, "weights" in event.spoiled) == ("linear.weight", True)
+    assert (is_culprit(event) and "lr=nan" in event.cause) == (event.phase == "update") == (writer == "optimizer")
+
+
 def test_a_gradient_that_is_spoiled_after_backward_is_not_put_down_to_the_optimizers_settings():
     model = nn.Linear(2, 2)
     torch.compile(model, backend=EAGER)(torch.zeros(2)).sum().backward()

@@ -1,16 +1,15 @@
 """The autograd engine's inner state, and the identity and versions of tensors."""
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+eval_frame: Any = torch._C._dynamo.eval_frame
 Storage = StorageWeakRef
 Function = TypeVar("Function", bound=Callable[..., Any])
 _queue = cast(Any, torch.autograd.Variable._execution_engine).queue_callback
@@ -39,6 +38,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions_of(weights: Iterable[torch.Tensor]) -> dict[int, int]:
+    return {id(weight): weight._version for weight in weights}
+
+
 def set_version(tensor: torch.Tensor, version: int) -> None:
     if version_of(tensor) != version:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
@@ -51,12 +54,6 @@ def next_sequence_number() -> int:
 
 def sequence_number(node: Node) -> int:
     return int(node._sequence_nr())
-
-
-def notes_on(node: Any) -> dict[str, Any]:
-    """A dict that lives as long as the autograd node."""
-    notes: dict[str, Any] = node.metadata
-    return notes
 
 
 def running_node() -> Node | None:
@@ -75,18 +72,22 @@ def graph_is_retained() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` as the last thing in the current `backward()`, after DDP's own callback."""
-    _queue(functools.partial(_queue, functools.partial(_call, callback)))
+    """Run `callback` at the end of the current `backward()`.
+
+    DDP and FSDP finish in such callbacks too. To come after theirs, call this from a callback.
+    """
+    _queue(callback)
 
 
 def untraced(function: Function) -> Function:
-    """For a hook, which Dynamo would trace if it ran inside a compiled function. This does not import Dynamo."""
-    return cast(Function, _disable_dynamo(function))
+    """For a hook, which Dynamo would trace if it ran inside a compiled function.
 
-
-@untraced
-def _call(callback: Callable[[], None]) -> None:
-    callback()
+    Unlike `torch.compiler.disable`, this costs nothing at a call, and does not import Dynamo.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def walk_graph(tensors: Iterable[torch.Tensor], *, since: int = 0) -> Iterator[Node]:
@@ -116,8 +117,10 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 
 def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any], *, since: int) -> Node | None:
     """The autograd node that a compiled graph has just made. It may be behind a view, or an input that was written."""
-    if next_sequence_number() == since:
+    if (latest := next_sequence_number() - 1) < since:
         return None
+    if latest == since and outputs and (node := getattr(outputs[0], "grad_fn", None)) and node._sequence_nr() == since:
+        return cast(Node, node)
     for values in (outputs, inputs):
         for node in walk_graph((each for each in values if isinstance(each, torch.Tensor)), since=since):
             if node.name() == "CompiledFunctionBackward":

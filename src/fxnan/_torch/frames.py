@@ -3,8 +3,9 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,7 +25,8 @@ _FORWARDERS = (_DYNAMO, _MODULE_CALL.co_filename)
 _OPTIMIZER = os.path.join(TORCH_FOLDER, "optim", "optimizer.py")
 
 
-class Stack(NamedTuple):
+@dataclass(slots=True)
+class Stack:
     """The frames around a compiled graph, innermost first."""
 
     positions: list[Position]
@@ -38,7 +40,8 @@ class Stack(NamedTuple):
     @property
     def is_direct(self) -> bool:
         """Whether the graph stands for the compiled function itself, and not for a part that it calls or resumes."""
-        return sum(not code.co_filename.startswith(_FORWARDERS) for code, _ in self.positions[: self.depth]) <= 1
+        inside = self.positions[: self.depth]
+        return len([code for code, _ in inside if not code.co_filename.startswith(_FORWARDERS)]) <= 1
 
 
 def stack_of_caller() -> tuple[Stack, FrameType | None]:
@@ -83,7 +86,8 @@ def outcome_for_exit_hook() -> tuple[bool, Any]:
     return not has_failed, entry.f_locals.get("result")
 
 
-class BackwardStart(NamedTuple):
+@dataclass(slots=True)
+class BackwardStart:
     roots: list[torch.Tensor]
     accumulates: bool
     """False under `autograd.grad`, which leaves `.grad` alone."""
@@ -113,7 +117,11 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def positions_from(frame: FrameType | None) -> list[Position]:
-    return [(each.f_code, each.f_lasti) for each in outward(frame)]
+    positions = []
+    while frame is not None:
+        positions.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return positions
 
 
 def stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None:

@@ -116,7 +116,8 @@ def describe_outputs(graph: fx.Graph) -> list[tuple[fx.Node, Any, int | None]]:
     return found
 
 
-def append_outputs(module: fx.GraphModule, extra: Sequence[fx.Node]) -> None:
+def append_outputs(module: fx.GraphModule, extra: Sequence[fx.Node]) -> int:
+    """Gives the number of outputs before."""
     output = module.graph.output_node()
     nodes: Any = output.args[0]
     output.args = ((*nodes, *extra),)
@@ -124,6 +125,7 @@ def append_outputs(module: fx.GraphModule, extra: Sequence[fx.Node]) -> None:
         if key in output.meta:
             output.meta[key] = [*output.meta[key], *[None] * len(extra)]
     module.recompile()
+    return len(nodes)
 
 
 def call_on_fakes(graph: fx.Graph, op: Any, *args: Any) -> fx.Node:

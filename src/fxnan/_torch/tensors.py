@@ -8,7 +8,8 @@ import torch
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's dense values, read without a collective."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(tensor) is not torch.Tensor:
+        tensor = getattr(tensor, "_local_tensor", tensor)
     if tensor.layout == torch.strided:
         return tensor
     return tensor._values() if tensor.is_sparse else tensor.values()

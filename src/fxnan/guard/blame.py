@@ -12,16 +12,14 @@ from fxnan.ranges.floats import dtype_name, nearest
 
 
 def spoiled_by(
-    optimizer: Optimizer, weight: torch.Tensor, name: str, stack: tuple[Frame, ...], *, has_gradients: bool
-) -> Event | None:
-    """`has_gradients` says that `.grad` is still what the optimizer saw. None if the weight has been mended since."""
+    optimizer: Optimizer, weight: torch.Tensor, name: str, stack: tuple[Frame, ...], *, is_prompt: bool
+) -> Event:
+    """`is_prompt` says that nothing has run since the step, so that `.grad` is what the optimizer saw."""
     values, title = local(weight.detach()), type(optimizer).__name__
-    if not (bad := ~values.isfinite()).any():
-        return None
-    index, fix = first_index(bad), kinds.UPDATE.fix
+    index, fix = first_index(~values.isfinite()), kinds.UPDATE.fix
     whose = f"weight `{name}`" if name else "a weight"
     cause = f"{title}.step() wrote {values[index].item():g} into {whose} at {list(index)}".replace(" nan ", " NaN ")
-    gradient = weight.grad if has_gradients else None
+    gradient = weight.grad if is_prompt else None
     if gradient is not None and not local(gradient).isfinite().all():
         cause += ", from a gradient that was finite when the guarded backward() ended, and is not now"
         fix = "look at the code that changes the gradients between backward() and this line"
@@ -39,6 +37,8 @@ def spoiled_by(
         ):
             cause += f"; eps is 0 in {dtype_name(weight.dtype)}"
             fix = "keep the weights in float32 and use autocast, or give the optimizer eps=1e-4"
+    if not is_prompt:
+        cause += "; nothing else has written to the weight since, unless through `.data`"
     return Event(
         stack=stack,
         module=name.rpartition(".")[0],

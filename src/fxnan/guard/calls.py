@@ -5,27 +5,28 @@ import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from fxnan._torch.autograd import Storage, storage_of
 from fxnan._torch.frames import Stack
 from fxnan._torch.modules import unwrapped, users_path
+from fxnan._torch.tensors import local
 from fxnan.findings import Frame
 from fxnan.graph.joint import Names
 from fxnan.graph.sites import caller_among
 from fxnan.guard.buffers import Saved
 from fxnan.guard.entry import Entry
-from fxnan.guard.flags import Layout, Meaning, Sentinel
-from fxnan.guard.plan import Plan
+from fxnan.guard.flags import Layout, Sentinel
+from fxnan.guard.plan import Plan, Suspect
 from fxnan.guard.policy import Policy
-from fxnan.guard.screen import Screen
+from fxnan.guard.screen import Screen, are_surely_finite
 
 Half = Literal["forward", "backward"]
 _clock = itertools.count()
+_NO_STACK = Stack([], [], 0, None)
 
 
 @dataclass(eq=False)
@@ -43,15 +44,16 @@ class Subject:
     plan: Plan = field(default_factory=Plan)
 
 
-class Readings(NamedTuple):
+@dataclass(slots=True)
+class Readings:
     """What one half of a call left behind."""
 
     layout: Layout
-    flags: Sequence[torch.Tensor]
-    screen: Screen
-    storages: dict[int, Storage]
-    """Of the outputs that were handed on, to recognise them among another call's inputs."""
     time: int
+    flags: list[torch.Tensor]
+    storages: dict[int, weakref.ref[torch.UntypedStorage]]
+    """Of the outputs that were handed on, to recognise them among another call's inputs."""
+    screen: Screen | None = None
 
 
 class Call:
@@ -66,7 +68,7 @@ class Call:
         self.saved: Saved | None = None
         self.readings: dict[Half, Readings] = {}
         self.outputs: list[weakref.ref[torch.Tensor] | None] = []
-        self.raised: list[Meaning] = []
+        self.raised: list[Sentinel] = []
         """The flags that the host found set."""
         self.node: weakref.ref[Node] | None = None
         """None if the call has no gradients."""
@@ -94,7 +96,7 @@ class Call:
 
     @property
     def alarms(self) -> list[Sentinel]:
-        return [each for each in self.raised if isinstance(each, Sentinel) and self.is_alarm(each)]
+        return [each for each in self.raised if self.is_alarm(each)]
 
     def is_alarm(self, sentinel: Sentinel) -> bool:
         return sentinel.role == "gradient" or (sentinel.name, sentinel.test) not in self.plan.masks
@@ -115,36 +117,53 @@ class Call:
 
     def note(self, half: Half, layout: Layout, inputs: Any, outputs: Sequence[Any]) -> Sequence[Any]:
         """Keep what a half has to show, and give its outputs without the flags."""
-        count = len(outputs) - len(layout.flags)
-        storages = {at: storage_of(outputs[at]) for at in layout.handed_on}
-        screen = Screen([inputs[at] for at in layout.written] + [outputs[at] for at in layout.gradients])
-        flags = [each if each.is_cpu else each.clone() for each in outputs[count:]]  # a CUDA graph reuses its memory
-        self.readings[half] = Readings(layout, flags, screen, storages, next(_clock))
-        return outputs[:count]
+        readings = self.readings[half] = Readings(layout, next(_clock), list(outputs[layout.count :]), {})
+        for at in layout.handed_on:
+            readings.storages[at] = weakref.ref(local(outputs[at]).untyped_storage())
+        for at in range(len(layout.sentinels)):
+            if not readings.flags[at].is_cpu:  # a CUDA graph reuses its memory
+                readings.flags[at] = readings.flags[at].clone()
+        if layout.written or layout.gradients:
+            tensors = [*map(inputs.__getitem__, layout.written), *map(outputs.__getitem__, layout.gradients)]
+            if not (layout.is_plain and are_surely_finite(tensors)):
+                readings.screen = Screen(tensors)
+        return outputs[: layout.count]
 
     def takes(self, other: "Call", alarm: Sentinel) -> bool:
         """Whether the value on which `other` raised the alarm is one of this call's inputs or incoming gradients."""
         half = half_of(alarm)
         if other is self or alarm.position is None or half not in self.given:
             return False
-        storage = other.readings[half].storages[alarm.position]
-        is_later = half == "backward" or self.time > other.time
-        return is_later and any(isinstance(t, torch.Tensor) and storage_of(t) == storage for t in self.given[half][1])
+        storage = other.readings[half].storages[alarm.position]()
+        given = (local(each) for each in self.given[half][1] if isinstance(each, torch.Tensor))
+        return (half == "backward" or self.time > other.time) and any(
+            each.untyped_storage() is storage for each in given
+        )
 
-    def read(self) -> None:
-        """Bring the flags to the host. Only the first read of a step has an accelerator to wait for."""
+    def read(self) -> bool:
+        """Say whether there is an alarm. Only the first read of a step has an accelerator to wait for."""
         self.raised = []
-        for layout, flags, screen, _, _ in self.readings.values():
-            for tensor, meanings in zip(flags, layout.flags, strict=True):
-                self.raised += itertools.compress(meanings, tensor.tolist())
-            if spoiled := screen.read():
-                sentinels = [*layout.written.values(), *layout.gradients.values()]
-                self.raised += (sentinels[at]["NaN" if math.isnan(spoiled[at]) else "inf"] for at in sorted(spoiled))
+        for readings in self.readings.values():
+            layout = readings.layout
+            for sentinels, flags in zip(layout.sentinels, readings.flags):  # noqa: B905 (the suspects' flags follow)
+                bits = [flags.item()] if len(sentinels) == 1 else flags.tolist()
+                if True in bits:
+                    self.raised += itertools.compress(sentinels, bits)
+            if readings.screen is not None and (spoiled := readings.screen.read()):
+                tests = [*layout.written.values(), *layout.gradients.values()]
+                self.raised += (tests[at]["NaN" if math.isnan(spoiled[at]) else "inf"] for at in sorted(spoiled))
+        return bool(self.raised and self.alarms)
+
+    @property
+    def fired(self) -> list[Suspect]:
+        """The suspects that made or passed on Inf or NaN, in the order in which they ran."""
+        halves = ((each.layout.suspects, each.flags[len(each.layout.sentinels) :]) for each in self.readings.values())
+        return [suspect for half in halves for suspect, flag in zip(*half, strict=True) if flag.item()]
 
     def release(self) -> None:
         """A user who keeps the loss keeps this call, and must not keep the batch with it."""
         self.args, self.given, self.saved, self.readings, self.entry = (), {}, None, {}, None
-        self.stack, self.replicas = Stack([], [], 0, None), None
+        self.stack, self.replicas = _NO_STACK, None
 
 
 def half_of(alarm: Sentinel) -> Half:

@@ -11,7 +11,6 @@ from fxnan.graph.program import positional_names
 from fxnan.graph.step import SinkRole, Source, info
 from fxnan.guard.calls import Call, half_of
 from fxnan.guard.flags import Sentinel
-from fxnan.guard.plan import Suspect
 from fxnan.hazards.causes import reach, seen_cause
 from fxnan.hazards.faults import Fault
 
@@ -58,8 +57,8 @@ def event_in(call: Call, fault: Fault, samples: tuple[int, ...] = ()) -> Event:
 def event_from_flags(call: Call, alarms: list[Sentinel]) -> Event:
     """Blame the first guard that fired and can reach an alarm; failing that, name what left the graph."""
     alarmed = {alarm.key for alarm in alarms}
-    for suspect in call.raised:
-        if isinstance(suspect, Suspect) and any(sink.key in alarmed for sink in suspect.fault.reaches):
+    for suspect in call.fired:
+        if any(sink.key in alarmed for sink in suspect.fault.reaches):
             return event_in(call, suspect.fault)
     first = alarms[0]
     cause = "Inf or NaN leaves the graph at this line, and may have been born before it"

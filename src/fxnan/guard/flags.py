@@ -1,4 +1,4 @@
-"""Add guards to one half of a partitioned graph, as reductions into one small tensor of flags on each device."""
+"""Add guards to one half of a partitioned graph, as reductions into flags that stay on the device."""
 
 import math
 import operator
@@ -17,6 +17,7 @@ from fxnan.guard.plan import Plan, Suspect
 from fxnan.ranges.floats import compute_dtype, format_of
 
 aten = torch.ops.aten
+_PLAIN = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 Test = Literal["any", "NaN", "inf", "+inf", "-inf"]
 
 
@@ -37,9 +38,6 @@ class Sentinel:
         return self.role, self.name
 
 
-Meaning = Sentinel | Suspect
-
-
 @dataclass
 class Layout:
     """How one half of a graph is checked.
@@ -48,49 +46,65 @@ class Layout:
     all at once: a kernel for each would be slow to compile, and on an accelerator slow to launch.
     """
 
-    flags: list[list[Meaning]] = field(default_factory=list)
-    """What each flag means, in each of the tensors that were appended to the outputs."""
+    sentinels: list[list[Sentinel]] = field(default_factory=list)
+    """What the flags mean in the first of the appended outputs, of which each device has one."""
+    suspects: list[Suspect] = field(default_factory=list)
+    """One for each further output. These flags are read only after an alarm, so no kernel gathers them."""
     written: dict[int, dict[Test, Sentinel]] = field(default_factory=dict)
     """The inputs that the graph overwrites, by position."""
     gradients: dict[int, dict[Test, Sentinel]] = field(default_factory=dict)
     """The weights' gradients, by their position among the outputs."""
+    is_plain: bool = True
+    """Whether all of those two are dense and real, and on the CPU."""
     handed_on: list[int] = field(default_factory=list)
     """The outputs that other code may take in."""
+    count: int = 0
+    """Of the graph's own outputs."""
 
 
 def add_flags(module: fx.GraphModule, plan: Plan, names: Names, done: set[str]) -> Layout:
-    """Append a flag tensor for each device to the outputs.
+    """Append the flags to the outputs.
 
     `done` holds the suspects that the forward half already guards, which backward may compute again.
     """
     graph, layout = module.graph, Layout()
-    checks = [*_suspects(graph, plan, done), *_sentinels(graph, names, layout)]
-    accelerated = any(example_of(node).device.type != "cpu" for node, _ in checks)
-    by_device: dict[torch.device, list[tuple[fx.Node, Meaning]]] = {}
-    for node, meanings in checks:
-        device = example_of(node).device
-        if isinstance(meanings[0], Sentinel) or not (accelerated and device.type == "cpu"):
-            with graph.inserting_before(_next_op(node)):
-                flags = _flags(graph, node, [meaning.test for meaning in meanings])
-            by_device.setdefault(device, []).extend(zip(flags, meanings, strict=True))
+    suspects, sentinels = list(_suspects(graph, plan, done)), list(_sentinels(graph, names, layout))
+    by_device: dict[torch.device, dict[Sentinel, fx.Node]] = {}
+    for node, each in sentinels:
+        flags = _flags(node, [sentinel.test for sentinel in each])
+        by_device.setdefault(example_of(node).device, {}).update(zip(each, flags, strict=True))
     with graph.inserting_before(graph.output_node()):
-        tensors = [call_on_fakes(graph, aten.cat.default, [flag for flag, _ in each]) for each in by_device.values()]
-    append_outputs(module, tensors)
-    layout.flags = [[meaning for _, meaning in each] for each in by_device.values()]
+        outputs = [_gathered(graph, list(flags.values())) for flags in by_device.values()]
+    layout.sentinels = [list(flags) for flags in by_device.values()]
+
+    # A kernel on the CPU would keep the graph from becoming a CUDA graph.
+    is_accelerated = any(example_of(node).device.type != "cpu" for node in graph.nodes if _holds_floats(node))
+    for node, suspect in suspects:
+        if not (is_accelerated and example_of(node).device.type == "cpu"):
+            outputs += _flags(node, [suspect.test])
+            layout.suspects.append(suspect)
+    layout.count = append_outputs(module, outputs)
     return layout
 
 
-def _suspects(graph: fx.Graph, plan: Plan, done: set[str]) -> Iterator[tuple[fx.Node, list[Meaning]]]:
+def _gathered(graph: fx.Graph, flags: list[fx.Node]) -> fx.Node:
+    if len(flags) == 1:
+        return flags[0]
+    return call_on_fakes(
+        graph, aten.cat.default, [call_on_fakes(graph, aten.view.default, flag, [1]) for flag in flags]
+    )
+
+
+def _suspects(graph: fx.Graph, plan: Plan, done: set[str]) -> Iterator[tuple[fx.Node, Suspect]]:
     for node in graph.nodes:
         name = node.meta.get(ORIGINAL)
         if node.op == "call_function" and name in plan.suspects and name not in done:
             done.add(name)
             results = [user for user in node.users if user.target is operator.getitem] or [node]
-            for result in filter(_holds_floats, results):
-                yield result, [plan.suspects[name]]
+            yield from ((result, plan.suspects[name]) for result in results if _holds_floats(result))
 
 
-def _sentinels(graph: fx.Graph, names: Names, layout: Layout) -> Iterator[tuple[fx.Node, list[Meaning]]]:
+def _sentinels(graph: fx.Graph, names: Names, layout: Layout) -> Iterator[tuple[fx.Node, list[Sentinel]]]:
     """Those that are flags. The others go into `layout`."""
     outputs = graph.output_node().args[0]
     assert isinstance(outputs, list | tuple)
@@ -99,9 +113,9 @@ def _sentinels(graph: fx.Graph, names: Names, layout: Layout) -> Iterator[tuple[
     stored = {new: inputs.index(old) for old, new in mutations(graph)}
     for sink in (sink for sink in sinks_of(graph, names) if _holds_floats(sink.node)):
         if sink.role == "buffer" and sink.node in stored:
-            layout.written[stored[sink.node]] = _screened(sink)
+            layout.written[stored[sink.node]] = _screened(sink, layout)
         elif sink.role == "gradient" and ("input", sink.name) not in names:
-            layout.gradients[positions[sink.node]] = _screened(sink)
+            layout.gradients[positions[sink.node]] = _screened(sink, layout)
         else:
             position = None if sink.role == "buffer" else positions[sink.node]
             layout.handed_on += [] if position is None else [position]
@@ -110,7 +124,9 @@ def _sentinels(graph: fx.Graph, names: Names, layout: Layout) -> Iterator[tuple[
             yield sink.node, [Sentinel(sink.role, sink.name, test, site_of(sink.node), position) for test in tests]
 
 
-def _screened(sink: Sink) -> dict[Test, Sentinel]:
+def _screened(sink: Sink, layout: Layout) -> dict[Test, Sentinel]:
+    example = example_of(sink.node)
+    layout.is_plain &= example.device.type == "cpu" and example.layout == torch.strided and example.dtype in _PLAIN
     tests: tuple[Test, ...] = ("NaN", "inf")
     return {test: Sentinel(sink.role, sink.name, test, site_of(sink.node), None) for test in tests}
 
@@ -131,9 +147,12 @@ def _next_op(node: fx.Node) -> fx.Node:
     return following
 
 
-def _flags(graph: fx.Graph, x: fx.Node, tests: list[Test]) -> list[fx.Node]:
+def _flags(x: fx.Node, tests: list[Test]) -> list[fx.Node]:
+    graph, place = x.graph, _next_op(x)
+
     def call(op: object, *args: object) -> fx.Node:
-        return call_on_fakes(graph, op, *args)
+        with graph.inserting_before(place):
+            return call_on_fakes(graph, op, *args)
 
     if example_of(x).is_complex():
         x = call(aten.view_as_real.default, x)
@@ -151,4 +170,4 @@ def _flags(graph: fx.Graph, x: fx.Node, tests: list[Test]) -> list[fx.Node]:
             return call(aten.isnan.default, x)
         return call(aten.ge.Scalar, x, limit) if test == "+inf" else call(aten.le.Scalar, x, -limit)
 
-    return [call(aten.view.default, call(aten.any.default, failing(test)), [1]) for test in tests]
+    return [call(aten.any.default, failing(test)) for test in tests]

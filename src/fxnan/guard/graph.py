@@ -117,8 +117,7 @@ def _backward(compiled: Boxed, tangents: list[int], names: list[str], layout: La
     def run(args: list[Any]) -> Sequence[Any]:
         call, written = monitor.call_of_running_backward(), {at: args[at] for at in layout.written}
         if call is None:
-            outputs = compiled(args)
-            return outputs[: len(outputs) - len(layout.flags)]
+            return compiled(args)[: layout.count]
         call.given["backward"] = names, [args[at] for at in tangents]
         return call.note("backward", layout, written, compiled(args))
 

@@ -3,8 +3,9 @@
 import functools
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,15 +15,15 @@ from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import reduces_next_backward
 from fxnan.findings import Event
 from fxnan.graph.nested import named_tensors
-from fxnan.guard import windows
+from fxnan.guard import updates, windows
 from fxnan.guard.calls import Call
 from fxnan.guard.entry import Entry
-from fxnan.guard.outside import Outside, note_result
+from fxnan.guard.outside import Outside, is_all_guarded, note_result
 from fxnan.guard.policy import Policy
-from fxnan.guard.ranks import Ranks, replicated
+from fxnan.guard.ranks import ALONE, Ranks, is_distributed, replicated
 from fxnan.guard.review import Review
 
-_KEY = "fxnan"
+_KEY = "fxnan_note"  # the nodes of compiled graphs and checkpoints are Python objects
 _NO_BACKWARD = frames.BackwardStart([], False, None)
 
 
@@ -35,13 +36,15 @@ class _Thread:
         """The last call of each graph and module, for a value that comes from a detached or frozen part; and the
         first, if it wrote to buffers. Any other call lives as long as its autograd node."""
         self.calls: list[weakref.ref[Call]] = []
+        self.backward: Callable[[], _Backward | None] = lambda: None
+        """The one that is running through its calls."""
         self.held: Event | None = None
         """A fault under `no_sync`, of which the other ranks have not heard."""
 
     def add(self, call: Call) -> None:
         first = self.kept.get(call.key)
         self.kept[call.key] = [first[0], call] if first and first[0].saved else [call]
-        if not len(self.calls) % 256:
+        if len(self.calls) % 256 == 255:
             self.calls = [each for each in self.calls if each() is not None]
         self.calls.append(weakref.ref(call))
 
@@ -59,7 +62,8 @@ class _Local(threading.local):
         self.thread = _Thread()
 
 
-class _Note(NamedTuple):
+@dataclass(slots=True)
+class _Note:
     """What an autograd node carries. On an accelerator, backward runs in another thread than forward."""
 
     call: Call | None
@@ -69,7 +73,6 @@ class _Note(NamedTuple):
 
 
 _local = _Local()
-_backwards: "weakref.WeakValueDictionary[int, _Backward]" = weakref.WeakValueDictionary()
 _followed: "weakref.WeakKeyDictionary[nn.Module, Policy]" = weakref.WeakKeyDictionary()
 
 
@@ -77,20 +80,20 @@ def after_forward(call: Call, node: Node | None) -> None:
     """Review the call now, unless more of its step is still to come."""
     thread = _local.thread
     if autograd.running_backward() >= 0 and (running := autograd.running_node()) is not None:
-        return _inside_backward(call, node, autograd.notes_on(running).get(_KEY, _Note(None, thread)).thread)
+        return _inside_backward(call, node, getattr(running, _KEY, _Note(None, thread)).thread)
     if (module := replicated(call.stack.modules)) is not None:
         call.replicas = module, reduces_next_backward(module)
         _follow(module, call.subject.policy)
     if node is not None:
         call.node = weakref.ref(node)
-        autograd.notes_on(node)[_KEY] = _Note(call, thread)
+        setattr(node, _KEY, _Note(call, thread))
     elif call.stack.checkpoint is not None:
-        autograd.notes_on(call.stack.checkpoint)[_KEY] = _Note(None, thread)
+        setattr(call.stack.checkpoint, _KEY, _Note(None, thread))
     if call.entry is not None:
         call.entry.calls.append(call)
     if call.entry is not None or _backward_follows([call], thread):
         return thread.add(call)
-    return _review_now([call], thread)
+    return _review_now([call])
 
 
 def after_entry(entry: Entry, result: dict[str, torch.Tensor] | None) -> None:
@@ -105,7 +108,7 @@ def after_entry(entry: Entry, result: dict[str, torch.Tensor] | None) -> None:
         thread.calls = [each for each in thread.calls if (call := each()) is not None and call.entry is not entry]
         for call in calls:
             thread.kept.pop(call.key, None)
-        _review_now(calls, thread)
+        _review_now(calls)
 
 
 def _backward_follows(calls: Sequence[Call], thread: _Thread) -> bool:
@@ -116,8 +119,10 @@ def _backward_follows(calls: Sequence[Call], thread: _Thread) -> bool:
     return torch.is_grad_enabled() and any(call.node is not None and call.node() for call in thread.waiting())
 
 
-def _review_now(calls: Sequence[Call], thread: _Thread) -> None:
-    Review(calls, calls, Outside(calls, _NO_BACKWARD, _call_of), calls[0].subject.policy, thread.number).conclude()
+def _review_now(calls: Sequence[Call]) -> None:
+    outside = Outside(calls, _NO_BACKWARD, _call_of)
+    if sum(call.read() for call in calls) or outside.spoiled():
+        Review(calls, calls, outside, calls[0].subject.policy).conclude()
 
 
 def _inside_backward(call: Call, node: Node | None, thread: _Thread) -> None:
@@ -126,7 +131,7 @@ def _inside_backward(call: Call, node: Node | None, thread: _Thread) -> None:
     if node is None:
         backward.calls.append(call)
     else:
-        autograd.notes_on(node)[_KEY] = _Note(call, thread, backward)
+        setattr(node, _KEY, _Note(call, thread, backward))
 
 
 def _follow(module: nn.Module, policy: Policy) -> None:
@@ -162,35 +167,36 @@ def _on_gradient(thread: _Thread, policy: Policy, replicas: Any, gradients: Any)
 
 
 def _call_of(node: Node) -> Call | None:
-    note = autograd.notes_on(node).get(_KEY) if node.name() == "CompiledFunctionBackward" else None
+    note: _Note | None = getattr(node, _KEY, None)
     return None if note is None else note.call
 
 
 def call_of_running_backward() -> Call | None:
     """The call whose backward graph is about to run. The end of this `backward()` will review it."""
-    node = autograd.running_node()
-    note: _Note | None = None if node is None else autograd.notes_on(node).get(_KEY)
+    note: _Note | None = getattr(autograd.running_node(), _KEY, None)
     if note is None or (call := note.call) is None:
         return None
     is_nested = note.outer is not None and not note.outer.has_ended
     backward = note.outer if note.outer and is_nested else _running_backward(note.thread, call.subject.policy)
     backward.calls.append(call)
-    if call.saved is not None and call.subject.trained and call.weights[0].is_leaf and call.weights[0].grad is None:
-        backward.fresh.add(id(call.weights[0]))
+    if call.saved is not None and call.subject.trained and (weight := call.weights[0]).is_leaf and weight.grad is None:
+        backward.fresh.add(id(weight))
     return call
 
 
 def _running_backward(thread: _Thread, policy: Policy) -> "_Backward":
-    backward = _backwards.get(number := autograd.running_backward())
-    if backward is None:
-        backward = _backwards[number] = _Backward(thread, policy)
-        autograd.after_backward(backward.finish)
+    backward, number = thread.backward(), autograd.running_backward()
+    if backward is None or backward.number != number:
+        backward = _Backward(thread, policy, number)
+        thread.backward = weakref.ref(backward)
+        autograd.after_backward(backward.on_end)
     return backward
 
 
 class _Backward:
-    def __init__(self, thread: _Thread, policy: Policy) -> None:
-        self.thread, self.policy, self.is_retained = thread, policy, autograd.graph_is_retained()
+    def __init__(self, thread: _Thread, policy: Policy, number: int) -> None:
+        self.thread, self.policy, self.number = thread, policy, number
+        self.is_retained = autograd.graph_is_retained()
         self.calls: list[Call] = []
         self.replicas: list[tuple[nn.Module, bool]] = []
         """The replicated modules that it runs through, each with whether its gradients are reduced."""
@@ -198,26 +204,44 @@ class _Backward:
         """The ids of weights that had no gradient yet, so that no step is being accumulated."""
         self.has_ended = False
 
-    def finish(self) -> None:
-        self.has_ended, thread = True, self.thread
-        waiting = thread.take()
-        calls = sorted({*waiting, *self.calls}, key=lambda call: call.time)
-        counted = [call for call in calls if "backward" in call.readings or call.node is None]
-        start = frames.backward_start(thread.number)
+    @autograd.untraced
+    def on_end(self) -> None:
+        if is_distributed():
+            autograd.after_backward(self._finish)
+        else:
+            self._finish()
+
+    @autograd.untraced
+    def _finish(self) -> None:
+        self.has_ended = True
+        calls = counted = self.thread.take()
+        if calls != self.calls:
+            calls = sorted({*calls, *self.calls}, key=lambda call: call.time)
+            counted = [call for call in calls if "backward" in call.readings or call.node is None]
         try:
+            start = frames.backward_start(self.thread.number)
+            outside = None if is_all_guarded(counted, start) else Outside(counted, start, _call_of)
+            needs_review = outside is not None or not windows.is_calm()
             for call in counted:
-                if call.saved is not None and call.subject.trained:
-                    weight = call.weights[0]
-                    windows.note_start(weight, call.saved, is_fresh=id(weight) in self.fresh)
-                    self.fresh.discard(id(weight))
-                if call.replicas is not None and (call.node is not None or call.stack.checkpoint is not None):
-                    self.replicas.append(call.replicas)
-            review = Review(calls, counted, Outside(counted, start, _call_of), self.policy, thread.number)
-            self._conclude(review, self.replicas if start.accumulates else [])
+                self._take_in(call)
+                needs_review |= call.read()
+            if needs_review or self.replicas:
+                review = Review(calls, counted, outside or Outside(counted, start, _call_of), self.policy)
+                self._conclude(review, self.replicas if start.accumulates else [])
+            else:
+                updates.note_healthy(counted, (), ALONE)
         finally:
             for call in counted if not self.is_retained else ():
                 call.release()
             self.calls = []
+
+    def _take_in(self, call: Call) -> None:
+        if call.saved is not None and call.subject.trained:
+            weight = call.weights[0]
+            windows.note_start(weight, call.saved, is_fresh=id(weight) in self.fresh)
+            self.fresh.discard(id(weight))
+        if call.replicas is not None and (call.node is not None or call.stack.checkpoint is not None):
+            self.replicas.append(call.replicas)
 
     def _conclude(self, review: Review, replicas: list[tuple[nn.Module, bool]]) -> None:
         thread = self.thread

@@ -54,6 +54,15 @@ class Outside:
         return all(role == "gradient" for role, _ in self.spoiled())
 
 
+def is_all_guarded(calls: Sequence[Call], start: BackwardStart) -> bool:
+    """Whether one graph is the whole step, from its leaves to the loss. Then there is nothing outside to check."""
+    if len(calls) != 1 or len(start.roots) != 1:
+        return False
+    call = calls[0]
+    is_root = call.node is not None and call.node() is start.roots[0].grad_fn
+    return is_root and call.entry is None and not call.subject.differentiated
+
+
 def note_result(entry: Entry, result: dict[str, torch.Tensor]) -> list[torch.Tensor]:
     """Sort the result of a split function into the outputs of its graphs and the rest, which is given."""
     outputs = {

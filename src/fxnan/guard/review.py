@@ -38,22 +38,21 @@ class Review:
     calls: Sequence[Call]
     """In the order in which they ran."""
     counted: Sequence[Call]
-    """Only these can raise an alarm; the others may be where it began."""
+    """Only these can raise an alarm; the others may be where it began. Their flags have been read."""
     outside: Outside
     policy: Policy
-    thread: int
-    """The one that trains."""
     ranks: Ranks = ALONE
 
     def conclude(self, held: Event | None = None) -> None:
         """`held` is a fault of this rank's, from an earlier `backward()` in which the ranks could not talk."""
-        update, escapes = updates.overdue_fault(self.thread), self._escapes()
-        is_suspect = bool(update or held or escapes or self.outside.spoiled())
+        escapes = self._escapes()
+        is_suspect = bool(held or escapes or self.outside.spoiled())
         verdict = Verdict()
         if self.ranks.any(is_suspect):
             with self.ranks.lending(self._wanted_modules()):
-                known = update or held
-                verdict = Verdict(known) if known or not is_suspect else self._diagnose(escapes)
+                verdict = Verdict(held) if held or not is_suspect else self._diagnose(escapes)
+            if verdict.event is not None:
+                verdict = Verdict(updates.fault_among(self._every_weight()) or verdict.event)
             verdict = self._agreed(verdict)
         elif self.ranks.are_uneven and spoiled_gradients(self.ranks.weights):
             verdict = self._heard_through_gradients()
@@ -68,20 +67,14 @@ class Review:
 
     def hold(self) -> Event | None:
         """Find a fault, and leave the response to the next `backward()` that all ranks run."""
-        event = updates.overdue_fault(self.thread)
-        if event is None and ((escapes := self._escapes()) or self.outside.spoiled()):
-            event, is_overflow = self._diagnose(escapes)
-            if is_overflow:
-                windows.taint(self._weights(), updates.Overflow(self.policy))
-        if event is not None:
-            windows.taint(self._weights(), "skip")
+        if not ((escapes := self._escapes()) or self.outside.spoiled()):
+            return None
+        event, is_overflow = self._diagnose(escapes)
+        if event is not None or is_overflow:
+            windows.taint(self._weights(), updates.Overflow(self.policy) if is_overflow else "skip")
         return event
 
     def _escapes(self) -> Alarms:
-        for call in self.counted:
-            call.read()
-        if not any(call.raised for call in self.counted):
-            return {}
         escapes = {call: [each for each in call.alarms if self._has_escaped(call, each)] for call in self.counted}
         return {call: alarms for call, alarms in escapes.items() if alarms}
 
@@ -195,6 +188,12 @@ class Review:
         """Inside a closure, the optimizer is already past its hook."""
         if (optimizer := frames.stepping_optimizer(self.outside.start.frame)) is not None:
             updates.intercept(optimizer)
+
+    def _every_weight(self) -> list[torch.Tensor]:
+        """Those that the step reads, also without gradients."""
+        return list(
+            {id(each): each for each in (*(w for call in self.calls for w in call.weights), *self._weights())}.values()
+        )
 
     def _weights(self) -> list[torch.Tensor]:
         """Those to whose gradients this `backward()` adds."""

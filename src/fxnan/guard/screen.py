@@ -19,22 +19,22 @@ class Screen:
     def __init__(self, values: Sequence[Any]) -> None:
         self._found: dict[int, float] = {}
         groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
-        for position, value in enumerate(values):
-            if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.is_complex()):
-                continue
-            tensor = local(value.detach() if value.requires_grad else value)
+        for position, tensor in enumerate(values):
+            if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.layout is not torch.strided:
+                if not isinstance(tensor, torch.Tensor):
+                    continue
+                tensor = local(tensor.detach())
+            if tensor.itemsize == 1:  # a mask, or float8, which few kernels read
+                if not tensor.is_floating_point():
+                    continue
+                tensor = tensor.bfloat16()
             if tensor.is_cpu:
                 # A sum is the quickest pass. It can overflow on finite data, so a bad one is confirmed.
                 if not cmath.isfinite(tensor.sum().item()) and not math.isfinite(peak := peak_of(tensor)):
                     self._found[position] = peak
-            elif tensor.numel() and not tensor.is_meta:
+            elif (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() and not tensor.is_meta:
                 groups.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
-        self._pending = [(list(group), peaks(list(group.values()))) for group in groups.values()]
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether `read` would return without waiting."""
-        return not self._pending
+        self._pending = [(list(group), peaks(list(group.values()))) for group in groups.values()] if groups else []
 
     def read(self) -> dict[int, float]:
         """The position of each spoiled tensor, with NaN if it holds one, and otherwise inf."""
@@ -43,6 +43,11 @@ class Screen:
             found = zip(positions, tensor.tolist(), strict=True)
             self._found.update((position, peak) for position, peak in found if not math.isfinite(peak))
         return self._found
+
+
+def are_surely_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    """For dense, real tensors on the CPU: the healthy step's short cut past a `Screen`, with no Python per tensor."""
+    return math.isfinite(sum(map(torch.Tensor.item, map(torch.Tensor.sum, tensors))))
 
 
 def spoiled_gradients(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -18,7 +18,6 @@ from fxnan.graph.step import Step
 from fxnan.guard import events
 from fxnan.guard.calls import Call, Half, half_of
 from fxnan.guard.flags import Sentinel
-from fxnan.guard.plan import Suspect
 from fxnan.guard.replay import replay
 from fxnan.guard.rerun import can_rerun, rerun
 from fxnan.guard.screen import Screen
@@ -54,8 +53,7 @@ class Trail:
     def singularity(self, scale: float) -> Event | None:
         """A fault in the gradients that does not go away with the loss scale."""
         for call, alarms in in_time({call: call.alarms for call in self._calls}, "backward").items():
-            fired = any(isinstance(each, Suspect) for each in call.raised)
-            if call.plan.step is not None and (fired or Screen(_arguments(call)).read()):
+            if call.plan.step is not None and (call.fired or Screen(_arguments(call)).read()):
                 incoming = zip(*call.given["backward"], strict=True)
                 inputs = call.inputs | {name: each.nan_to_num(0, 0, 0) / scale for name, each in incoming}
                 if (lead := _replayed(call, alarms, inputs, replay(call.plan.step, inputs))) is not None:

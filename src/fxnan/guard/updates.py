@@ -1,10 +1,10 @@
 """Stand before and behind each optimizer's step: drop the gradients of a faulty one, and check the new weights."""
 
 import functools
-import threading
+import sys
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from fxnan import kinds
 from fxnan._torch import frames
-from fxnan._torch.autograd import untraced
+from fxnan._torch.autograd import untraced, version_of, versions_of
 from fxnan._torch.tensors import is_freed, local
 from fxnan.findings import Event, Frame
 from fxnan.graph import sites
@@ -22,7 +22,7 @@ from fxnan.guard.blame import spoiled_by
 from fxnan.guard.calls import Call
 from fxnan.guard.policy import Policy, announce, choose
 from fxnan.guard.ranks import Ranks
-from fxnan.guard.screen import Screen
+from fxnan.guard.screen import Screen, spoiled_gradients
 
 
 class Overflow(NamedTuple):
@@ -31,39 +31,36 @@ class Overflow(NamedTuple):
     policy: Policy
 
 
-class _Owner(NamedTuple):
+@dataclass
+class _Owner:
+    """Of a weight that guarded steps train."""
+
     weight: weakref.ref[torch.Tensor]
     name: str
     policy: Policy
     was_finite: bool
-    """A weight may hold a mask, which is not the optimizer's doing."""
+    """A weight that holds a mask, or that a fault has reached, is not the optimizer's doing."""
 
 
 @dataclass
-class _Update:
-    """The check of one optimizer step."""
+class _History:
+    """What is known of an optimizer's last step."""
 
-    optimizer: weakref.ref[Optimizer]
-    owners: list[_Owner]
-    screen: Screen
-    positions: list[frames.Position]
-
-    def fault(self, *, has_gradients: bool) -> Event | None:
-        owners = [self.owners[position] for position in sorted(self.screen.read())]
-        optimizer, weight = self.optimizer(), owners[0].weight() if owners else None
-        if optimizer is None or weight is None:
-            return None
-        stack = _users(sites.caller_among(self.positions))
-        event = spoiled_by(optimizer, weight, owners[0].name, stack, has_gradients=has_gradients)
-        return event and events.with_damage(event, [("weight", owner.name) for owner in owners])
+    steps: int = 0
+    backwards: int = -1
+    """The count of healthy `backward()` calls at that time."""
+    is_excused: bool = False
+    """Its gradients were a faulty step's."""
+    versions: dict[int, int] = field(default_factory=dict)
+    """Of each weight that it wrote and that has not been checked, by id."""
+    positions: list[frames.Position] = field(default_factory=list)
 
 
+# Wrong settings show in an optimizer's first steps, so those are checked at once. To check every step would double
+# the guard's cost; a later fault is noticed by the step that reads the weight.
+_CHECKED_STEPS = 10
 _owners: dict[int, _Owner] = {}
-"""The weights that guarded steps train, by id."""
-_overdue: dict[int, dict[int, _Update]] = {}
-"""For each thread and optimizer, a check that would have had to wait for an accelerator or for other ranks."""
-_excused: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-_seen: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+_histories: "weakref.WeakKeyDictionary[Optimizer, _History]" = weakref.WeakKeyDictionary()
 _hooks: list[Any] = []
 _healthy_backwards = 0
 
@@ -97,9 +94,24 @@ def _claim(call: Call, leaves: Sequence[torch.Tensor], ranks: Ranks) -> None:
         _owners[id(weight)] = _Owner(reference, names.get(id(weight), ""), call.subject.policy, position not in spoiled)
 
 
-def overdue_fault(thread: int) -> Event | None:
-    found = [update.fault(has_gradients=False) for update in _overdue.pop(thread, {}).values()]
-    return next(filter(None, found), None)
+def fault_among(weights: Sequence[torch.Tensor]) -> Event | None:
+    """The event, if one of the weights is spoiled and an optimizer was the last to write to it."""
+    for optimizer, history in list(_histories.items()):
+        written = [weight for weight in weights if history.versions.get(id(weight)) == version_of(weight)]
+        if (event := _fault_of(optimizer, written, history.positions, is_prompt=False)) is not None:
+            return event
+    return None
+
+
+def _fault_of(
+    optimizer: Optimizer, weights: Sequence[torch.Tensor], positions: list[frames.Position], *, is_prompt: bool
+) -> Event | None:
+    weights = [weight for weight in weights if _owners[id(weight)].was_finite]
+    if not (spoiled := [weights[position] for position in sorted(Screen(weights).read())]):
+        return None
+    names = [_owners[id(weight)].name for weight in spoiled]
+    event = spoiled_by(optimizer, spoiled[0], names[0], _users(sites.caller_among(positions)), is_prompt=is_prompt)
+    return events.with_damage(event, [("weight", name or str(at)) for at, name in enumerate(names)])
 
 
 def intercept(optimizer: Optimizer) -> None:
@@ -107,7 +119,10 @@ def intercept(optimizer: Optimizer) -> None:
     weights = _weights_of(optimizer)
     verdicts = windows.settle(weights)
     if verdicts:
-        _excused.add(optimizer)
+        _histories.setdefault(optimizer, _History()).is_excused = True
+    if "warn" in verdicts and "skip" not in verdicts:
+        for weight in spoiled_gradients([weight for weight in weights if id(weight) in _owners]):
+            _owners[id(weight)].was_finite = False
     overflow = next((verdict for verdict in verdicts if isinstance(verdict, Overflow)), None)
     if "skip" in verdicts:
         _drop(weights)
@@ -122,33 +137,27 @@ def intercept(optimizer: Optimizer) -> None:
 
 @untraced
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _excused:
-        _excused.discard(optimizer)
     if not windows.is_calm() and not any(map(callable, (*args[1:], kwargs.get("closure")))):
         intercept(optimizer)
 
 
 @untraced
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    weights = [weight for weight in _weights_of(optimizer) if id(weight) in _owners]
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if id(weight) in _owners]
     if not weights:
         return
-    is_excused, is_vouched = optimizer in _excused, _seen.get(optimizer) != _healthy_backwards
-    _seen[optimizer] = _healthy_backwards
+    history = _histories.get(optimizer) or _histories.setdefault(optimizer, _History())
+    is_excused, is_vouched = history.is_excused, history.backwards != _healthy_backwards
+    history.is_excused, history.backwards, history.versions = False, _healthy_backwards, {}
     windows.note_step(weights, was_taken=not is_excused)
     if is_excused or not is_vouched:
         return
-    weights = [weight for weight in weights if weight.grad is not None and _owners[id(weight)].was_finite]
-    screen = Screen(weights)
-    is_prompt = screen.is_ready and all(type(weight) is torch.nn.Parameter for weight in weights)
-    if is_prompt and not screen.read():
-        return
-    owners = [_owners[id(weight)] for weight in weights]
-    update = _Update(weakref.ref(optimizer), owners, screen, frames.positions_from(next(sites.frames())))
-    if not is_prompt:
-        _overdue.setdefault(threading.get_ident(), {})[id(optimizer)] = update
-    elif (event := update.fault(has_gradients=True)) is not None:
-        announce(event, choose(owners[0].policy, event), owners[0].policy, 0)
+    history.steps, history.positions = history.steps + 1, frames.positions_from(sys._getframe(1))
+    if history.steps > _CHECKED_STEPS or any(local(weight) is not weight for weight in weights):
+        history.versions = versions_of(weights)  # a shard cannot be checked now: the ranks would not agree
+    elif (event := _fault_of(optimizer, weights, history.positions, is_prompt=True)) is not None:
+        policy = _owners[id(weights[0])].policy
+        announce(event, choose(policy, event), policy, 0)
 
 
 def _weights_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -89,7 +89,7 @@ _starts = WeakIdKeyDictionary()
 
 def is_calm() -> bool:
     """Whether no fault has left anything behind, which is all that a healthy step has to ask."""
-    return not (_windows or len(_tainted))
+    return not (_windows or _tainted.data)
 
 
 def note_start(weight: torch.Tensor, saved: Saved, *, is_fresh: bool) -> None:
@@ -154,7 +154,7 @@ def settle(weights: Weights) -> list[object]:
 
 def note_step(weights: Weights, *, was_taken: bool) -> None:
     """An optimizer's step ends an accumulation and, if it was taken, a run of skipped steps."""
-    if len(_starts) or len(_runs):
+    if _starts.data or _runs.data:
         stepped = set(map(id, weights))
         with _lock:
             for weight in [weight for weight in _starts if id(weight) in stepped]:
