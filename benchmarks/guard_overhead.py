@@ -11,16 +11,19 @@ import random
 import statistics
 import time
 import warnings
+from unittest.mock import patch
 
 import torch
 from tabulate import tabulate
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fxnan
 from benchmarks.training import Training, parser_for, setting
 
-WARM_UP = 5
+WARM_UP = 12  # past the steps in which the guard also checks the new weights
+SHORTEST_TURN = 0.05  # seconds
 BASELINES = {
     "plain again": "plain",
     "guarded": "plain",
@@ -43,25 +46,39 @@ class CheckEveryOp(TorchDispatchMode):
         return result
 
 
+@contextlib.contextmanager
+def unguarded(checker=contextlib.nullcontext):
+    """fxnan's optimizer hooks are global, and the other variants must not pay for them."""
+    with (
+        patch.dict(_global_optimizer_pre_hooks, clear=True),
+        patch.dict(_global_optimizer_post_hooks, clear=True),
+        checker(),
+    ):
+        yield
+
+
 def variants(job, options):
     """Each variant's training, and the context that it runs in."""
-    nothing = contextlib.nullcontext
     return {
-        "plain": (Training(job, options, "inductor"), nothing),
-        "plain again": (Training(job, options, "inductor"), nothing),
-        "guarded": (Training(job, options, fxnan.guarded), nothing),
-        "nan_asserts": (Training(job, options, "inductor", nan_asserts=True), nothing),
-        "eager": (Training(job, options), nothing),
-        "every op": (Training(job, options), CheckEveryOp),
-        "detect_anomaly": (Training(job, options), torch.autograd.detect_anomaly),
+        "plain": (Training(job, options, "inductor"), unguarded),
+        "plain again": (Training(job, options, "inductor"), unguarded),
+        "guarded": (Training(job, options, fxnan.guarded), contextlib.nullcontext),
+        "nan_asserts": (Training(job, options, "inductor", nan_asserts=True), unguarded),
+        "eager": (Training(job, options), unguarded),
+        "every op": (Training(job, options), lambda: unguarded(CheckEveryOp)),
+        "detect_anomaly": (Training(job, options), lambda: unguarded(torch.autograd.detect_anomaly)),
     }
 
 
 def timed(step, context):
-    start = time.perf_counter()
+    """One turn: the time of a step. Steps that are short run back to back, as in training, and give their median."""
+    times = []
     with context():
-        step()
-    return time.perf_counter() - start
+        while sum(times) < SHORTEST_TURN:
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
 def measure(job, options):

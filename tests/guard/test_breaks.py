@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 
 import pytest
 import torch
@@ -56,15 +57,27 @@ def test_a_gradient_that_crosses_a_graph_break():
 
 
 @pytest.mark.parametrize("trains", [True, False])
-def test_the_flags_are_read_once_when_the_step_ends(trains, monkeypatch):
-    step = torch.compile(lambda x, count: Broken(False)(x.exp(), count).sum(), backend=EAGER)
-    reads = []
+def test_no_flag_is_read_while_forward_runs(trains, monkeypatch):
+    reads, seen = [], []
+    last = torch.compiler.disable(lambda loss: seen.append(len(reads)) or loss)
+    step = torch.compile(lambda x, count: last(Broken(False)(x.exp(), count).sum()), backend=EAGER)
     monkeypatch.setattr(calls.Call, "read", lambda self: reads.append(self) or False)
     loss = step(torch.ones(2, requires_grad=trains), torch.ones(2))
     if trains:
         assert not reads
         loss.backward()
-    assert len(reads) == len(set(reads)) > 1
+    assert seen == [0] and len(set(reads)) > 1
+
+
+def test_what_a_later_graph_took_in_is_freed_while_backward_goes_on():
+    step, x, alive = torch.compile(lambda x: x.sum(), backend=EAGER), torch.ones(2, requires_grad=True), []
+    step(x + 1).backward()
+    hidden = x + 1
+    memory, loss = weakref.ref(hidden.untyped_storage()), step(hidden)
+    del hidden
+    x.register_hook(lambda gradient: alive.append(memory() is not None))
+    loss.backward()
+    assert alive == [False]
 
 
 @BOTH

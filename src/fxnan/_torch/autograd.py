@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,7 +12,19 @@ from torch.multiprocessing.reductions import StorageWeakRef
 eval_frame: Any = torch._C._dynamo.eval_frame
 Storage = StorageWeakRef
 Function = TypeVar("Function", bound=Callable[..., Any])
-_queue = cast(Any, torch.autograd.Variable._execution_engine).queue_callback
+
+# A guarded step calls these, so they are PyTorch's own functions, with no Python frame in between.
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+"""The number that this thread's next autograd node will get."""
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+"""The autograd node whose backward is running, if any."""
+running_backward: Callable[[], int] = torch._C._current_graph_task_id
+"""A number that names the current call of `backward()`, or -1 outside any."""
+graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+after_backward: Callable[[Callable[[], None]], None] = cast(
+    Any, torch.autograd.Variable._execution_engine
+).queue_callback
+"""Run a callback at the end of the current `backward()`. To come after DDP's and FSDP's, call it from a callback."""
 
 
 def storage_of(tensor: torch.Tensor) -> Storage:
@@ -38,8 +50,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def versions_of(weights: Iterable[torch.Tensor]) -> dict[int, int]:
-    return {id(weight): weight._version for weight in weights}
+def versions_of(optimizer: torch.optim.Optimizer, known: Container[int]) -> dict[int, int]:
+    """Of the optimizer's weights whose ids are known, by id."""
+    return {
+        id(each): each._version for group in optimizer.param_groups for each in group["params"] if id(each) in known
+    }
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
@@ -47,36 +62,8 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
-def next_sequence_number() -> int:
-    """The number that this thread's next autograd node will get."""
-    return int(torch._C._autograd._get_sequence_nr())
-
-
 def sequence_number(node: Node) -> int:
     return int(node._sequence_nr())
-
-
-def running_node() -> Node | None:
-    """The autograd node whose backward is running, if any."""
-    node: Node | None = torch._C._current_autograd_node()
-    return node
-
-
-def running_backward() -> int:
-    """A number that names the current call of `backward()`, or -1 outside any."""
-    return int(torch._C._current_graph_task_id())
-
-
-def graph_is_retained() -> bool:
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` at the end of the current `backward()`.
-
-    DDP and FSDP finish in such callbacks too. To come after theirs, call this from a callback.
-    """
-    _queue(callback)
 
 
 def untraced(function: Function) -> Function:

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -12,6 +13,7 @@ from torch import nn
 from torch.autograd.graph import _engine_run_backward
 from torch.utils.checkpoint import CheckpointFunction
 
+from fxnan._torch.distributed import is_distributed
 from fxnan.findings import TORCH_FOLDER
 
 Position = tuple[CodeType, int]
@@ -25,41 +27,70 @@ _FORWARDERS = (_DYNAMO, _MODULE_CALL.co_filename)
 _OPTIMIZER = os.path.join(TORCH_FOLDER, "optim", "optimizer.py")
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Stack:
     """The frames around a compiled graph, innermost first."""
 
-    positions: list[Position]
-    modules: list[nn.Module]
-    """The modules that were being called."""
-    depth: int
+    positions: Sequence[Position] = ()
+    module_references: Sequence[weakref.ref[nn.Module]] = ()
+    depth: int = 0
     """How many of the frames lie inside the function that `torch.compile` returned."""
-    checkpoint: Any
-    """The autograd node of a reentrant checkpoint that will run the graph again, or None."""
+    checkpoint: Any = None
+    """The autograd node of a reentrant checkpoint that will run the graph again."""
+    is_distributed: bool = False
 
     @property
-    def is_direct(self) -> bool:
-        """Whether the graph stands for the compiled function itself, and not for a part that it calls or resumes."""
-        inside = self.positions[: self.depth]
-        return len([code for code, _ in inside if not code.co_filename.startswith(_FORWARDERS)]) <= 1
+    def modules(self) -> list[nn.Module]:
+        """Those that were being called."""
+        return [module for reference in self.module_references if (module := reference()) is not None]
 
 
-def stack_of_caller() -> tuple[Stack, FrameType | None]:
-    """The stack of the caller's caller, and the frame in which `torch.compile` entered it. This runs at every step."""
+class StackReader:
+    """Reads the stack at each call of one graph. That is slow, so a call from where the last came from shares its."""
+
+    def __init__(self, *, more_may_follow: bool) -> None:
+        self._more_may_follow = more_may_follow
+        self._last: tuple[object, int, Position, Stack] | None = None
+
+    def read(self, weights: object) -> tuple[Stack, FrameType | None]:
+        """The stack of the caller's caller; and the frame of `torch.compile`, if the graph is only part of its work."""
+        if self._last is not None and self._last[0] == weights:
+            _, distance, (code, instruction), stack = self._last
+            try:
+                if (site := sys._getframe(distance + 2)).f_code is code and site.f_lasti == instruction:
+                    return stack, None
+            except ValueError:  # the stack is not that deep
+                pass
+        stack, entry, outermost = _walk(sys._getframe(2))
+        inside = (code.co_filename for code, _ in stack.positions[: stack.depth])
+        if self._more_may_follow or sum(not file.startswith(_FORWARDERS) for file in inside) > 1:
+            return stack, entry
+        users = (at for at, (code, _) in enumerate(stack.positions) if at > stack.depth and not _is_torch(code))
+        # Modules and checkpoints further out, and DDP's wrapper, can change while the call site stays.
+        if (distance := next(users, -1)) > outermost and not stack.is_distributed:
+            self._last = weights, distance, stack.positions[distance], stack
+        return stack, None
+
+
+def _walk(first: FrameType) -> tuple[Stack, FrameType | None, int]:
+    """Also gives the frame of `torch.compile`, and the position of the last frame that had something to tell."""
     positions: list[Position] = []
-    modules, depth, checkpoint, entry = [], 0, None, None
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
+    modules, depth, checkpoint, entry, outermost = [], 0, None, None, 0
+    for frame in outward(first):
         code = frame.f_code
         if code is _MODULE_CALL:
-            modules.append(frame.f_locals["self"])
+            outermost = max(outermost, len(positions))
+            modules.append(weakref.ref(frame.f_locals["self"]))
         elif code is _CHECKPOINT:
-            checkpoint = node if (node := frame.f_locals["ctx"]).next_functions else None
+            outermost, checkpoint = sys.maxsize, node if (node := frame.f_locals["ctx"]).next_functions else None
         elif code.co_name == "compile_wrapper" and code.co_filename.startswith(_DYNAMO):
             depth, entry = len(positions), frame
         positions.append((code, frame.f_lasti))
-        frame = frame.f_back
-    return Stack(positions, modules, depth, checkpoint), entry
+    return Stack(positions, modules, depth, checkpoint, is_distributed()), entry, outermost
+
+
+def _is_torch(code: CodeType) -> bool:
+    return code.co_filename.startswith(TORCH_FOLDER)
 
 
 def compiled_call(entry: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -116,11 +147,12 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def positions_from(frame: FrameType | None) -> list[Position]:
+def positions_to_user(frame: FrameType | None) -> list[Position]:
+    """From the frame outward, as far as the first that is not an installed package's."""
     positions = []
     while frame is not None:
         positions.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
+        frame = frame.f_back if "-packages" in frame.f_code.co_filename or _is_torch(frame.f_code) else None
     return positions
 
 

@@ -1,7 +1,8 @@
 """Work on many tensors in one call, and see through the ones that are sharded or fake."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -20,6 +21,25 @@ def peaks(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.stack(torch._foreach_norm(list(tensors), math.inf))
 
 
+def are_surely_finite(tensors: list[torch.Tensor]) -> bool:
+    """GradScaler's check, the quickest for many small tensors of floats on the CPU. It stores each value again."""
+    global _found
+    found = _found
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, _ONE)
+    if not found.item():
+        return True
+    _found = _scalar(0)  # not cleared in place, because another thread may be about to read it
+    return False
+
+
+def _scalar(value: float) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.full((1,), value, dtype=torch.float32, device="cpu")
+
+
+_ONE, _found = _scalar(1), _scalar(0)
+
+
 def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
     """One copy of all the tensors, which share a device and a dtype."""
     flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
@@ -35,6 +55,5 @@ def is_freed(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
-def is_faking() -> bool:
-    """Under DDP, Dynamo runs each piece of a graph once on fake tensors."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+fake_mode: Callable[[], object] = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
+"""None, unless the tensors are fake: under DDP, Dynamo runs each piece of a graph once on such."""

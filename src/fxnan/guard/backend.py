@@ -65,7 +65,7 @@ class Guard:
         else:
             compiled = compilers.compile_with_aot_eager(module, inputs, graph)
         self._checks.update(dict.fromkeys(checks_of(graph.subject.plan)))
-        updates.install()
+        updates.follow_steps()
         return graph.monitored(compiled)
 
 

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 
 from fxnan._torch.frames import Stack
 from fxnan._torch.modules import unwrapped, users_path
-from fxnan._torch.tensors import local
+from fxnan._torch.tensors import are_surely_finite, local
 from fxnan.findings import Frame
 from fxnan.graph.joint import Names
 from fxnan.graph.sites import caller_among
@@ -22,11 +22,11 @@ from fxnan.guard.entry import Entry
 from fxnan.guard.flags import Layout, Sentinel
 from fxnan.guard.plan import Plan, Suspect
 from fxnan.guard.policy import Policy
-from fxnan.guard.screen import Screen, are_surely_finite
+from fxnan.guard.screen import Screen
 
 Half = Literal["forward", "backward"]
 _clock = itertools.count()
-_NO_STACK = Stack([], [], 0, None)
+_NO_STACK = Stack()
 
 
 @dataclass(eq=False)
@@ -57,12 +57,15 @@ class Readings:
 
 
 class Call:
-    def __init__(self, subject: Subject, args: Sequence[Any], stack: Stack, entry: Entry | None) -> None:
+    def __init__(self, subject: Subject, key: object, args: Sequence[Any], stack: Stack, entry: Entry | None) -> None:
         self.subject, self.args, self.stack = subject, args, stack
         self.entry = entry
         """None if the graph is the whole of the compiled function."""
+        self.upstream = {at: args[at].grad_fn for at in subject.differentiated} if subject.differentiated else {}
+        """The autograd node behind each argument that needs a gradient and is no weight; None for a leaf."""
         self.time = next(_clock)
-        self.key = id(subject), (0 if subject.anchor is None else id(args[subject.anchor]))
+        self.key = key
+        """The same for the calls of one graph by one module."""
         self.given: dict[Half, tuple[Sequence[str], Sequence[Any]]] = {}
         """The inputs and the incoming gradients, with their placeholders' names."""
         self.saved: Saved | None = None
@@ -119,7 +122,7 @@ class Call:
         """Keep what a half has to show, and give its outputs without the flags."""
         readings = self.readings[half] = Readings(layout, next(_clock), list(outputs[layout.count :]), {})
         for at in layout.handed_on:
-            readings.storages[at] = weakref.ref(local(outputs[at]).untyped_storage())
+            readings.storages[at] = _storage_reference(outputs[at])
         for at in range(len(layout.sentinels)):
             if not readings.flags[at].is_cpu:  # a CUDA graph reuses its memory
                 readings.flags[at] = readings.flags[at].clone()
@@ -134,11 +137,22 @@ class Call:
         half = half_of(alarm)
         if other is self or alarm.position is None or half not in self.given:
             return False
-        storage = other.readings[half].storages[alarm.position]()
-        given = (local(each) for each in self.given[half][1] if isinstance(each, torch.Tensor))
-        return (half == "backward" or self.time > other.time) and any(
-            each.untyped_storage() is storage for each in given
-        )
+        storage = other.readings[half].storages[alarm.position]
+        given = (_storage_reference(each) if isinstance(each, torch.Tensor) else each for each in self.given[half][1])
+        return (half == "backward" or self.time > other.time) and any(each is storage for each in given)
+
+    def let_go(self) -> None:
+        """Free the inputs and incoming gradients while backward goes on, if it is known already that all is well."""
+        is_known = all(each.is_cpu for half in self.readings.values() for each in half.flags)
+        if is_known and not self.read():
+            self.args = [
+                None if role == "input" else each for (role, _), each in zip(self.subject.names, self.args, strict=True)
+            ]
+            for half, (names, values) in self.given.items():
+                self.given[half] = (
+                    names,
+                    [_storage_reference(each) if torch.is_tensor(each) else each for each in values],
+                )
 
     def read(self) -> bool:
         """Say whether there is an alarm. Only the first read of a step has an accelerator to wait for."""
@@ -163,7 +177,12 @@ class Call:
     def release(self) -> None:
         """A user who keeps the loss keeps this call, and must not keep the batch with it."""
         self.args, self.given, self.saved, self.readings, self.entry = (), {}, None, {}, None
-        self.stack, self.replicas = _NO_STACK, None
+        self.stack, self.replicas, self.upstream = _NO_STACK, None, {}
+
+
+def _storage_reference(tensor: torch.Tensor) -> weakref.ref[torch.UntypedStorage]:
+    """Python gives the same object for the same memory, so it still tells two tensors apart when both are gone."""
+    return weakref.ref(local(tensor).untyped_storage())
 
 
 def half_of(alarm: Sentinel) -> Half:

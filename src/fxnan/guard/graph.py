@@ -1,6 +1,6 @@
 """One Dynamo graph with its guards: the hooks that the compiler calls, and the wrappers that run at each step."""
 
-import contextvars
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxnan._torch import autograd, frames, provenance
-from fxnan._torch.tensors import is_faking
+from fxnan._torch.tensors import fake_mode
 from fxnan.errors import GuardWarning, NonFiniteError
 from fxnan.graph.checks import bce_or_nan, has_check
 from fxnan.graph.joint import mutations, step_of
@@ -26,7 +26,7 @@ from fxnan.report.text import render_event
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 _MOST_COPIED = 2**20  # without gradients, a larger tensor that the graph writes to (a key-value cache) is not copied
-_running: contextvars.ContextVar[Call] = contextvars.ContextVar("fxnan_call")
+_running = threading.local()  # `call` is the one whose forward graph is about to run
 
 
 class GuardedGraph:
@@ -40,7 +40,7 @@ class GuardedGraph:
             differentiated=[at for at in learning if names[at][0] != "weight"],
             anchor=next((at for at, (role, _) in enumerate(names) if role != "input"), None),
         )
-        self._more_may_follow = provenance.ends_in_graph_break(module)
+        self._stacks = frames.StackReader(more_may_follow=provenance.ends_in_graph_break(module))
         self._trains = torch.is_grad_enabled()
         self._guarded: set[str] = set()
         self._failure: Exception | None = None
@@ -71,18 +71,20 @@ class GuardedGraph:
 
     def monitored(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the whole compiled function, outside autograd, where the call's autograd node can be seen."""
+        subject = self.subject
 
         def run(*args: Any) -> Any:
-            if is_faking():
+            if fake_mode() is not None:
                 return compiled(*args)
-            stack, frame = frames.stack_of_caller()
-            is_whole = not self._more_may_follow and stack.is_direct
-            call = Call(self.subject, args, stack, None if is_whole else Entry.of(frame, monitor.after_entry))
-            first_number, token = autograd.next_sequence_number(), _running.set(call)
+            key = id(subject), (0 if subject.anchor is None else id(args[subject.anchor]))
+            stack, frame = self._stacks.read(key)
+            entry = None if frame is None else Entry.of(frame, monitor.after_entry)
+            call = _running.call = Call(subject, key, args, stack, entry)
+            first_number = autograd.next_sequence_number()
             try:
                 outputs = compiled(*args)
             finally:
-                _running.reset(token)
+                _running.call = None
             if call.entry is not None:
                 call.outputs = [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in outputs]
             monitor.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
@@ -94,7 +96,8 @@ class GuardedGraph:
         self, compiled: Boxed, names: list[str], overwritten: list[int], layout: Layout, can_refuse: bool
     ) -> Boxed:
         def run(args: list[Any]) -> Sequence[Any]:
-            call, inputs = _running.get(), list(args)
+            call: Call = _running.call
+            inputs = list(args)
             call.given["forward"] = names, inputs
             if overwritten:
                 call.saved = Saved(
@@ -115,10 +118,13 @@ class GuardedGraph:
 
 def _backward(compiled: Boxed, tangents: list[int], names: list[str], layout: Layout) -> Boxed:
     def run(args: list[Any]) -> Sequence[Any]:
-        call, written = monitor.call_of_running_backward(), {at: args[at] for at in layout.written}
-        if call is None:
+        if (call := monitor.call_of_running_backward()) is None:
             return compiled(args)[: layout.count]
-        call.given["backward"] = names, [args[at] for at in tangents]
-        return call.note("backward", layout, written, compiled(args))
+        call.given["backward"] = names, list(map(args.__getitem__, tangents))
+        written = {at: args[at] for at in layout.written} if layout.written else ()
+        gradients = call.note("backward", layout, written, compiled(args))
+        if call.upstream and not autograd.graph_is_retained():
+            call.let_go()
+        return gradients
 
     return run

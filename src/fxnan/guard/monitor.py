@@ -20,7 +20,7 @@ from fxnan.guard.calls import Call
 from fxnan.guard.entry import Entry
 from fxnan.guard.outside import Outside, is_all_guarded, note_result
 from fxnan.guard.policy import Policy
-from fxnan.guard.ranks import ALONE, Ranks, is_distributed, replicated
+from fxnan.guard.ranks import ALONE, Ranks, replicated
 from fxnan.guard.review import Review
 
 _KEY = "fxnan_note"  # the nodes of compiled graphs and checkpoints are Python objects
@@ -81,7 +81,7 @@ def after_forward(call: Call, node: Node | None) -> None:
     thread = _local.thread
     if autograd.running_backward() >= 0 and (running := autograd.running_node()) is not None:
         return _inside_backward(call, node, getattr(running, _KEY, _Note(None, thread)).thread)
-    if (module := replicated(call.stack.modules)) is not None:
+    if call.stack.is_distributed and (module := replicated(call.stack.modules)) is not None:
         call.replicas = module, reduces_next_backward(module)
         _follow(module, call.subject.policy)
     if node is not None:
@@ -91,7 +91,7 @@ def after_forward(call: Call, node: Node | None) -> None:
         setattr(call.stack.checkpoint, _KEY, _Note(None, thread))
     if call.entry is not None:
         call.entry.calls.append(call)
-    if call.entry is not None or _backward_follows([call], thread):
+    if node is not None or call.entry is not None or _backward_follows([call], thread):
         return thread.add(call)
     return _review_now([call])
 
@@ -206,7 +206,7 @@ class _Backward:
 
     @autograd.untraced
     def on_end(self) -> None:
-        if is_distributed():
+        if _followed.data:  # type: ignore[attr-defined]
             autograd.after_backward(self._finish)
         else:
             self._finish()
@@ -223,7 +223,8 @@ class _Backward:
             outside = None if is_all_guarded(counted, start) else Outside(counted, start, _call_of)
             needs_review = outside is not None or not windows.is_calm()
             for call in counted:
-                self._take_in(call)
+                if call.saved is not None or call.replicas is not None:
+                    self._take_in(call)
                 needs_review |= call.read()
             if needs_review or self.replicas:
                 review = Review(calls, counted, outside or Outside(counted, start, _call_of), self.policy)

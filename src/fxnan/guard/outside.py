@@ -60,7 +60,7 @@ def is_all_guarded(calls: Sequence[Call], start: BackwardStart) -> bool:
         return False
     call = calls[0]
     is_root = call.node is not None and call.node() is start.roots[0].grad_fn
-    return is_root and call.entry is None and not call.subject.differentiated
+    return is_root and call.entry is None and not call.upstream
 
 
 def note_result(entry: Entry, result: dict[str, torch.Tensor]) -> list[torch.Tensor]:
@@ -99,7 +99,7 @@ def _leaves_beyond(roots: Sequence[torch.Tensor], call_of: Callable[[Node], Call
         if (leaf := autograd.leaf_of(node)) is not None:
             leaves.append(leaf)
         elif (call := call_of(node)) is not None and call.args:
-            pending += [call.args[position].grad_fn for position in call.subject.differentiated]
+            pending += call.upstream.values()
         else:
             pending += [following for following, _ in node.next_functions]
     return leaves

@@ -13,17 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from fxnan._torch import distributed
 
 Shared = TypeVar("Shared")
-_IS_BUILT = dist.is_available()
-
-
-def is_distributed() -> bool:
-    return _IS_BUILT and dist.is_initialized()
 
 
 def replicated(modules: Sequence[nn.Module]) -> nn.Module | None:
     """The outermost of the running modules that trains on several ranks."""
-    if not is_distributed():
-        return None
     wrappers = (m for m in reversed(modules) if isinstance(m, DistributedDataParallel) or distributed.is_sharded(m))
     return next(wrappers, None)
 

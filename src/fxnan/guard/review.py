@@ -59,7 +59,7 @@ class Review:
         if verdict.event is not None:
             self._respond(verdict.event)
         elif verdict.is_overflow:
-            windows.taint(self._weights(), updates.Overflow(self.policy))
+            self._taint(updates.Overflow(self.policy))
         elif self.outside.start.roots:
             updates.note_healthy(self.counted, self.outside.leaves, self.ranks)
         if not windows.is_calm() and windows.is_spoiled(self._weights()):
@@ -71,7 +71,7 @@ class Review:
             return None
         event, is_overflow = self._diagnose(escapes)
         if event is not None or is_overflow:
-            windows.taint(self._weights(), updates.Overflow(self.policy) if is_overflow else "skip")
+            self._taint(updates.Overflow(self.policy) if is_overflow else "skip")
         return event
 
     def _escapes(self) -> Alarms:
@@ -85,7 +85,7 @@ class Review:
         if any(other.takes(call, alarm) for other in self.counted):
             return False
         if alarm.role == "gradient":
-            is_leaf = call.args[call.subject.names.index(("input", alarm.name))].is_leaf if call.args else True
+            is_leaf = call.upstream.get(call.subject.names.index(("input", alarm.name))) is None
             return is_leaf or not self.outside.sees_every_leaf
         return call.entry is None or call.entry.returned is None or (call.time, alarm.name) in call.entry.returned
 
@@ -132,7 +132,7 @@ class Review:
 
     def _caller(self) -> tuple[Frame, ...]:
         frame = self.outside.start.frame
-        return caller() if frame is None else caller_among(frames.positions_from(frame))
+        return caller() if frame is None else caller_among(frames.positions_to_user(frame))
 
     def _wanted_modules(self) -> list[nn.Module]:
         alarms = {call: call.alarms for call in self.counted}
@@ -171,14 +171,17 @@ class Review:
         announce(event, action, self.policy, skipped)
 
     def _protect(self, action: Action) -> int:
-        weights = self._weights()
+        self._taint("warn" if action == "warn" else "skip")
         if action == "warn":
-            windows.taint(weights, "warn")
             self._intercept()
             return 0
-        skipped = windows.spoil(weights) if weights else 0
+        skipped = windows.spoil(weights) if (weights := self._weights()) else 0
         self._roll_back()
         return skipped
+
+    def _taint(self, verdict: object) -> None:
+        updates.guard_steps()
+        windows.taint(self._weights(), verdict)
 
     def _roll_back(self) -> None:
         restore([*(call.saved for call in self.calls if call.saved), *windows.saved_at_start(self._weights())])

@@ -45,11 +45,6 @@ class Screen:
         return self._found
 
 
-def are_surely_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    """For dense, real tensors on the CPU: the healthy step's short cut past a `Screen`, with no Python per tensor."""
-    return math.isfinite(sum(map(torch.Tensor.item, map(torch.Tensor.sum, tensors))))
-
-
 def spoiled_gradients(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The weights whose `.grad` holds Inf or NaN."""
     return [weights[position] for position in Screen([weight.grad for weight in weights]).read()]

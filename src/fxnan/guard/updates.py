@@ -46,7 +46,7 @@ class _Owner:
 class _History:
     """What is known of an optimizer's last step."""
 
-    steps: int = 0
+    checked: int = 0
     backwards: int = -1
     """The count of healthy `backward()` calls at that time."""
     is_excused: bool = False
@@ -61,14 +61,19 @@ class _History:
 _CHECKED_STEPS = 10
 _owners: dict[int, _Owner] = {}
 _histories: "weakref.WeakKeyDictionary[Optimizer, _History]" = weakref.WeakKeyDictionary()
-_hooks: list[Any] = []
 _healthy_backwards = 0
 
 
-def install() -> None:
-    """The hooks are global, because nothing leads from a weight to its optimizer. They leave other optimizers alone."""
-    if not _hooks:
-        _hooks.extend([register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step)])
+# The hooks are global, because nothing leads from a weight to its optimizer. They leave other optimizers alone.
+@functools.cache
+def follow_steps() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+@functools.cache
+def guard_steps() -> None:
+    """Needed from the first fault on."""
+    register_optimizer_step_pre_hook(_before_step)
 
 
 def note_healthy(calls: Sequence[Call], leaves: Sequence[torch.Tensor], ranks: Ranks) -> None:
@@ -143,19 +148,27 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 @untraced
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"] if id(weight) in _owners]
-    if not weights:
-        return
-    history = _histories.get(optimizer) or _histories.setdefault(optimizer, _History())
+    versions = versions_of(optimizer, _owners)
+    if (history := _histories.get(optimizer)) is None:
+        if not versions:
+            return
+        history = _histories[optimizer] = _History()
     is_excused, is_vouched = history.is_excused, history.backwards != _healthy_backwards
-    history.is_excused, history.backwards, history.versions = False, _healthy_backwards, {}
-    windows.note_step(weights, was_taken=not is_excused)
-    if is_excused or not is_vouched:
-        return
-    history.steps, history.positions = history.steps + 1, frames.positions_from(sys._getframe(1))
-    if history.steps > _CHECKED_STEPS or any(local(weight) is not weight for weight in weights):
-        history.versions = versions_of(weights)  # a shard cannot be checked now: the ranks would not agree
-    elif (event := _fault_of(optimizer, weights, history.positions, is_prompt=True)) is not None:
+    history.is_excused, history.backwards = False, _healthy_backwards
+    windows.note_step(versions, was_taken=not is_excused)
+    history.versions = versions if is_vouched and not is_excused else {}
+    history.positions = frames.positions_to_user(sys._getframe(2))
+    if history.versions and history.checked < _CHECKED_STEPS:
+        _check_now(optimizer, history)
+
+
+def _check_now(optimizer: Optimizer, history: _History) -> None:
+    history.checked += 1
+    weights = [weight for weight in _weights_of(optimizer) if id(weight) in _owners]
+    if any(local(weight) is not weight for weight in weights):
+        return  # each rank would see its own shard, and they would not agree
+    history.versions = {}
+    if (event := _fault_of(optimizer, weights, history.positions, is_prompt=True)) is not None:
         policy = _owners[id(weights[0])].policy
         announce(event, choose(policy, event), policy, 0)
 

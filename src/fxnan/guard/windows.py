@@ -6,7 +6,7 @@ clipping come between, and need them.
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -118,7 +118,6 @@ def spoil(weights: Weights) -> int:
             for run in runs:
                 run.length += 1
         window.add(weights)
-        taint(weights, "skip")
     # A weight that no optimizer updates would count every fault of the whole training.
     return max((run.length for run in [run for run in runs if run.is_optimized] or runs), default=0)
 
@@ -152,10 +151,9 @@ def settle(weights: Weights) -> list[object]:
         return verdicts
 
 
-def note_step(weights: Weights, *, was_taken: bool) -> None:
-    """An optimizer's step ends an accumulation and, if it was taken, a run of skipped steps."""
+def note_step(stepped: Container[int], *, was_taken: bool) -> None:
+    """An optimizer's step ends an accumulation and, if it was taken, a run of skipped steps. `stepped` has ids."""
     if _starts.data or _runs.data:
-        stepped = set(map(id, weights))
         with _lock:
             for weight in [weight for weight in _starts if id(weight) in stepped]:
                 del _starts[weight]

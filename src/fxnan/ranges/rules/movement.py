@@ -131,6 +131,12 @@ def index_put(
     return join(given(element(x), condition, False, x.range), new.range)
 
 
+@rule(aten._unsafe_masked_index_put_accumulate)
+def masked_accumulate(out: Value, x: Value, mask: Value, indices: list[Value | None], new: Value) -> Range:
+    """Inductor's form of an embedding's gradient."""
+    return _accumulated(x.range, new.range, math.prod(torch.broadcast_shapes(*(i.shape for i in indices if i))))
+
+
 @rule(aten.scatter_add, aten.index_add)
 def scatter_add(out: Value, x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Range:
     return _accumulated(x.range, ranges.mul(source.range, number(alpha)), source.shape[dim] if source.shape else 1)
