@@ -223,6 +223,14 @@ def test_the_input_of_one_of_torchs_own_modules_has_its_name():
     assert (event.source, event.reaches) == ("input", "the loss, the output, and the gradient of `weight`")
 
 
+@BOTH
+def test_a_gradient_that_is_one_number_expanded(backend):
+    weight = nn.Parameter(torch.ones(3, 2))
+    step = torch.compile(lambda scale: weight.sum() * scale.sqrt(), backend=backend)
+    step(torch.tensor(4.0)).backward()
+    assert weight.grad.eq(2).all() and event_of(step, torch.tensor(-1.0)).spoiled == ("loss", "gradients")
+
+
 def test_two_calls_before_one_backward():
     step = torch.compile(Model(), backend=EAGER)
     assert is_culprit(event_of(lambda: step(*batch(bad=True)) + step(*batch())))

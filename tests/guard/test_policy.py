@@ -225,6 +225,21 @@ def test_a_gan_skips_only_the_half_that_failed(backend):
     assert models[0].net[1].num_batches_tracked == 2
 
 
+def test_the_policy_is_that_of_the_model_in_which_the_fault_is():
+    first, second = torch.compile(Model(), backend=eager("skip")), torch.compile(lambda x: 2 * x, backend=EAGER)
+    with pytest.warns(fxnan.NonFiniteWarning):
+        (first(*batch(bad=True)) + second(torch.ones((), requires_grad=True))).backward()
+
+
+def test_a_fault_causes_no_recompile():
+    model = Model()
+    step, optimizer = torch.compile(model, backend=eager("skip")), torch.optim.Adam(model.parameters())
+    train(step, optimizer, [[batch()]])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        train(step, optimizer, [[batch(bad=True), batch()], [batch()]])
+    assert optimizer.state[model.linear.weight]["step"] == 2
+
+
 def test_a_nan_that_reaches_bce_can_be_skipped():
     def loss(x):
         return F.binary_cross_entropy(x.sqrt(), torch.ones(2))  # culprit

@@ -25,9 +25,12 @@ def are_surely_finite(tensors: list[torch.Tensor]) -> bool:
     """GradScaler's check, the quickest for many small tensors of floats on the CPU. It stores each value again."""
     global _found
     found = _found
-    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, _ONE)
-    if not found.item():
-        return True
+    try:
+        torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, _ONE)
+        if not found.item():
+            return True
+    except RuntimeError:  # it cannot store into an expanded tensor
+        pass
     _found = _scalar(0)  # not cleared in place, because another thread may be about to read it
     return False
 

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import fx
 
-from fxnan._torch.provenance import append_outputs, call_on_fakes, example_of, size_hint
+from fxnan._torch.provenance import append_outputs, call_on_fakes, example_of
 from fxnan.findings import Site
 from fxnan.graph.joint import ORIGINAL, Names, mutations, sinks_of, site_of
 from fxnan.graph.step import Sink, SinkRole
@@ -126,8 +126,7 @@ def _sentinels(graph: fx.Graph, names: Names, layout: Layout) -> Iterator[tuple[
 
 def _screened(sink: Sink, layout: Layout) -> dict[Test, Sentinel]:
     example = example_of(sink.node)
-    is_dense = example.layout == torch.strided and all(size_hint(stride) for stride in example.stride())
-    layout.is_plain &= is_dense and example.device.type == "cpu" and example.dtype in _PLAIN
+    layout.is_plain &= example.layout == torch.strided and example.device.type == "cpu" and example.dtype in _PLAIN
     tests: tuple[Test, ...] = ("NaN", "inf")
     return {test: Sentinel(sink.role, sink.name, test, site_of(sink.node), None) for test in tests}
 

@@ -4,21 +4,23 @@ from typing import Any
 
 from torch import nn
 
-from fxnan._torch.distributed import is_sharded
+from fxnan._torch.distributed import is_distributed
 from fxnan._torch.ops import DispatchMode, Op, is_collective
 from fxnan.findings import Frame
 from fxnan.graph.program import Program, argument_names
 from fxnan.graph.record import record
 from fxnan.graph.step import Step
 from fxnan.guard.entry import Entry
+from fxnan.guard.ranks import replicated
 from fxnan.hazards.trace import Tracer
 from fxnan.ranges.registry import has_rule
 
 
 def can_rerun(entry: Entry) -> bool:
-    """Not from inside the function, as when it calls `backward()` itself; nor without the other ranks' shards."""
+    """Not from inside the function, as when it calls `backward()` itself; nor if it may run DDP or FSDP."""
     owner = getattr(entry.function, "__self__", entry.function)
-    return entry.has_ended and not (isinstance(owner, nn.Module) and any(map(is_sharded, owner.modules())))
+    is_alone = replicated(list(owner.modules())) is None if isinstance(owner, nn.Module) else not is_distributed()
+    return entry.has_ended and is_alone
 
 
 def rerun(entry: Entry, caller: tuple[Frame, ...]) -> tuple[Step, Tracer]:

@@ -48,6 +48,8 @@ class Review:
         escapes = self._escapes()
         is_suspect = bool(held or escapes or self.outside.spoiled())
         verdict = Verdict()
+        for call in [*in_time(escapes, "forward"), *in_time(escapes, "backward")][:1]:
+            self.policy = call.subject.policy  # each model of a step may have a Guard of its own
         if self.ranks.any(is_suspect):
             with self.ranks.lending(self._wanted_modules()):
                 verdict = Verdict(held) if held or not is_suspect else self._diagnose(escapes)
@@ -118,7 +120,7 @@ class Review:
         if roles - {"gradient"}:
             event = trail.event_outside("forward")
             if event is not None or not self.outside.learn_masks():
-                return Verdict(event or trail.first_event(escapes, "backward") or self._born_outside("forward"))
+                return Verdict(event or self._born_outside("forward"))
             if not (in_gradients or "gradient" in roles):
                 return Verdict()
         if scale > 1:
@@ -145,12 +147,7 @@ class Review:
             own = Verdict(replace(own.event, rank=self.ranks.own))
         verdicts = self.ranks.gather(own)
         found = [verdict.event for verdict in verdicts if verdict.event is not None]
-        event = min(
-            found,
-            key=lambda each: (each.phase != "update", not each.op, each.spoiled == ("gradients",), each.rank or 0),
-            default=None,
-        )
-        return Verdict(event, is_overflow=any(verdict.is_overflow for verdict in verdicts))
+        return Verdict(min(found, key=_vagueness, default=None), any(verdict.is_overflow for verdict in verdicts))
 
     def _heard_through_gradients(self) -> Verdict:
         if loss_scale(self.outside.start.roots) > 1:
@@ -194,12 +191,17 @@ class Review:
 
     def _every_weight(self) -> list[torch.Tensor]:
         """Those that the step reads, also without gradients."""
-        return list(
-            {id(each): each for each in (*(w for call in self.calls for w in call.weights), *self._weights())}.values()
-        )
+        return _unique([*(weight for call in self.calls for weight in call.weights), *self._weights()])
 
     def _weights(self) -> list[torch.Tensor]:
         """Those to whose gradients this `backward()` adds."""
         own = [weight for call in self.counted if "backward" in call.readings for weight in call.weights]
-        every = (*own, *self.outside.leaves, *self.ranks.weights)
-        return list({id(weight): weight for weight in every if weight.is_leaf and weight.requires_grad}.values())
+        return [each for each in _unique([*own, *self.outside.leaves, *self.ranks.weights]) if each.is_leaf]
+
+
+def _unique(weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list({id(weight): weight for weight in weights if weight.requires_grad}.values())
+
+
+def _vagueness(event: Event) -> tuple[bool, bool, bool, int]:
+    return event.phase != "update", not event.op, event.spoiled == ("gradients",), event.rank or 0
