@@ -9,6 +9,7 @@ from torch import nn
 import fxnan
 
 EAGER = fxnan.Guard(compiler="aot_eager")
+SEES_RESULTS = pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo does not show a call's result")
 BOTH = pytest.mark.parametrize(
     "backend",
     [pytest.param(fxnan.guarded, marks=pytest.mark.inductor, id="inductor"), pytest.param(EAGER, id="aot_eager")],

@@ -11,10 +11,20 @@ from torch import nn
 
 import fxnan
 from fxnan.guard import calls, trail
-from tests.guard.common import BOTH, EAGER, Model, assert_same, batch, eager, event_of, is_finite, snapshot
+from tests.guard.common import (
+    BOTH,
+    EAGER,
+    SEES_RESULTS,
+    Model,
+    Recording,
+    assert_same,
+    batch,
+    eager,
+    event_of,
+    is_finite,
+    snapshot,
+)
 from tests.lines import is_culprit
-
-SEES_RESULTS = pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo does not show a call's result")
 
 
 class Broken(nn.Module):
@@ -213,6 +223,62 @@ def test_blocks_that_are_compiled_one_by_one():
     nn.init.zeros_(model[2].weight), nn.init.zeros_(model[2].bias)
     event = event_of(model, torch.ones(2))
     assert is_culprit(event) and (event.module, event.phase) == ("2", "backward")
+
+
+class Recurrent(nn.Module):
+    """Dynamo makes no graph at all of a module that calls an LSTM."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.lstm = nn.BatchNorm1d(2), nn.LSTM(2, 1, batch_first=True)
+
+    def forward(self, x, size):
+        score = (self.lstm(self.norm(x))[0].square().sum((1, 2)) * size).sqrt()  # culprit
+        return F.binary_cross_entropy(score.tanh(), torch.zeros_like(score))
+
+
+@SEES_RESULTS
+@pytest.mark.filterwarnings("ignore::fxnan.NonFiniteWarning")
+def test_a_model_without_any_graph_is_guarded():
+    model, on_fault = Recurrent(), Recording("skip")
+    guard = eager(on_fault)
+    step, optimizer = torch.compile(model, backend=guard), torch.optim.Adam(model.parameters())
+
+    def train(*sizes):
+        optimizer.zero_grad()
+        for size in sizes:
+            step(torch.randn(3, 2, 2), torch.tensor([1, size, 1])).backward()
+        optimizer.step()
+
+    train(1.0)
+    before = snapshot(model, optimizer)
+    train(1.0, 0.0, 1.0)
+    assert_same(snapshot(model, optimizer), before)
+    assert [(is_culprit(e), e.phase, e.samples) for e in on_fault.events] == [(True, "backward", (1,))]
+
+    with pytest.raises(fxnan.NonFiniteError, match="negative-root") as caught:  # BCE refuses the NaN
+        train(-1.0)
+    assert is_culprit(caught.value.event) and guard.checks() == []
+    assert_same(snapshot(model, optimizer), before)
+    train(1.0)
+    assert model.norm.num_batches_tracked == 2 and len(on_fault.events) == 1
+
+
+@SEES_RESULTS
+def test_a_function_that_dynamo_has_stopped_compiling_is_guarded():
+    def loss(x, power):
+        return x.log().sum() ** len(power)  # culprit
+
+    step = torch.compile(loss, backend=EAGER, dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        step(torch.ones(2, requires_grad=True), "a").backward()
+        assert is_culprit(event_of(step, torch.zeros(3, requires_grad=True), "b"))
+
+
+def test_analysis_of_a_guarded_model_is_not_stopped_by_its_guard():
+    model = nn.Sequential(torch.compile(nn.Linear(2, 2), backend=EAGER))
+    nn.init.constant_(model[0].bias, math.inf)
+    assert not fxnan.analyze(model, torch.ones(2)).ok
 
 
 def test_threads_do_not_hear_each_others_faults():

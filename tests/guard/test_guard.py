@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxnan
 from fxnan.guard import graph, trail
-from tests.guard.common import BOTH, EAGER, Model, batch, event_of
+from tests.guard.common import BOTH, EAGER, SEES_RESULTS, Model, batch, event_of
 from tests.lines import is_culprit
 
 
@@ -291,6 +291,8 @@ def test_mode_and_options_reach_inductor():
     assert is_culprit(event_of(torch.compile(Model(), backend=fxnan.guarded, mode="reduce-overhead"), *batch(bad=True)))
 
 
+@SEES_RESULTS
 def test_the_backend_is_found_by_name_without_an_import():
-    code = "import torch._dynamo; print(torch._dynamo.lookup_backend('fxnan'))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == repr(fxnan.guarded)
+    model = "torch.compile(torch.nn.LSTM(1, 1).requires_grad_(False), backend='fxnan')"  # of which no graph is made
+    code = f"import torch; {model}(torch.full((1, 1), torch.nan))"
+    assert "NonFiniteError" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

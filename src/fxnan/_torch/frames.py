@@ -3,8 +3,8 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 
@@ -52,30 +52,30 @@ class StackReader:
         self._more_may_follow = more_may_follow
         self._last: tuple[object, int, Position, Stack] | None = None
 
-    def read(self, weights: object) -> tuple[Stack, FrameType | None]:
-        """The stack of the caller's caller; and the frame of `torch.compile`, if the graph is only part of its work."""
+    def read(self, weights: object) -> tuple[Stack, bool]:
+        """The stack of the caller's caller, and whether the graph is the whole of the compiled function."""
         if self._last is not None and self._last[0] == weights:
             _, distance, (code, instruction), stack = self._last
             try:
                 if (site := sys._getframe(distance + 2)).f_code is code and site.f_lasti == instruction:
-                    return stack, None
+                    return stack, True
             except ValueError:  # the stack is not that deep
                 pass
-        stack, entry, outermost = _walk(sys._getframe(2))
+        stack, outermost = _walk(sys._getframe(2))
         inside = (code.co_filename for code, _ in stack.positions[: stack.depth])
         if self._more_may_follow or sum(not file.startswith(_FORWARDERS) for file in inside) > 1:
-            return stack, entry
+            return stack, False
         users = (at for at, (code, _) in enumerate(stack.positions) if at > stack.depth and not _is_torch(code))
         # Modules and checkpoints further out, and DDP's wrapper, can change while the call site stays.
         if (distance := next(users, -1)) > outermost and not stack.is_distributed:
             self._last = weights, distance, stack.positions[distance], stack
-        return stack, None
+        return stack, True
 
 
-def _walk(first: FrameType) -> tuple[Stack, FrameType | None, int]:
-    """Also gives the frame of `torch.compile`, and the position of the last frame that had something to tell."""
+def _walk(first: FrameType) -> tuple[Stack, int]:
+    """Also gives the position of the last frame that had something to tell."""
     positions: list[Position] = []
-    modules, depth, checkpoint, entry, outermost = [], 0, None, None, 0
+    modules, depth, checkpoint, outermost = [], 0, None, 0
     for frame in outward(first):
         code = frame.f_code
         if code is _MODULE_CALL:
@@ -83,10 +83,14 @@ def _walk(first: FrameType) -> tuple[Stack, FrameType | None, int]:
             modules.append(weakref.ref(frame.f_locals["self"]))
         elif code is _CHECKPOINT:
             outermost, checkpoint = sys.maxsize, node if (node := frame.f_locals["ctx"]).next_functions else None
-        elif code.co_name == "compile_wrapper" and code.co_filename.startswith(_DYNAMO):
-            depth, entry = len(positions), frame
+        elif _is_entry(code):
+            depth = len(positions)
         positions.append((code, frame.f_lasti))
-    return Stack(positions, modules, depth, checkpoint, is_distributed()), entry, outermost
+    return Stack(positions, modules, depth, checkpoint, is_distributed()), outermost
+
+
+def _is_entry(code: CodeType) -> bool:
+    return code.co_name == "compile_wrapper" and code.co_filename.startswith(_DYNAMO)
 
 
 def _is_torch(code: CodeType) -> bool:
@@ -104,17 +108,26 @@ def compiled_call(entry: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any
     return owner if is_module_call else function, variables["args"], variables["kwargs"]
 
 
-def exit_hooks(entry: FrameType) -> list[Callable[[], None]] | None:
-    """What Dynamo runs as the compiled call ends. A backend has no public way to hear of that."""
-    hooks = entry.f_locals.get("cleanups")
-    return hooks if isinstance(hooks, list) else None
+def around_boundary() -> tuple[Stack, FrameType]:
+    """For code that runs as a compiled function is entered or left: the stack, and the frame of `torch.compile`."""
+    entry = _entry_frame()
+    return replace(_walk(entry)[0], depth=0), entry
 
 
-def outcome_for_exit_hook() -> tuple[bool, Any]:
-    """Whether the call succeeded, and its result. Before torch 2.13 the result is not to be had, and is None."""
-    entry, error = sys._getframe(2), sys.exception()
+def is_nested_call() -> bool:
+    """Whether the compiled function that is being entered was called by another."""
+    return any(_is_entry(frame.f_code) for frame in outward(_entry_frame().f_back))
+
+
+def _entry_frame() -> FrameType:
+    return next(frame for frame in outward(sys._getframe(1)) if _is_entry(frame.f_code))
+
+
+def outcome() -> tuple[BaseException | None, Any]:
+    """The error or the result of a compiled call that is ending. Before torch 2.13 the result is not to be had."""
+    entry, error = _entry_frame(), sys.exception()
     has_failed = error is not None and error.__traceback__ is not None and error.__traceback__.tb_frame is entry
-    return not has_failed, entry.f_locals.get("result")
+    return error if has_failed else None, entry.f_locals.get("result")
 
 
 @dataclass(slots=True)

@@ -28,14 +28,15 @@ _LABELS_HINT = "; or say that labels always count, with fxnan.Labels(classes), a
 _POLES = (kinds.LOG_DOMAIN, kinds.ZERO_DENOMINATOR, kinds.INFINITE_GRADIENT, kinds.INVERSE_DOMAIN)
 
 
-def advice(fault: Fault, subject: Value | None = None) -> str:
+def advice(fault: Fault, subject: Value | None = None, *, has_happened: bool = False) -> str:
+    """A fault that has happened in training gets no hint on how to declare it impossible."""
     place = info(fault.node)
     dtype = place.float_dtype
     margins = _MARGINS.get(dtype, ("1e-6", "1e-6"))
     is_second = place.op in _DIVISIONS[:1] + _DIVISIONS[2:] or (place.op == "pow" and fault.kind is kinds.EXP_OVERFLOW)
     frame = place.site.stack[-1] if place.site.stack else None
     written = operand_text(frame, place.op, int(is_second)) if frame is not None and not frame.in_torch else None
-    template = _template(fault, subject)
+    template = _template(fault, subject).removesuffix(_LABELS_HINT if has_happened else "")
     text = template.format(
         x=written or "x",
         eps="1" if _divides_by_a_count(fault) else margins[place.op in _NEAR_ONE],

@@ -1,6 +1,7 @@
 """Go on past PyTorch's own domain checks, so that a failing example still gives a whole graph."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,9 @@ from fxnan._torch.ops import Op, effectful_op, qualified_name
 
 TOO_LARGE = "without overflow"
 """Part of PyTorch's complaint about a number that does not fit the dtype."""
+_REFUSAL = re.compile(
+    r"between 0 and 1|^(torch\.)?linalg\.|probability tensor|^Expected (parameter|value argument)|0 <= p"
+)
 _HALF = torch.finfo(torch.float16)
 
 
@@ -57,6 +61,11 @@ def bce_or_nan(x: torch.Tensor, y: torch.Tensor, *rest: Any, **named: Any) -> An
     """What Inductor gives where PyTorch's own kernel raises, so that the step can end and be skipped."""
     result, complaint = run_past_check(torch.ops.aten.binary_cross_entropy.default, (x, y, *rest), named)
     return result if complaint is None else result.fill_(math.nan)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the error is that of one of PyTorch's domain checks."""
+    return isinstance(error, RuntimeError | ValueError) and _REFUSAL.search(str(error)) is not None
 
 
 def has_check(op: Any, args: Any = ()) -> bool:

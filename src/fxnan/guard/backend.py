@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 from torch import fx
 
+from fxnan._torch.boundary import forward_boundaries
 from fxnan.errors import InputError
 from fxnan.findings import Check
 from fxnan.guard import updates
+from fxnan.guard.boundary import Boundary
 from fxnan.guard.checks import checks_of
 from fxnan.guard.graph import GuardedGraph
 from fxnan.guard.policy import OnFault, check_policy
@@ -34,16 +36,19 @@ class Guard:
     compiler: Literal["inductor", "aot_eager"] = "inductor"
     on_fault: OnFault = "raise"
     max_skips: int = 20
-    _checks: dict[Check, None] = field(default_factory=dict, init=False, repr=False)
+    _checks: dict[object, Check] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.compiler not in _COMPILERS:
             raise InputError(f"compiler must be {' or '.join(map(repr, _COMPILERS))}, not {self.compiler!r}")
         check_policy(self)
 
+    def _fxnan_boundary(self) -> Boundary:
+        return Boundary(self)
+
     def checks(self) -> list[Check]:
         """What is tested at each step in the graphs that this `Guard` has compiled so far, and why."""
-        return list(self._checks)
+        return list(self._checks.values())
 
     def __call__(
         self,
@@ -64,10 +69,12 @@ class Guard:
             compiled = compilers.compile_with_inductor(module, inputs, graph, mode, options)
         else:
             compiled = compilers.compile_with_aot_eager(module, inputs, graph)
-        self._checks.update(dict.fromkeys(checks_of(graph.subject.plan)))
+        for check in checks_of(graph.subject.plan):  # one line in many blocks, or in many graphs, is listed once
+            self._checks.setdefault((check.frame, check.subject, check.phase, check.kind), check)
         updates.follow_steps()
         return graph.monitored(compiled)
 
 
+forward_boundaries()
 guarded = Guard()
 """The backend with its defaults, which `backend="fxnan"` also names."""

@@ -75,12 +75,19 @@ class Call:
         """The flags that the host found set."""
         self.node: weakref.ref[Node] | None = None
         """None if the call has no gradients."""
+        self.awaits_gradient = False
+        """If so, only a `backward()` that runs through it can raise its alarms."""
         self.replicas: tuple[nn.Module, bool] | None = None
         """The DDP or FSDP module around the call, and whether its next `backward()` reduces the gradients."""
 
     @property
     def plan(self) -> Plan:
         return self.subject.plan
+
+    @property
+    def has_node(self) -> bool:
+        """Whether a `backward()` can still run through the call's graph."""
+        return self.node is not None and self.node() is not None
 
     @property
     def weights(self) -> list[torch.Tensor]:

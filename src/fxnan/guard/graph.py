@@ -15,9 +15,9 @@ from fxnan.errors import GuardWarning, NonFiniteError
 from fxnan.graph.checks import bce_or_nan, has_check
 from fxnan.graph.joint import mutations, step_of
 from fxnan.guard import monitor
+from fxnan.guard.boundary import entry_for_a_part, running
 from fxnan.guard.buffers import Saved
 from fxnan.guard.calls import Call, Subject
-from fxnan.guard.entry import Entry
 from fxnan.guard.flags import Layout, add_flags
 from fxnan.guard.plan import Plan, plan_guards
 from fxnan.guard.policy import Policy
@@ -77,8 +77,9 @@ class GuardedGraph:
             if fake_mode() is not None:
                 return compiled(*args)
             key = id(subject), (0 if subject.anchor is None else id(args[subject.anchor]))
-            stack, frame = self._stacks.read(key)
-            entry = None if frame is None else Entry.of(frame, monitor.after_entry)
+            stack, is_whole = self._stacks.read(key)
+            running.is_whole |= is_whole
+            entry = None if is_whole else entry_for_a_part()
             call = _running.call = Call(subject, key, args, stack, entry)
             first_number = autograd.next_sequence_number()
             try:

@@ -1,6 +1,5 @@
 """Gather the calls of a step, and have them reviewed once: as `backward()` ends, or the call if none will come."""
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -85,7 +84,7 @@ def after_forward(call: Call, node: Node | None) -> None:
         call.replicas = module, reduces_next_backward(module)
         _follow(module, call.subject.policy)
     if node is not None:
-        call.node = weakref.ref(node)
+        call.node, call.awaits_gradient = weakref.ref(node), True
         setattr(node, _KEY, _Note(call, thread))
     elif call.stack.checkpoint is not None:
         setattr(call.stack.checkpoint, _KEY, _Note(None, thread))
@@ -97,14 +96,17 @@ def after_forward(call: Call, node: Node | None) -> None:
 
 
 def after_entry(entry: Entry, result: dict[str, torch.Tensor] | None) -> None:
-    """A compiled function that Dynamo split has returned."""
-    thread = _local.thread
+    """A compiled function that is not one graph has returned."""
+    thread, (own, *parts) = _local.thread, entry.calls
+    after_forward(own, None)
+    if result is not None:
+        note_result(entry, result)
     waiting = set(thread.waiting())
-    calls = [call for call in entry.calls if call in waiting]
-    rest = note_result(entry, result) if result is not None else []
-    if not calls:
+    if own not in waiting:  # it ran inside a backward()
         return
-    if not _hear_backward(rest, thread, calls[0].subject.policy, None) and not _backward_follows(calls, thread):
+    own.awaits_gradient = _hear_backward((result or {}).values(), thread, own.subject.policy, call=own)
+    calls = [call for call in (own, *parts) if call in waiting]
+    if not own.awaits_gradient and not _backward_follows(calls, thread):
         thread.calls = [each for each in thread.calls if (call := each()) is not None and call.entry is not entry]
         for call in calls:
             thread.kept.pop(call.key, None)
@@ -114,9 +116,9 @@ def after_entry(entry: Entry, result: dict[str, torch.Tensor] | None) -> None:
 def _backward_follows(calls: Sequence[Call], thread: _Thread) -> bool:
     for call in calls:
         # A frozen part of a replicated model must not raise on its own rank alone.
-        if call.node is not None or call.stack.checkpoint is not None or (call.replicas and call.replicas[0].training):
+        if call.has_node or call.stack.checkpoint is not None or (call.replicas and call.replicas[0].training):
             return True
-    return torch.is_grad_enabled() and any(call.node is not None and call.node() for call in thread.waiting())
+    return torch.is_grad_enabled() and any(call.has_node for call in thread.waiting())
 
 
 def _review_now(calls: Sequence[Call]) -> None:
@@ -145,25 +147,31 @@ def _follow(module: nn.Module, policy: Policy) -> None:
 def _after_replicated_forward(module: nn.Module, args: Any, output: Any) -> None:
     if module in _followed and autograd.running_backward() < 0:
         replicas = module, reduces_next_backward(module)
-        _hear_backward(named_tensors(output).values(), _local.thread, _followed[module], replicas)
+        _hear_backward(named_tensors(output).values(), _local.thread, _followed[module], replicas=replicas)
 
 
 def _hear_backward(
-    tensors: Iterable[torch.Tensor], thread: _Thread, policy: Policy, replicas: tuple[nn.Module, bool] | None
+    tensors: Iterable[torch.Tensor],
+    thread: _Thread,
+    policy: Policy,
+    *,
+    call: Call | None = None,
+    replicas: tuple[nn.Module, bool] | None = None,
 ) -> bool:
     """Have a `backward()` through any of the tensors reviewed, and say whether there can be one."""
+    module, reduces = (weakref.ref(replicas[0]), replicas[1]) if replicas else (None, False)
+
+    def on_gradient(gradients: Any) -> None:
+        backward = _running_backward(thread, policy)
+        if call is not None and call not in backward.calls:
+            backward.add(call)
+        if module is not None and (alive := module()) is not None:
+            backward.replicas.append((alive, reduces))
+
     nodes = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
-    weak = None if replicas is None else (weakref.ref(replicas[0]), replicas[1])
     for node in nodes:
-        node.register_prehook(functools.partial(_on_gradient, thread, policy, weak))
+        node.register_prehook(autograd.untraced(on_gradient))
     return bool(nodes)
-
-
-@autograd.untraced
-def _on_gradient(thread: _Thread, policy: Policy, replicas: Any, gradients: Any) -> None:
-    backward = _running_backward(thread, policy)
-    if replicas is not None and (module := replicas[0]()) is not None:
-        backward.replicas.append((module, replicas[1]))
 
 
 def _call_of(node: Node) -> Call | None:
@@ -178,9 +186,7 @@ def call_of_running_backward() -> Call | None:
         return None
     is_nested = note.outer is not None and not note.outer.has_ended
     backward = note.outer if note.outer and is_nested else _running_backward(note.thread, call.subject.policy)
-    backward.calls.append(call)
-    if call.saved is not None and call.subject.trained and (weight := call.weights[0]).is_leaf and weight.grad is None:
-        backward.fresh.add(id(weight))
+    backward.add(call)
     return call
 
 
@@ -204,6 +210,12 @@ class _Backward:
         """The ids of weights that had no gradient yet, so that no step is being accumulated."""
         self.has_ended = False
 
+    def add(self, call: Call) -> None:
+        """Gradients are about to flow into the call."""
+        self.calls.append(call)
+        if call.saved is not None and any(each.is_leaf and each.grad is None for each in call.weights[:1]):
+            self.fresh.add(id(call.weights[0]))
+
     @autograd.untraced
     def on_end(self) -> None:
         if _followed.data:  # type: ignore[attr-defined]
@@ -216,8 +228,9 @@ class _Backward:
         self.has_ended = True
         calls = counted = self.thread.take()
         if calls != self.calls:
-            calls = sorted({*calls, *self.calls}, key=lambda call: call.time)
-            counted = [call for call in calls if "backward" in call.readings or call.node is None]
+            reached = set(self.calls)
+            calls = sorted(reached.union(calls), key=lambda call: call.time)
+            counted = [call for call in calls if call in reached or not call.awaits_gradient]
         try:
             start = frames.backward_start(self.thread.number)
             outside = None if is_all_guarded(counted, start) else Outside(counted, start, _call_of)
@@ -237,11 +250,11 @@ class _Backward:
             self.calls = []
 
     def _take_in(self, call: Call) -> None:
-        if call.saved is not None and call.subject.trained:
+        if call.saved is not None and call.weights:
             weight = call.weights[0]
             windows.note_start(weight, call.saved, is_fresh=id(weight) in self.fresh)
             self.fresh.discard(id(weight))
-        if call.replicas is not None and (call.node is not None or call.stack.checkpoint is not None):
+        if call.replicas is not None and (call.awaits_gradient or call.stack.checkpoint is not None):
             self.replicas.append(call.replicas)
 
     def _conclude(self, review: Review, replicas: list[tuple[nn.Module, bool]]) -> None:

@@ -21,7 +21,7 @@ _LARGEST_LOSS = 2.0**16  # a loss that overflows under a scale that leaves less 
 class Outside:
     def __init__(self, calls: Sequence[Call], start: BackwardStart, call_of: Callable[[Node], Call | None]) -> None:
         self.start = start
-        self._entries = {id(call.entry): (call.entry, call) for call in calls if call.entry and call.entry.made}
+        self._entries = {id(c.entry): (c.entry, c) for c in reversed(calls) if c.entry and c.entry.made}
         losses = ((root, autograd.behind_factors(root.grad_fn)) for root in start.roots if root.numel() == 1)
         self._losses = [root for root, node in losses if node is not None and call_of(node) is None]
         self.leaves = _leaves_beyond(start.roots, call_of) if start.accumulates else []
@@ -63,8 +63,8 @@ def is_all_guarded(calls: Sequence[Call], start: BackwardStart) -> bool:
     return is_root and call.entry is None and not call.upstream
 
 
-def note_result(entry: Entry, result: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-    """Sort the result of a split function into the outputs of its graphs and the rest, which is given."""
+def note_result(entry: Entry, result: dict[str, torch.Tensor]) -> None:
+    """Sort the result of a function into the outputs of its graphs, and what uncompiled code made."""
     outputs = {
         id(tensor): (call.time, f"output.{position}")
         for call in entry.calls
@@ -78,7 +78,6 @@ def note_result(entry: Entry, result: dict[str, torch.Tensor]) -> list[torch.Ten
             # Of more than one number, -inf is taken for a mask.
             values = local(tensor.detach())
             entry.made[name] = (values.amax(), False) if tensor.dim() else (values.abs(), True)
-    return list(rest.values())
 
 
 def _spoiled_results(entry: Entry, call: Call) -> Iterable[tuple[SinkRole, str]]:

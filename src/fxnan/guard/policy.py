@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from fxnan.errors import InputError, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event
+from fxnan.graph.sites import caller
 from fxnan.report.text import render_event
 
 Action = Literal["warn", "skip", "raise"]
@@ -45,5 +46,5 @@ def announce(event: Event, action: Action, policy: Policy, skipped: int) -> None
         raise NonFiniteError(render_event(event, outcome=outcome), event)
     outcome = "the step is skipped" if action == "skip" and skipped else ""
     # With no registry, Python shows a warning again although its text is the same.
-    file, line = (event.file or "fxnan"), (event.line or 0)
+    file, line = next(((frame.file, frame.line) for frame in caller()), ("fxnan", 0))
     warnings.warn_explicit(NonFiniteWarning(render_event(event, "warning", outcome), event), None, file, line)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import nn
-
 from fxnan._torch.distributed import is_distributed
 from fxnan._torch.ops import DispatchMode, Op, is_collective
 from fxnan.findings import Frame
@@ -18,8 +16,7 @@ from fxnan.ranges.registry import has_rule
 
 def can_rerun(entry: Entry) -> bool:
     """Not from inside the function, as when it calls `backward()` itself; nor if it may run DDP or FSDP."""
-    owner = getattr(entry.function, "__self__", entry.function)
-    is_alone = replicated(list(owner.modules())) is None if isinstance(owner, nn.Module) else not is_distributed()
+    is_alone = not is_distributed() if entry.module is None else replicated(list(entry.module.modules())) is None
     return entry.has_ended and is_alone
 
 

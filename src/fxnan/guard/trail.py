@@ -48,7 +48,7 @@ class Trail:
 
     def event_outside(self, half: Half) -> Event | None:
         """For a value that escaped in uncompiled code. None if it cannot be told where it came from."""
-        return self._rerun(self._calls) or self.first_event({call: call.alarms for call in self._calls}, half)
+        return self.rerun(self._calls) or self.first_event({call: call.alarms for call in self._calls}, half)
 
     def singularity(self, scale: float) -> Event | None:
         """A fault in the gradients that does not go away with the loss scale."""
@@ -101,7 +101,7 @@ class Trail:
             return self._followed_back(origin)
         if fault is None or (half == "forward" and _as_an_argument(call, fault) is not None):
             return event
-        if (found := self._rerun([call, *before])) is not None:
+        if (found := self.rerun([call, *before])) is not None:
             return found
         handed_on = {other: on for other, each in before.items() if (on := [a for a in each if a.position is not None])}
         if (origin := self._first_lead(handed_on)) is not None:
@@ -110,7 +110,8 @@ class Trail:
             return events.from_between_graphs(event)
         return replace(event, stack=self._backward_caller or event.stack)
 
-    def _rerun(self, calls: Iterable[Call]) -> Event | None:
+    def rerun(self, calls: Iterable[Call]) -> Event | None:
+        """The fault that shows when the functions of these calls run again, uncompiled."""
         for entry, call in {call.entry: call for call in calls}.items():
             if entry is not None and can_rerun(entry):
                 try:
