@@ -139,7 +139,7 @@ class BackwardStart:
 
 
 def backward_start(thread: int) -> BackwardStart:
-    """How the running `backward()` was called. On an accelerator the caller waits in `thread`, and another works."""
+    """For a callback: how the running `backward()` was called. On an accelerator its caller waits in `thread`."""
     frame = _engine_frame(sys._getframe(1)) or _engine_frame(sys._current_frames().get(thread))
     if frame is None:
         return BackwardStart([], True, None)

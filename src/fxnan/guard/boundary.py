@@ -20,16 +20,34 @@ from fxnan.guard.trail import Trail
 from fxnan.report.text import render_event
 
 
-class _Running(threading.local):
-    depth = 0
-    """Of compiled functions that call one another. Only the outermost has an entry."""
-    boundary: "Boundary | None" = None
-    entry: Entry | None = None
-    is_whole = False
-    """One graph has been the whole of it."""
+class Running:
+    """The compiled function that a thread is in."""
+
+    __slots__ = ("boundary", "call", "depth", "entry", "is_whole")
+
+    def __init__(self) -> None:
+        self.depth = 0
+        """Of compiled functions that call one another. Only the outermost has an entry."""
+        self.boundary: Boundary | None = None
+        self.entry: Entry | None = None
+        self.is_whole = False
+        """One graph has been the whole of it."""
+        self.call: Call | None = None
+        """The one whose forward graph is about to run."""
+
+    def entry_for_a_part(self) -> Entry | None:
+        """The function's entry, for a graph that is only a part of it."""
+        if self.entry is None and self.depth == 1 and self.boundary is not None:
+            self.entry = self.boundary.open()
+        return self.entry
 
 
-running = _Running()
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.running = Running()
+
+
+local = _Local()
 
 
 class Boundary:
@@ -43,23 +61,23 @@ class Boundary:
         return self
 
     def __enter__(self) -> None:
-        if running.depth and not frames.is_nested_call():  # an error of Dynamo's own can pass over __exit__
-            running.depth, running.entry = 0, None
-        if not running.depth:
-            running.boundary, running.is_whole = self, False
-            if not self._was_whole:
-                self.open()
+        running = local.running
+        if not running.depth or not frames.is_nested_call():  # an error of Dynamo's own can pass over __exit__
+            running.depth, running.boundary, running.is_whole = 0, self, False
+            running.entry = None if self._was_whole else self.open()
         running.depth += 1
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        running = local.running
         running.depth -= 1
         if running.depth or (running.is_whole and running.entry is None):
             return
-        entry = running.entry or self.open()
-        running.entry = None
+        entry, running.entry = running.entry or self.open(), None
         if entry is not None:
+            self._was_whole = running.is_whole and len(entry.calls) == 1
             try:
-                self._close(entry)
+                if not self._was_whole:
+                    _close(entry)
             finally:
                 entry.calls = []
 
@@ -69,7 +87,7 @@ class Boundary:
             return None
         updates.follow_steps()
         stack, frame = frames.around_boundary()
-        entry = running.entry = Entry(frame)
+        entry = Entry(frame)
         module = entry.module
         weight = None if module is None else next((each for each in module.parameters() if each.requires_grad), None)
         call = Call(self._subject, id(self), () if weight is None else (weight,), stack, entry)
@@ -79,22 +97,15 @@ class Boundary:
         entry.calls.append(call)
         return entry
 
-    def _close(self, entry: Entry) -> None:
-        self._was_whole = running.is_whole and len(entry.calls) == 1
-        if self._was_whole:
-            return
-        entry.end()
-        error, result = frames.outcome()
-        if error is None:
-            monitor.after_entry(entry, named_tensors(result, "output") or None)
-        elif not isinstance(error, FxnanError) and is_refusal(error) and (event := Trail([]).rerun(entry.calls[:1])):
-            restore(call.saved for call in entry.calls if call.saved)
-            raise NonFiniteError(render_event(event), event)
 
-
-def entry_for_a_part() -> Entry | None:
-    """The entry of the running function, for a graph that is only a part of it."""
-    return running.entry or (running.boundary.open() if running.depth == 1 and running.boundary else None)
+def _close(entry: Entry) -> None:
+    entry.end()
+    error, result = frames.outcome()
+    if error is None:
+        monitor.after_entry(entry, named_tensors(result, "output") or None)
+    elif not isinstance(error, FxnanError) and is_refusal(error) and (event := Trail([]).rerun(entry.calls[:1])):
+        restore(call.saved for call in entry.calls if call.saved)
+        raise NonFiniteError(render_event(event), event)
 
 
 def _statistics(root: nn.Module) -> list[Any]:

@@ -128,7 +128,7 @@ class Call:
     def note(self, half: Half, layout: Layout, inputs: Any, outputs: Sequence[Any]) -> Sequence[Any]:
         """Keep what a half has to show, and give its outputs without the flags."""
         readings = self.readings[half] = Readings(layout, next(_clock), list(outputs[layout.count :]), {})
-        for at in layout.handed_on:
+        for at in layout.handed_on if self.entry is None else layout.handed_on + layout.scalars:
             readings.storages[at] = _storage_reference(outputs[at])
         for at in range(len(layout.sentinels)):
             if not readings.flags[at].is_cpu:  # a CUDA graph reuses its memory
@@ -142,9 +142,9 @@ class Call:
     def takes(self, other: "Call", alarm: Sentinel) -> bool:
         """Whether the value on which `other` raised the alarm is one of this call's inputs or incoming gradients."""
         half = half_of(alarm)
-        if other is self or alarm.position is None or half not in self.given:
+        storage = None if alarm.position is None else other.readings[half].storages.get(alarm.position)
+        if other is self or storage is None or half not in self.given:
             return False
-        storage = other.readings[half].storages[alarm.position]
         given = (_storage_reference(each) if isinstance(each, torch.Tensor) else each for each in self.given[half][1])
         return (half == "backward" or self.time > other.time) and any(each is storage for each in given)
 

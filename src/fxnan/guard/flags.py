@@ -58,6 +58,8 @@ class Layout:
     """Whether all of those two are dense and real, and on the CPU."""
     handed_on: list[int] = field(default_factory=list)
     """The outputs that other code may take in."""
+    scalars: list[int] = field(default_factory=list)
+    """Further such outputs. From a graph that is a whole function, they are losses, and nothing excuses them."""
     count: int = 0
     """Of the graph's own outputs."""
 
@@ -118,7 +120,8 @@ def _sentinels(graph: fx.Graph, names: Names, layout: Layout) -> Iterator[tuple[
             layout.gradients[positions[sink.node]] = _screened(sink, layout)
         else:
             position = None if sink.role == "buffer" else positions[sink.node]
-            layout.handed_on += [] if position is None else [position]
+            if position is not None:
+                (layout.scalars if sink.role == "loss" else layout.handed_on).append(position)
             # An output may hold a mask, so each of its infinities has a flag that can be ignored.
             tests: tuple[Test, ...] = ("any",) if sink.role in ("loss", "gradient") else ("NaN", "+inf", "-inf")
             yield sink.node, [Sentinel(sink.role, sink.name, test, site_of(sink.node), position) for test in tests]

@@ -1,6 +1,5 @@
 """One Dynamo graph with its guards: the hooks that the compiler calls, and the wrappers that run at each step."""
 
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from fxnan.errors import GuardWarning, NonFiniteError
 from fxnan.graph.checks import bce_or_nan, has_check
 from fxnan.graph.joint import mutations, step_of
 from fxnan.guard import monitor
-from fxnan.guard.boundary import entry_for_a_part, running
+from fxnan.guard.boundary import local
 from fxnan.guard.buffers import Saved
 from fxnan.guard.calls import Call, Subject
 from fxnan.guard.flags import Layout, add_flags
@@ -26,7 +25,6 @@ from fxnan.report.text import render_event
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 _MOST_COPIED = 2**20  # without gradients, a larger tensor that the graph writes to (a key-value cache) is not copied
-_running = threading.local()  # `call` is the one whose forward graph is about to run
 
 
 class GuardedGraph:
@@ -78,14 +76,15 @@ class GuardedGraph:
                 return compiled(*args)
             key = id(subject), (0 if subject.anchor is None else id(args[subject.anchor]))
             stack, is_whole = self._stacks.read(key)
+            running = local.running
             running.is_whole |= is_whole
-            entry = None if is_whole else entry_for_a_part()
-            call = _running.call = Call(subject, key, args, stack, entry)
+            entry = None if is_whole else running.entry_for_a_part()
+            call = running.call = Call(subject, key, args, stack, entry)
             first_number = autograd.next_sequence_number()
             try:
                 outputs = compiled(*args)
             finally:
-                _running.call = None
+                running.call = None
             if call.entry is not None:
                 call.outputs = [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in outputs]
             monitor.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
@@ -97,8 +96,8 @@ class GuardedGraph:
         self, compiled: Boxed, names: list[str], overwritten: list[int], layout: Layout, can_refuse: bool
     ) -> Boxed:
         def run(args: list[Any]) -> Sequence[Any]:
-            call: Call = _running.call
-            inputs = list(args)
+            call, inputs = local.running.call, list(args)
+            assert call is not None
             call.given["forward"] = names, inputs
             if overwritten:
                 call.saved = Saved(

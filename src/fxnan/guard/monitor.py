@@ -1,5 +1,7 @@
 """Gather the calls of a step, and have them reviewed once: as `backward()` ends, or the call if none will come."""
 
+import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -48,7 +50,7 @@ class _Thread:
         self.calls.append(weakref.ref(call))
 
     def waiting(self) -> list[Call]:
-        return [call for each in self.calls if (call := each()) is not None]
+        return list(filter(None, map(operator.call, self.calls)))
 
     def take(self) -> list[Call]:
         calls = self.waiting()
@@ -195,7 +197,10 @@ def _running_backward(thread: _Thread, policy: Policy) -> "_Backward":
     if backward is None or backward.number != number:
         backward = _Backward(thread, policy, number)
         thread.backward = weakref.ref(backward)
-        autograd.after_backward(backward.on_end)
+        if _followed.data:  # type: ignore[attr-defined]
+            autograd.after_backward(functools.partial(autograd.after_backward, backward.finish))
+        else:
+            autograd.after_backward(backward.finish)
     return backward
 
 
@@ -217,14 +222,7 @@ class _Backward:
             self.fresh.add(id(call.weights[0]))
 
     @autograd.untraced
-    def on_end(self) -> None:
-        if _followed.data:  # type: ignore[attr-defined]
-            autograd.after_backward(self._finish)
-        else:
-            self._finish()
-
-    @autograd.untraced
-    def _finish(self) -> None:
+    def finish(self) -> None:
         self.has_ended = True
         calls = counted = self.thread.take()
         if calls != self.calls:
