@@ -281,6 +281,15 @@ def test_analysis_of_a_guarded_model_is_not_stopped_by_its_guard():
     assert not fxnan.analyze(model, torch.ones(2)).ok
 
 
+def test_a_result_that_refers_to_itself():
+    @uncompiled
+    def pack(x):
+        result = {"x": x, "nothing": torch.zeros(2).to_sparse()}
+        return result.setdefault("all", result)
+
+    assert torch.compile(lambda x: pack(x.exp()), backend=EAGER)(torch.zeros(()))["all"]["x"] == 1
+
+
 def test_threads_do_not_hear_each_others_faults():
     models, outcomes, barrier = [Model() for _ in range(3)], {}, threading.Barrier(3, timeout=60)
     steps = [torch.compile(model, backend=EAGER) for model in models]

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import math
 import pickle
 import subprocess
@@ -229,6 +230,15 @@ def test_a_gradient_that_is_one_number_expanded(backend):
     step = torch.compile(lambda scale: weight.sum() * scale.sqrt(), backend=backend)
     step(torch.tensor(4.0)).backward()
     assert weight.grad.eq(2).all() and event_of(step, torch.tensor(-1.0)).spoiled == ("loss", "gradients")
+
+
+@BOTH
+def test_one_bad_element_anywhere_in_an_output_is_seen(backend):
+    step = torch.compile(lambda x, y: x * y, backend=backend)
+    for position, factor in itertools.product([0, 17, 4096, 50_002], [math.nan, 1e30, -1e30]):
+        y = torch.ones(50_003)
+        y[position] = factor
+        assert event_of(step, torch.full_like(y, 1e30), y).index == (position,)
 
 
 def test_two_calls_before_one_backward():

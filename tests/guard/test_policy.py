@@ -81,6 +81,29 @@ def test_clearing_the_gradients_after_an_error_lets_the_next_step_through(to_non
     assert optimizer.state[model.linear.weight]["step"] == 1 and model.norm.num_batches_tracked == 1
 
 
+@pytest.mark.parametrize("to_none", [True, False])
+def test_a_fault_that_leaves_gradients_of_zero_lasts_until_they_are_cleared(to_none):
+    model, x = nn.Linear(2, 2), torch.ones(1, 2)
+    step = torch.compile(lambda label: F.cross_entropy(model(x), torch.tensor([label])), backend=EAGER)
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), snapshot(model)
+    train(step, optimizer, [[(-100,), (0,), (0,)]], to_none=to_none)
+    assert_same(snapshot(model), before)
+
+    optimizer.zero_grad(set_to_none=to_none)
+    assert event_of(step, -100).spoiled == ("loss",)
+    train(step, optimizer, [[(0,)]], to_none=to_none)
+    assert not torch.equal(model.weight, before[0]["weight"])
+
+
+def test_a_fault_under_autograd_grad_spoils_no_later_step():
+    model = Model()
+    step, optimizer = torch.compile(model, backend=EAGER), torch.optim.Adam(model.parameters())
+    with pytest.raises(fxnan.NonFiniteError):
+        torch.autograd.grad(step(*batch(bad=True)), list(model.parameters()))
+    train(step, optimizer, [[batch()]])
+    assert optimizer.state[model.linear.weight]["step"] == 1
+
+
 def test_warn_changes_nothing_and_the_optimizer_is_not_blamed():
     model = Model()
     step, optimizer = torch.compile(model, backend=eager("warn")), torch.optim.SGD(model.parameters(), lr=0.1)

@@ -80,6 +80,13 @@ def size_hint(number: Any) -> Any:
     return 2 if hint is None else hint
 
 
+def is_surely_positive(size: Any) -> bool:
+    """Asking adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(size > 0)
+
+
 def _innermost(description: Any, *fields: str) -> Any:
     while inner := next((getattr(description, field) for field in fields if hasattr(description, field)), None):
         description = inner

@@ -33,9 +33,12 @@ def map_tensors(change: Callable[[str, torch.Tensor], Any], value: Any, name: st
     return value
 
 
-def named_tensors(value: Any, name: str = "") -> dict[str, torch.Tensor]:
+def named_tensors(value: Any, name: str = "", around: tuple[int, ...] = ()) -> dict[str, torch.Tensor]:
+    """`around` has the ids of the containers on the way, since one may refer back to another."""
     if isinstance(value, torch.Tensor):
         return {name: value}
+    if id(value) in around:
+        return {}
     items: Mapping[Any, Any] = {}
     if isinstance(value, list | tuple):
         items = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
@@ -43,7 +46,8 @@ def named_tensors(value: Any, name: str = "") -> dict[str, torch.Tensor]:
         items = value
     elif _is_record(value):
         items = _attributes(value)
-    return {path: t for key, item in items.items() for path, t in named_tensors(item, _join(name, key)).items()}
+    inner = (named_tensors(item, _join(name, key), (*around, id(value))) for key, item in items.items())
+    return {path: tensor for each in inner for path, tensor in each.items()}
 
 
 def _join(name: str, key: object) -> str:

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import fx
 
-from fxnan._torch.provenance import append_outputs, call_on_fakes, example_of
+from fxnan._torch.provenance import append_outputs, call_on_fakes, example_of, is_surely_positive
 from fxnan.findings import Site
 from fxnan.graph.joint import ORIGINAL, Names, mutations, sinks_of, site_of
 from fxnan.graph.step import Sink, SinkRole
@@ -166,11 +166,16 @@ def _flags(x: fx.Node, tests: list[Test]) -> list[fx.Node]:
         limit = limits.largest + math.ldexp(limits.ulp, math.frexp(limits.largest)[1] - 2)
         x = call(torch.ops.prims.convert_element_type.default, x, torch.float32)
 
+    # A maximum is a quicker reduction than `any` and passes NaN on, but an empty tensor has none.
+    highest = lowest = x
+    if len(tests) > 1 and all(is_surely_positive(size) for size in example_of(x).shape):
+        highest, lowest = call(aten.amax.default, x), call(aten.amin.default, x)
+
     def failing(test: Test) -> fx.Node:
         if test == "any":
             return call(aten.logical_not.default, call(aten.lt.Scalar, call(aten.abs.default, x), limit))
         if test == "NaN":
-            return call(aten.isnan.default, x)
-        return call(aten.ge.Scalar, x, limit) if test == "+inf" else call(aten.le.Scalar, x, -limit)
+            return call(aten.isnan.default, highest)
+        return call(aten.ge.Scalar, highest, limit) if test == "+inf" else call(aten.le.Scalar, lowest, -limit)
 
     return [call(aten.any.default, failing(test)) for test in tests]

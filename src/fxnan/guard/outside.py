@@ -74,7 +74,8 @@ def note_result(entry: Entry, result: dict[str, torch.Tensor]) -> None:
     entry.returned = {outputs[id(tensor)] for tensor in result.values() if id(tensor) in outputs}
     rest = {name: tensor for name, tensor in result.items() if id(tensor) not in outputs}
     for name, tensor in rest.items():
-        if type(tensor) is torch.Tensor and tensor.is_floating_point() and tensor.numel():
+        is_readable = type(tensor) is torch.Tensor and not (tensor.is_nested or tensor.is_meta or tensor.is_mkldnn)
+        if is_readable and tensor.is_floating_point() and tensor.itemsize > 1 and local(tensor).numel():
             # Of more than one number, -inf is taken for a mask.
             values = local(tensor.detach())
             entry.made[name] = (values.amax(), False) if tensor.dim() else (values.abs(), True)

@@ -64,7 +64,7 @@ class Review:
             self._taint(updates.Overflow(self.policy))
         elif self.outside.start.roots:
             updates.note_healthy(self.counted, self.outside.leaves, self.ranks)
-        if not windows.is_calm() and windows.is_spoiled(self._weights()):
+        if not windows.is_calm() and windows.joins_a_spoiled_step(self._weights()):
             self._roll_back()
 
     def hold(self) -> Event | None:
@@ -172,7 +172,9 @@ class Review:
         if action == "warn":
             self._intercept()
             return 0
-        skipped = windows.spoil(weights) if (weights := self._weights()) else 0
+        skipped = (
+            windows.spoil(weights, accumulates=self.outside.start.accumulates) if (weights := self._weights()) else 0
+        )
         self._roll_back()
         return skipped
 

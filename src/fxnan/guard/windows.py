@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -21,6 +22,19 @@ from fxnan.guard.screen import spoiled_gradients
 Weights = Sequence[torch.Tensor]
 
 
+class _Witness(NamedTuple):
+    """A weight's gradient as a `backward()` left it."""
+
+    weight: weakref.ref[torch.Tensor]
+    was_zero: bool
+    version: int
+
+    def was_cleared(self) -> bool:
+        if (weight := self.weight()) is None or not _is_clear(weight):
+            return False
+        return weight.grad is None or not self.was_zero or autograd.version_of(weight.grad) != self.version
+
+
 class Window:
     """The gradients to which a faulty `backward()` added. It lasts until they are cleared or dropped."""
 
@@ -28,8 +42,7 @@ class Window:
         self.has_ended = False
         """An optimizer has skipped its step. Others of the same step are still to do so."""
         self.weights: dict[int, weakref.ref[torch.Tensor]] = {}
-        self._witnesses: dict[int, weakref.ref[torch.Tensor]] = {}
-        """The weights whose gradients were not all zero. If one is now, `zero_grad()` has been called."""
+        self._witnesses: dict[int, _Witness] = {}
         self._hooks: list[RemovableHandle] = []
         self._backward = -1
 
@@ -39,8 +52,10 @@ class Window:
             if id(weight) not in self.weights:
                 self.weights[id(weight)] = weakref.ref(weight)
                 self._hooks.append(weight.register_hook(self._before_gradient))
-            if not _is_clear(weight):
-                self._witnesses[id(weight)] = self.weights[id(weight)]
+            self._witnesses.pop(id(weight), None)
+            if weight.grad is not None:
+                version = autograd.version_of(weight.grad)
+                self._witnesses[id(weight)] = _Witness(self.weights[id(weight)], _is_clear(weight), version)
 
     def holds_any(self, weights: Weights) -> bool:
         return any((known := self.weights.get(id(weight))) is not None and known() is weight for weight in weights)
@@ -52,7 +67,7 @@ class Window:
             if self not in _windows or self._backward == autograd.running_backward():
                 return
             self._backward = autograd.running_backward()
-            if self.has_ended or any(map(_is_clear, _alive(self._witnesses.values()))):
+            if self.has_ended or any(witness.was_cleared() for witness in self._witnesses.values()):
                 self.close()
 
     def close(self) -> None:
@@ -106,8 +121,11 @@ def saved_at_start(weights: Weights) -> list[Saved]:
     return [saved for start in filter(None, map(_starts.get, weights)) for saved in start.saved.values()]
 
 
-def spoil(weights: Weights) -> int:
-    """Have the weights' next optimizer step skipped. Gives the number of steps in a row that this makes."""
+def spoil(weights: Weights, *, accumulates: bool) -> int:
+    """Have the weights' next optimizer step skipped. Gives the number of steps in a row that this makes.
+
+    Gradients that were not accumulated, as those of `autograd.grad`, spoil no later `backward()`.
+    """
     with _lock:
         for dead in [window for window in _windows if not _alive(window.weights.values())]:
             dead.close()
@@ -115,6 +133,7 @@ def spoil(weights: Weights) -> int:
         runs = [_runs.setdefault(weight, _Run()) for weight in weights]
         if window is None:
             _windows.append(window := Window())
+            window.has_ended = not accumulates
             for run in runs:
                 run.length += 1
         window.add(weights)
@@ -122,9 +141,12 @@ def spoil(weights: Weights) -> int:
     return max((run.length for run in [run for run in runs if run.is_optimized] or runs), default=0)
 
 
-def is_spoiled(weights: Weights) -> bool:
+def joins_a_spoiled_step(weights: Weights) -> bool:
+    """For a `backward()` that has just added to the weights' gradients."""
     with _lock:
-        return _accumulating(weights) is not None
+        if (window := _accumulating(weights)) is not None:
+            window.add(weights)
+        return window is not None
 
 
 def taint(weights: Weights, verdict: object) -> None:
