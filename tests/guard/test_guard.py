@@ -241,6 +241,13 @@ def test_one_bad_element_anywhere_in_an_output_is_seen(backend):
         assert event_of(step, torch.full_like(y, 1e30), y).index == (position,)
 
 
+def test_a_copy_of_a_compiled_model_is_guarded():
+    step = torch.compile(Model(), backend=EAGER)
+    step(*batch()).backward()
+    assert is_culprit(event_of(copy.deepcopy(step), *batch(bad=True)))
+    assert is_culprit(event_of(pickle.loads(pickle.dumps(step)), *batch(bad=True)))
+
+
 def test_two_calls_before_one_backward():
     step = torch.compile(Model(), backend=EAGER)
     assert is_culprit(event_of(lambda: step(*batch(bad=True)) + step(*batch())))

@@ -84,7 +84,8 @@ def program_of(model: Any, example: Any, loss_fn: Any = None, target: Any = None
     _check_initialised(model)
 
     args, kwargs = _split(example)
-    program = Program(model, args, kwargs, loss_fn, target, argument_names(model, args, kwargs), caller(), optimizer)
+    _check_fit(model, args, kwargs)
+    program = Program(model, args, kwargs, loss_fn, target, argument_names(model, args), caller(), optimizer)
     for name, tensor in program.inputs.items():
         if not tensor.is_meta and tensor.layout == torch.strided and (count := int(tensor.isnan().sum())):
             raise InputError(
@@ -141,7 +142,7 @@ def positional_names(model: Any) -> list[str]:
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
 
 
-def argument_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
+def _check_fit(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (signature := _signature(model)) is not None:
         try:
             signature.bind(*args, **kwargs)
@@ -151,5 +152,8 @@ def argument_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
                 f"example_input does not fit {_title(model)}({', '.join(signature.parameters)}): {error}; "
                 + (hint if kwargs else "a tuple is passed as positional arguments")
             ) from None
+
+
+def argument_names(model: Any, args: tuple[Any, ...]) -> tuple[str, ...]:
     names = positional_names(model)
     return (*names[: len(args)], *(f"args.{i}" for i in range(len(args) - len(names))))

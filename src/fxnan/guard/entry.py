@@ -43,7 +43,7 @@ class Entry:
     @property
     def inputs(self) -> dict[str, torch.Tensor]:
         """The user's arguments, by name."""
-        names = argument_names(self.function, self.args, self.kwargs)
+        names = argument_names(self.function, self.args)
         return named_tensors(dict(zip(names, self.args, strict=True)) | self.kwargs)
 
     @contextlib.contextmanager

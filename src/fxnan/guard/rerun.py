@@ -23,7 +23,7 @@ def can_rerun(entry: Entry) -> bool:
 def rerun(entry: Entry, caller: tuple[Frame, ...]) -> tuple[Step, Tracer]:
     """It leaves the modules, the gradients and the random numbers as they were."""
     function = entry.function
-    names = argument_names(function, entry.args, entry.kwargs)
+    names = argument_names(function, entry.args)
     program = Program(
         function,
         entry.args,
