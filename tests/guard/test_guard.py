@@ -248,6 +248,16 @@ def test_a_copy_of_a_compiled_model_is_guarded():
     assert is_culprit(event_of(pickle.loads(pickle.dumps(step)), *batch(bad=True)))
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: x.view(-1), lambda x: (x.view(-1), x.detach() + 1), lambda x: x.exp().T]
+)
+def test_a_graph_that_returns_a_view(function):
+    x = torch.zeros(2, 2, requires_grad=True)
+    result = torch.compile(function, backend=EAGER)(x)
+    (result[0] if isinstance(result, tuple) else result).sum().backward()
+    assert x.grad.eq(1).all()
+
+
 def test_two_calls_before_one_backward():
     step = torch.compile(Model(), backend=EAGER)
     assert is_culprit(event_of(lambda: step(*batch(bad=True)) + step(*batch())))

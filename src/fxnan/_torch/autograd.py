@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -106,7 +107,8 @@ def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any], *, since: int) 
     """The autograd node that a compiled graph has just made. It may be behind a view, or an input that was written."""
     if (latest := next_sequence_number() - 1) < since:
         return None
-    if latest == since and outputs and (node := getattr(outputs[0], "grad_fn", None)) and node._sequence_nr() == since:
+    node = getattr(outputs[0], "grad_fn", None) if latest == since and outputs else None
+    if isinstance(node, BackwardCFunction) and sequence_number(cast(Node, node)) == since:
         return cast(Node, node)
     for values in (outputs, inputs):
         for node in walk_graph((each for each in values if isinstance(each, torch.Tensor)), since=since):

@@ -46,15 +46,15 @@ class Stack:
 
 
 class StackReader:
-    """Reads the stack at each call of one graph. That is slow, so a call from where the last came from shares its."""
+    """Reads the stack at the calls of one graph. That is slow, so one module's calls from one line share a stack."""
 
     def __init__(self, *, more_may_follow: bool) -> None:
         self._more_may_follow = more_may_follow
         self._last: tuple[object, int, Position, Stack] | None = None
 
-    def read(self, weights: object) -> tuple[Stack, bool]:
+    def read(self, module_key: object) -> tuple[Stack, bool]:
         """The stack of the caller's caller, and whether the graph is the whole of the compiled function."""
-        if self._last is not None and self._last[0] == weights:
+        if self._last is not None and self._last[0] == module_key:
             _, distance, (code, instruction), stack = self._last
             try:
                 if (site := sys._getframe(distance + 2)).f_code is code and site.f_lasti == instruction:
@@ -68,7 +68,7 @@ class StackReader:
         users = (at for at, (code, _) in enumerate(stack.positions) if at > stack.depth and not _is_torch(code))
         # Modules and checkpoints further out, and DDP's wrapper, can change while the call site stays.
         if (distance := next(users, -1)) > outermost and not stack.is_distributed:
-            self._last = weights, distance, stack.positions[distance], stack
+            self._last = module_key, distance, stack.positions[distance], stack
         return stack, True
 
 

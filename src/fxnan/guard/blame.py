@@ -8,6 +8,7 @@ from fxnan._torch.tensors import local
 from fxnan.findings import Event, Frame
 from fxnan.graph.tensors import first_index
 from fxnan.hazards.birth import summarise
+from fxnan.hazards.causes import number_text
 from fxnan.ranges.floats import dtype_name, nearest
 
 
@@ -18,7 +19,7 @@ def spoiled_by(
     values, title = local(weight.detach()), type(optimizer).__name__
     index, fix = first_index(~values.isfinite()), kinds.UPDATE.fix
     whose = f"weight `{name}`" if name else "a weight"
-    cause = f"{title}.step() wrote {values[index].item():g} into {whose} at {list(index)}".replace(" nan ", " NaN ")
+    cause = f"{title}.step() wrote {number_text(float(values[index].real))} into {whose} at {list(index)}"
     gradient = weight.grad if is_prompt else None
     if gradient is not None and not local(gradient).isfinite().all():
         cause += ", from a gradient that was finite when the guarded backward() ended, and is not now"
@@ -29,12 +30,8 @@ def spoiled_by(
         facts = [f"{key}={each[index].item():.3g}" for key, each in state.items() if each.shape == values.shape]
         facts += [f"{key}={float(group[key]):.3g}" for key in ("lr", "eps") if _is_number(group.get(key))]
         cause += ", although backward() left finite gradients" + (f" ({', '.join(facts)})" if facts else "")
-        if (
-            _is_number(eps := group.get("eps"))
-            and eps
-            and weight.is_floating_point()
-            and not nearest(eps, weight.dtype)
-        ):
+        eps = group.get("eps")
+        if isinstance(eps, float) and eps and weight.is_floating_point() and not nearest(eps, weight.dtype):
             cause += f"; eps is 0 in {dtype_name(weight.dtype)}"
             fix = "keep the weights in float32 and use autocast, or give the optimizer eps=1e-4"
     if not is_prompt:

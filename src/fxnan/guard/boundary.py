@@ -47,7 +47,7 @@ class _Local(threading.local):
         self.running = Running()
 
 
-local = _Local()
+this_thread = _Local()
 
 
 class Boundary:
@@ -61,14 +61,14 @@ class Boundary:
         return self
 
     def __enter__(self) -> None:
-        running = local.running
+        running = this_thread.running
         if not running.depth or not frames.is_nested_call():  # an error of Dynamo's own can pass over __exit__
             running.depth, running.boundary, running.is_whole = 0, self, False
             running.entry = None if self._was_whole else self.open()
         running.depth += 1
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        running = local.running
+        running = this_thread.running
         running.depth -= 1
         if running.depth or (running.is_whole and running.entry is None):
             return

@@ -14,7 +14,7 @@ from fxnan.errors import GuardWarning, NonFiniteError
 from fxnan.graph.checks import bce_or_nan, has_check
 from fxnan.graph.joint import mutations, step_of
 from fxnan.guard import monitor
-from fxnan.guard.boundary import local
+from fxnan.guard.boundary import this_thread
 from fxnan.guard.buffers import Saved
 from fxnan.guard.calls import Call, Subject
 from fxnan.guard.flags import Layout, add_flags
@@ -76,7 +76,7 @@ class GuardedGraph:
                 return compiled(*args)
             key = id(subject), (0 if subject.anchor is None else id(args[subject.anchor]))
             stack, is_whole = self._stacks.read(key)
-            running = local.running
+            running = this_thread.running
             running.is_whole |= is_whole
             entry = None if is_whole else running.entry_for_a_part()
             call = running.call = Call(subject, key, args, stack, entry)
@@ -96,7 +96,7 @@ class GuardedGraph:
         self, compiled: Boxed, names: list[str], overwritten: list[int], layout: Layout, can_refuse: bool
     ) -> Boxed:
         def run(args: list[Any]) -> Sequence[Any]:
-            call, inputs = local.running.call, list(args)
+            call, inputs = this_thread.running.call, list(args)
             assert call is not None
             call.given["forward"] = names, inputs
             if overwritten:

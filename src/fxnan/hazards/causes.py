@@ -102,7 +102,7 @@ def seen_cause(fault: Fault) -> str:
     seen, place = fault.sighting, info(fault.node)
     assert seen is not None
     if fault.source is not None:
-        return f"{fault.source} holds {_number(seen.value)}{_at(seen.index)}"
+        return f"{fault.source} holds {number_text(seen.value)}{_at(seen.index)}"
     if seen.is_close_call:
         return f"it reached {seen.value:,.0f}, and float16 ends at 65,504: training can grow it that far"
     if seen.growth:
@@ -115,7 +115,7 @@ def seen_cause(fault: Fault) -> str:
         return f"PyTorch raised: {seen.complaint.strip().splitlines()[0]}{checked}"
     step = _piece(fault.node)
     inside = f", in the gradient of {place.op}" if place.forward else f", inside {place.op}" if step != place.op else ""
-    return f"{step}({operands}) gave {_number(seen.value)}{_at(seen.index)}{inside}"
+    return f"{step}({operands}) gave {number_text(seen.value)}{_at(seen.index)}{inside}"
 
 
 def _piece(node: fx.Node) -> str:
@@ -125,13 +125,15 @@ def _piece(node: fx.Node) -> str:
 
 def _operand(operand: Operand) -> str:
     if operand.value is not None:
-        return _number(operand.value)
+        return number_text(operand.value)
     if 0 in operand.shape:
         return "no elements"
-    return f"{'x'.join(map(str, operand.shape)) or 'scalar'} in [{_number(operand.low)}, {_number(operand.high)}]"
+    return (
+        f"{'x'.join(map(str, operand.shape)) or 'scalar'} in [{number_text(operand.low)}, {number_text(operand.high)}]"
+    )
 
 
-def _number(number: float) -> str:
+def number_text(number: float) -> str:
     return (
         "NaN" if math.isnan(number) else f"{number + 0.0:.8g}" if abs(abs(number) - 1) < 1e-4 else f"{number + 0.0:.5g}"
     )
