@@ -1,6 +1,7 @@
 """Find the line that makes a PyTorch model go NaN, before training or the moment it happens."""
 
 from fxnan.analysis import analyze
+from fxnan.capture.load import Capture, load_capture
 from fxnan.custom import register_rule
 from fxnan.errors import FxnanError, GuardWarning, InputError, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event, Finding
@@ -9,9 +10,11 @@ from fxnan.guard.backend import Guard, guarded
 from fxnan.precision import headroom
 from fxnan.report.headroom import Headroom
 from fxnan.report.report import Report
+from fxnan.watching.watch import watch
 
 __all__ = [
     "Boxes",
+    "Capture",
     "Event",
     "Finding",
     "FxnanError",
@@ -28,5 +31,7 @@ __all__ = [
     "analyze",
     "guarded",
     "headroom",
+    "load_capture",
     "register_rule",
+    "watch",
 ]

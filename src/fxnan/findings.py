@@ -124,7 +124,7 @@ class Operand:
 
 @dataclass(frozen=True, kw_only=True)
 class Event(Site):
-    """A fault that a guard caught, at the place where the value was born."""
+    """A fault that a guard or `watch` caught, at the place where the value was born."""
 
     kind: str
     phase: Phase
@@ -145,6 +145,12 @@ class Event(Site):
     """The rows of the batch in which the op failed. Empty if the fault is not one of single samples."""
     rank: int | None = None
     """Under DDP or FSDP, the rank on which it happened."""
+    step: int | None = None
+    """Under a trainer's callback, the trainer's global step: the number of optimizer steps before this one."""
+    chain: tuple[Link, ...] = ()
+    """For a write in place: the line whose gradient needed the old value."""
+    capture: str | None = None
+    """The directory that holds the evidence, if `capture_dir` was given."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -90,11 +91,30 @@ def walk_graph(tensors: Iterable[torch.Tensor], *, since: int = 0) -> Iterator[N
             pending.extend(following for following, _ in node.next_functions)
 
 
-@contextlib.contextmanager
-def eager_only() -> Iterator[None]:
-    """Run compiled callables as plain Python, without importing Dynamo to say so."""
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
-        yield
+class _EagerOnly:
+    """Dynamo's stance is global, so the first thread to enter sets it, and the last to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._depth, self._stance = threading.Lock(), 0, contextlib.ExitStack()
+        self._is_set = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._is_set and "torch._dynamo" in sys.modules:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+                self._is_set = True
+            self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            if not self._depth:
+                self._is_set = False
+                self._stance.close()
+
+
+eager_only = _EagerOnly()
+"""A context that runs compiled callables as plain Python, without importing Dynamo to say so."""
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
@@ -120,6 +140,18 @@ def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any], *, since: int) 
 def leaf_of(node: Node) -> torch.Tensor | None:
     """The tensor into whose `.grad` the node accumulates."""
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def stale_reader(node: Node) -> str | None:
+    """Autograd's complaint, if a tensor that the node saved has been overwritten since."""
+    for name in dir(node):
+        if name.startswith("_saved_") or name == "saved_tensors":
+            try:
+                getattr(node, name)
+            except RuntimeError as error:
+                if "inplace" in str(error):
+                    return str(error)
+    return None
 
 
 def behind_factors(node: Node | None) -> Node | None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ Position = tuple[CodeType, int]
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _CHECKPOINT = CheckpointFunction.forward.__code__
-_ENGINE = _engine_run_backward.__code__
+ENGINE = _engine_run_backward.__code__
 _DYNAMO = os.path.join(TORCH_FOLDER, "_dynamo", "")
 _FORWARDERS = (_DYNAMO, _MODULE_CALL.co_filename)
 _OPTIMIZER = os.path.join(TORCH_FOLDER, "optim", "optimizer.py")
@@ -110,22 +111,23 @@ def compiled_call(entry: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any
 
 def around_boundary() -> tuple[Stack, FrameType]:
     """For code that runs as a compiled function is entered or left: the stack, and the frame of `torch.compile`."""
-    entry = _entry_frame()
+    entry = entry_frame()
     return replace(_walk(entry)[0], depth=0), entry
 
 
 def is_nested_call() -> bool:
     """Whether the compiled function that is being entered was called by another."""
-    return any(_is_entry(frame.f_code) for frame in outward(_entry_frame().f_back))
+    return any(_is_entry(frame.f_code) for frame in outward(entry_frame().f_back))
 
 
-def _entry_frame() -> FrameType:
+def entry_frame() -> FrameType:
+    """That of the innermost function that `torch.compile` returned."""
     return next(frame for frame in outward(sys._getframe(1)) if _is_entry(frame.f_code))
 
 
 def outcome() -> tuple[BaseException | None, Any]:
     """The error or the result of a compiled call that is ending. Before torch 2.13 the result is not to be had."""
-    entry, error = _entry_frame(), sys.exception()
+    entry, error = entry_frame(), sys.exception()
     has_failed = error is not None and error.__traceback__ is not None and error.__traceback__.tb_frame is entry
     return error if has_failed else None, entry.f_locals.get("result")
 
@@ -149,7 +151,7 @@ def backward_start(thread: int) -> BackwardStart:
 
 
 def _engine_frame(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and frame.f_code is not _ENGINE:
+    while frame is not None and frame.f_code is not ENGINE:
         frame = frame.f_back
     return frame
 
@@ -169,9 +171,22 @@ def positions_to_user(frame: FrameType | None) -> list[Position]:
     return positions
 
 
+def is_optimizer_step(code: CodeType) -> bool:
+    return code.co_name == "wrapper" and code.co_filename == _OPTIMIZER
+
+
+def module_keywords() -> dict[str, Any]:
+    """For a global forward pre-hook, which is given the positional arguments only."""
+    frame = next(each for each in outward(sys._getframe(1)) if each.f_code.co_filename == _MODULE_CALL.co_filename)
+    return dict(frame.f_locals.get("kwargs", {}))
+
+
+def failed_roots(error: BaseException) -> list[torch.Tensor]:
+    """Those of the `backward()` that raised the error."""
+    engines = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is ENGINE]
+    return [root for frame in engines for root in frame.f_locals["t_outputs"] if isinstance(root, torch.Tensor)]
+
+
 def stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None:
     """The optimizer in whose closure the frame runs."""
-    steps = (
-        each for each in outward(frame) if (each.f_code.co_filename, each.f_code.co_name) == (_OPTIMIZER, "wrapper")
-    )
-    return next((each.f_locals["self"] for each in steps), None)
+    return next((each.f_locals["self"] for each in outward(frame) if is_optimizer_step(each.f_code)), None)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -21,6 +22,10 @@ def unwrapped(model: Any) -> Any:
 def users_path(path: str) -> str:
     """A module's or a weight's name without the wrappers of the compiled modules on the way."""
     return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
 
 
 def state_tables(module: nn.Module) -> list[dict[str, Any]]:

@@ -116,6 +116,23 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return [tensor for tensor in flat if isinstance(tensor, torch.Tensor)]
 
 
+def may_write(op: Any) -> bool:
+    """False if `written_tensors` gives nothing, whatever the arguments."""
+    return isinstance(op, OpOverload) and (qualified_name(op) in _BATCH_NORMS or bool(_written_parameters(op)))
+
+
+def is_wrapper(kind: type[torch.Tensor]) -> bool:
+    """Whether it is a subclass that runs ops in its own way."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_view(op: Any) -> bool:
+    """Whether the results show an operand's memory, and nothing is computed."""
+    if not isinstance(op, OpOverload):
+        return False
+    return op.is_view or torch.Tag.inplace_view in op.tags or qualified_name(op) == "aten::_unsafe_view"
+
+
 def changes_in_place(op: Any) -> bool:
     """Whether the op changes the data or the shape of an argument."""
     return isinstance(op, OpOverload) and op._schema.is_mutable

@@ -65,7 +65,7 @@ def _reads_float16(node: fx.Node, depth: int = 2) -> bool:
 def _template(fault: Fault, subject: Value | None) -> str:
     op = info(fault.node).op
     if fault.source is not None and fault.source.role == "gradient":
-        return "the fault lies after the compiled code, most often in the loss: compile that too, or use fxnan.analyze"
+        return "the fault lies after the compiled code, most often in the loss: compile that too, or use fxnan.watch()"
     if info(fault.node).phase == "update" and _reads_float16(fault.node):
         return (
             "keep the weights in float32 and use autocast, or use bfloat16; failing that, give the optimizer eps=1e-4"

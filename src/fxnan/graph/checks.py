@@ -11,6 +11,8 @@ from fxnan._torch.ops import Op, effectful_op, qualified_name
 
 TOO_LARGE = "without overflow"
 """Part of PyTorch's complaint about a number that does not fit the dtype."""
+OVERWRITTEN = "modified by an inplace operation"
+"""Part of autograd's complaint about a saved tensor."""
 _REFUSAL = re.compile(
     r"between 0 and 1|^(torch\.)?linalg\.|probability tensor|^Expected (parameter|value argument)|0 <= p"
 )

@@ -25,9 +25,9 @@ def map_tensors(change: Callable[[str, torch.Tensor], Any], value: Any, name: st
         for key, item in value.items():
             mapping[key] = inner(key, item)
         return mapping
-    if _is_record(value):
+    if is_record(value):
         record = copy.copy(value)
-        for key, item in _attributes(value).items():
+        for key, item in attributes_of(value).items():
             object.__setattr__(record, key, inner(key, item))
         return record
     return value
@@ -44,8 +44,8 @@ def named_tensors(value: Any, name: str = "", around: tuple[int, ...] = ()) -> d
         items = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     elif isinstance(value, Mapping):
         items = value
-    elif _is_record(value):
-        items = _attributes(value)
+    elif is_record(value):
+        items = attributes_of(value)
     inner = (named_tensors(item, _join(name, key), (*around, id(value))) for key, item in items.items())
     return {path: tensor for each in inner for path, tensor in each.items()}
 
@@ -54,14 +54,14 @@ def _join(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     """A dataclass, or another plain object that holds tensors, such as a distribution."""
     if isinstance(value, type | torch.nn.Module):
         return False
-    return dataclasses.is_dataclass(value) or any(isinstance(a, torch.Tensor) for a in _attributes(value).values())
+    return dataclasses.is_dataclass(value) or any(isinstance(a, torch.Tensor) for a in attributes_of(value).values())
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return dict(getattr(value, "__dict__", {}))

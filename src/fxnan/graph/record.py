@@ -11,8 +11,9 @@ from fxnan._torch.autograd import base_of, version_of
 from fxnan._torch.ops import outside_modes
 from fxnan.errors import InputError
 from fxnan.findings import Site
+from fxnan.graph.checks import OVERWRITTEN
 from fxnan.graph.program import Program
-from fxnan.graph.recorder import Observer, Place, Recorder
+from fxnan.graph.recorder import Autograd, Observer, Place, Recorder
 from fxnan.graph.run import Result, Run
 from fxnan.graph.sites import stack_inside
 from fxnan.graph.step import Conflict, Info, Sink, Source, Step, info
@@ -26,7 +27,7 @@ def record(
     """Record the step. If the program raises, the step ends there and holds the error."""
     observer = new_observer()
     step = _Recording(program, keep_whole, observer).record(follow_saved=False)
-    if step.error is not None and "modified by an inplace operation" in str(step.error):
+    if step.error is not None and OVERWRITTEN in str(step.error):
         # Hooks on saved tensors let backward go on, but torch.func refuses them, so they are the second try.
         observer = new_observer()
         step = _Recording(program, keep_whole, observer).record(follow_saved=True)
@@ -36,7 +37,7 @@ def record(
 class _Recording:
     def __init__(self, program: Program, keep_whole: Callable[[Any], bool], observer: Observer) -> None:
         self._run = Run(program)
-        self._recorder = Recorder(self._locate, self._identify, keep_whole, observer, program.inputs)
+        self._recorder = Recorder(self._locate, self._identify, keep_whole, observer, program.inputs, Autograd())
         self._step = self._recorder.step
         self._inputs = {id(tensor): name for name, tensor in self._run.program.inputs.items()}
 

@@ -33,6 +33,30 @@ class Place(NamedTuple):
     in_optimizer: bool
 
 
+class Autograd:
+    """What autograd is doing as an op runs. A replay answers from what it noted at the time."""
+
+    def __init__(self) -> None:
+        self._next_number = autograd.next_sequence_number()
+
+    def running(self) -> int | None:
+        """The sequence number of the node whose backward runs the op."""
+        node = autograd.running_node()
+        return None if node is None else autograd.sequence_number(node)
+
+    def is_enabled(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def differentiates(self, args: Any) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args))
+
+    def new_numbers(self) -> range:
+        """Those of the nodes that were made since the last op."""
+        numbers = range(self._next_number, autograd.next_sequence_number())
+        self._next_number = numbers.stop
+        return numbers
+
+
 class Observer(Protocol):
     """Sees the real values while a graph is recorded or replayed."""
 
@@ -53,6 +77,7 @@ class Recorder(ops.DispatchMode):
         keep_whole: Callable[[Any], bool],
         observer: Observer,
         examples: Mapping[str, torch.Tensor],
+        engine: Autograd,
     ) -> None:
         """`examples` are the inputs as the user gave them, which can have values where the step's copies have none."""
         super().__init__()
@@ -67,7 +92,7 @@ class Recorder(ops.DispatchMode):
         self._examples = examples
         self._decomposing = False
         self._forward_nodes: dict[int, fx.Node] = {}
-        self._next_number = autograd.next_sequence_number()
+        self._engine = engine
         self._last: tuple[fx.Node, range] | None = None
 
     def __torch_dispatch__(self, op: ops.Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,7 +110,7 @@ class Recorder(ops.DispatchMode):
         is_verdict = op is aten._linalg_check_errors.default  # on the factorisation just before it
         self.place = self.describe(self.place.op if is_verdict else ops.short_name(op))
         node, result = self._record(op, args, kwargs)
-        self._claim_autograd_nodes(node, any(tensor.requires_grad for tensor in tensors_in(args)))
+        self._claim_autograd_nodes(node, self._engine.differentiates(args))
         return result
 
     def describe(self, op: str) -> Info:
@@ -93,10 +118,10 @@ class Recorder(ops.DispatchMode):
         site, from_python, in_optimizer = self._locate()
         if in_optimizer:
             return Info(site, op, "update", None)
-        running = autograd.running_node()
-        if running is None or (from_python and torch.is_grad_enabled()):  # the latter: a checkpoint recomputes
+        running = self._engine.running()
+        if running is None or (from_python and self._engine.is_enabled()):  # the latter: a checkpoint recomputes
             return Info(site, called_as(op, site.stack[-1].function if site.stack else ""), "forward", None)
-        forward = self._forward_nodes.get(autograd.sequence_number(running))
+        forward = self._forward_nodes.get(running)
         if forward is None:
             return Info(site, op, "backward", None)
         outer = info(forward).site
@@ -221,14 +246,12 @@ class Recorder(ops.DispatchMode):
         Autograd makes a node just before its op runs. There are two exceptions, both for in-place ops: they
         may first clone their operand, and on a view they get their final nodes afterwards.
         """
-        numbers = range(self._next_number, autograd.next_sequence_number())
-        self._next_number = numbers.stop
+        numbers = self._engine.new_numbers()
         self._forward_nodes.update(dict.fromkeys(numbers, node))
         if self._last is not None:
             last, last_numbers = self._last
             if ops.changes_in_place(last.target):
-                own = differentiable and torch.is_grad_enabled()
-                self._forward_nodes.update(dict.fromkeys(numbers[:-1] if own else numbers, last))
+                self._forward_nodes.update(dict.fromkeys(numbers[:-1] if differentiable else numbers, last))
             elif last.target is aten.clone.default and ops.changes_in_place(node.target) and not numbers:
                 self._forward_nodes.update(dict.fromkeys(last_numbers, node))
         self._last = node, numbers

@@ -47,7 +47,7 @@ class Run:
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
         with (
-            eager_only(),
+            eager_only,
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autograd.set_detect_anomaly(False),

@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 
 from fxnan._torch.frames import Position, outward
@@ -35,6 +35,11 @@ def caller() -> tuple[Frame, ...]:
     return caller_among((running.f_code, running.f_lasti) for running in frames())
 
 
+def caller_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    """As `caller`, from a frame that may be another thread's."""
+    return caller() if frame is None else caller_among((each.f_code, each.f_lasti) for each in outward(frame))
+
+
 def caller_among(positions: Iterable[Position]) -> tuple[Frame, ...]:
     """As `caller`, from the positions of frames that may have ended, innermost first."""
     stack: list[Frame] = []
@@ -44,6 +49,11 @@ def caller_among(positions: Iterable[Position]) -> tuple[Frame, ...]:
             if not stack[-1].in_library:
                 return tuple(reversed(stack))
     return tuple(stack[:1])
+
+
+def users(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """Without torch's own frames, which around an optimizer's step are only wrappers."""
+    return tuple(frame for frame in stack if not frame.in_torch)
 
 
 def stack_inside(boundary: CodeType) -> tuple[Frame, ...]:
@@ -56,6 +66,11 @@ def stack_inside(boundary: CodeType) -> tuple[Frame, ...]:
         if not is_plumbing(code.co_filename):
             stack.append(_frame(code, running.f_lasti))
     return tuple(reversed(stack))
+
+
+def stack_of(positions: Sequence[Position]) -> tuple[Frame, ...]:
+    """Every frame that tells a reader something, from positions that are given innermost first."""
+    return tuple(_frame(code, at) for code, at in reversed(positions) if not is_plumbing(code.co_filename))
 
 
 def _frame(code: CodeType, instruction: int) -> Frame:

@@ -57,6 +57,7 @@ def called_as(op: str, function: str) -> str:
 
 Role = Literal["input", "weight", "buffer", "constant", "gradient", "seed"]
 """A gradient arrives at an output from outside; the seed is the 1 that backward starts from at the loss."""
+_NAMELESS = {"input": "a tensor that was made before the step", "weight": "a weight"}
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Source:
     def __str__(self) -> str:
         if self.role == "gradient":
             return f"the incoming gradient of {self.name}"
-        return f"{self.role} `{self.name}`" if self.name else "a constant"
+        return f"{self.role} `{self.name}`" if self.name else _NAMELESS.get(self.role, "a constant")
 
 
 SinkRole = Literal["loss", "output", "gradient", "buffer", "weight"]

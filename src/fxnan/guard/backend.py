@@ -13,13 +13,13 @@ from fxnan.guard import updates
 from fxnan.guard.boundary import Boundary
 from fxnan.guard.checks import checks_of
 from fxnan.guard.graph import GuardedGraph
-from fxnan.guard.policy import OnFault, check_policy
+from fxnan.guard.policy import Policy
 
 _COMPILERS = ("inductor", "aot_eager")
 
 
-@dataclass(kw_only=True, eq=False)  # not frozen: Dynamo sets an attribute on a backend that it finds by name
-class Guard:
+@dataclass(kw_only=True, eq=False)
+class Guard(Policy):
     """A `torch.compile` backend that notices when a step makes Inf or NaN, and names the line.
 
     It acts by the end of `backward()`, or of the call if there are no gradients.
@@ -31,17 +31,18 @@ class Guard:
             the optimizer and put the buffers back. `"warn"` gives the warning and changes nothing. A callable gets
             the event and returns one of the three.
         max_skips: How many steps in a row may be skipped. The next fault raises.
+        capture_dir: Where to keep each fault with its batch, for `load_capture`.
+        max_captures: How many captures that directory may hold.
+        max_capture_bytes: How large one may be.
     """
 
     compiler: Literal["inductor", "aot_eager"] = "inductor"
-    on_fault: OnFault = "raise"
-    max_skips: int = 20
     _checks: dict[object, Check] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.compiler not in _COMPILERS:
             raise InputError(f"compiler must be {' or '.join(map(repr, _COMPILERS))}, not {self.compiler!r}")
-        check_policy(self)
+        super().__post_init__()
 
     def _fxnan_boundary(self) -> Boundary:
         return Boundary(self)

@@ -22,7 +22,7 @@ def spoiled_by(
     cause = f"{title}.step() wrote {number_text(float(values[index].real))} into {whose} at {list(index)}"
     gradient = weight.grad if is_prompt else None
     if gradient is not None and not local(gradient).isfinite().all():
-        cause += ", from a gradient that was finite when the guarded backward() ended, and is not now"
+        cause += ", from a gradient that was finite when backward() ended, and is not now"
         fix = "look at the code that changes the gradients between backward() and this line"
     else:
         group = next(group for group in optimizer.param_groups if any(each is weight for each in group["params"]))

@@ -1,29 +1,28 @@
 """Stand at the start and the end of each call of a compiled function, to guard what no graph covers."""
 
 import threading
-from typing import Any
 
 import torch
-from torch import nn
 
 from fxnan._torch import frames
 from fxnan._torch.boundary import is_compilation_off
-from fxnan.errors import FxnanError, NonFiniteError
+from fxnan.capture.scene import Scene
+from fxnan.errors import FxnanError
 from fxnan.graph.checks import is_refusal
 from fxnan.graph.nested import named_tensors
 from fxnan.guard import monitor, updates
-from fxnan.guard.buffers import Saved, restore
+from fxnan.guard.buffers import Saved, restore, statistics_of
 from fxnan.guard.calls import Call, Subject
 from fxnan.guard.entry import Entry
 from fxnan.guard.policy import Policy
+from fxnan.guard.review import stop
 from fxnan.guard.trail import Trail
-from fxnan.report.text import render_event
 
 
 class Running:
     """The compiled function that a thread is in."""
 
-    __slots__ = ("boundary", "call", "depth", "entry", "is_whole")
+    __slots__ = ("boundary", "call", "depth", "entry", "is_whole", "scene")
 
     def __init__(self) -> None:
         self.depth = 0
@@ -34,6 +33,8 @@ class Running:
         """One graph has been the whole of it."""
         self.call: Call | None = None
         """The one whose forward graph is about to run."""
+        self.scene: Scene | None = None
+        """Only if faults are captured."""
 
     def entry_for_a_part(self) -> Entry | None:
         """The function's entry, for a graph that is only a part of it."""
@@ -64,15 +65,20 @@ class Boundary:
         running = this_thread.running
         if not running.depth or not frames.is_nested_call():  # an error of Dynamo's own can pass over __exit__
             running.depth, running.boundary, running.is_whole = 0, self, False
+            running.scene = None
+            if self._subject.policy.capture_dir is not None:
+                function, args, kwargs = frames.compiled_call(frames.entry_frame())
+                running.scene = Scene(function, args, dict(kwargs))
             running.entry = None if self._was_whole else self.open()
         running.depth += 1
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         running = this_thread.running
         running.depth -= 1
-        if running.depth or (running.is_whole and running.entry is None):
+        if running.depth:
             return
-        entry, running.entry = running.entry or self.open(), None
+        entry = running.entry or (None if running.is_whole else self.open())
+        running.entry = running.scene = None
         if entry is not None:
             self._was_whole = running.is_whole and len(entry.calls) == 1
             try:
@@ -90,8 +96,10 @@ class Boundary:
         entry = Entry(frame)
         module = entry.module
         weight = None if module is None else next((each for each in module.parameters() if each.requires_grad), None)
-        call = Call(self._subject, id(self), () if weight is None else (weight,), stack, entry)
-        if module is not None and (statistics := _statistics(module)):
+        call = Call(
+            self._subject, id(self), () if weight is None else (weight,), stack, entry, this_thread.running.scene
+        )
+        if module is not None and (statistics := statistics_of(module)):
             with torch.no_grad():
                 call.saved = Saved(statistics)
         entry.calls.append(call)
@@ -105,9 +113,4 @@ def _close(entry: Entry) -> None:
         monitor.after_entry(entry, named_tensors(result, "output") or None)
     elif not isinstance(error, FxnanError) and is_refusal(error) and (event := Trail([]).rerun(entry.calls[:1])):
         restore(call.saved for call in entry.calls if call.saved)
-        raise NonFiniteError(render_event(event), event)
-
-
-def _statistics(root: nn.Module) -> list[Any]:
-    norms = (each for each in root.modules() if each.training and vars(each).get("track_running_stats"))
-    return [buffer for norm in norms for buffer in norm.buffers(recurse=False) if not nn.parameter.is_lazy(buffer)]
+        stop(event, entry.calls[0])

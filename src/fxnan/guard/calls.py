@@ -14,6 +14,7 @@ from torch.autograd.graph import Node
 from fxnan._torch.frames import Stack
 from fxnan._torch.modules import unwrapped, users_path
 from fxnan._torch.tensors import are_surely_finite, local
+from fxnan.capture.scene import Scene
 from fxnan.findings import Frame
 from fxnan.graph.joint import Names
 from fxnan.graph.sites import caller_among
@@ -57,8 +58,10 @@ class Readings:
 
 
 class Call:
-    def __init__(self, subject: Subject, key: object, args: Sequence[Any], stack: Stack, entry: Entry | None) -> None:
-        self.subject, self.args, self.stack = subject, args, stack
+    def __init__(
+        self, subject: Subject, key: object, args: Sequence[Any], stack: Stack, entry: Entry | None, scene: Scene | None
+    ) -> None:
+        self.subject, self.args, self.stack, self.scene = subject, args, stack, scene
         self.entry = entry
         """None if the graph is the whole of the compiled function."""
         self.upstream = {at: args[at].grad_fn for at in subject.differentiated} if subject.differentiated else {}
@@ -184,7 +187,7 @@ class Call:
     def release(self) -> None:
         """A user who keeps the loss keeps this call, and must not keep the batch with it."""
         self.args, self.given, self.saved, self.readings, self.entry = (), {}, None, {}, None
-        self.stack, self.replicas, self.upstream = _NO_STACK, None, {}
+        self.stack, self.replicas, self.upstream, self.scene = _NO_STACK, None, {}, None
 
 
 def _storage_reference(tensor: torch.Tensor) -> weakref.ref[torch.UntypedStorage]:

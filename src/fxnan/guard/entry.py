@@ -10,10 +10,9 @@ from torch import nn
 
 from fxnan._torch import frames
 from fxnan._torch.modules import unwrapped
+from fxnan.capture.scene import autocast_now, under_autocast
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import argument_names
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 class Entry:
@@ -27,13 +26,11 @@ class Entry:
         """The time of each call whose output is part of the result, with that output's name. None if unknown."""
         self.made: dict[str, tuple[torch.Tensor, bool]] = {}
         """For each part of the result that uncompiled code made: its largest value, and whether it is a loss."""
-        self._autocast: list[tuple[str, torch.dtype]] = []
+        self._autocast: dict[str, torch.dtype] = {}
         self.trains = False
 
     def end(self) -> None:
-        self.has_ended, self.trains = True, torch.is_grad_enabled()
-        devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-        self._autocast = [(device, torch.get_autocast_dtype(device)) for device in devices]
+        self.has_ended, self.trains, self._autocast = True, torch.is_grad_enabled(), autocast_now()
 
     @property
     def module(self) -> nn.Module | None:
@@ -48,8 +45,5 @@ class Entry:
 
     @contextlib.contextmanager
     def as_it_ran(self) -> Iterator[None]:
-        with contextlib.ExitStack() as modes:
-            modes.enter_context(torch.set_grad_enabled(self.trains))
-            for device, dtype in self._autocast:
-                modes.enter_context(torch.autocast(device, dtype))
+        with torch.set_grad_enabled(self.trains), under_autocast(self._autocast):
             yield

@@ -69,7 +69,7 @@ def event_from_flags(call: Call, alarms: list[Sentinel]) -> Event:
 
 def born_outside(stack: tuple[Frame, ...], phase: Phase) -> Event:
     cause = "every compiled graph is clear: the value was born in uncompiled code that leads to this line"
-    return unexplained(stack, phase, cause, "compile that code too, the loss above all, or run fxnan.analyze on it")
+    return unexplained(stack, phase, cause, "compile that code too, or run the step under fxnan.watch()")
 
 
 def unexplained(stack: tuple[Frame, ...], phase: Phase, cause: str, fix: str) -> Event:
@@ -81,7 +81,7 @@ def from_between_graphs(event: Event) -> Event:
     cause = (
         f"{event.cause}; it is no argument of the compiled function, but was made by uncompiled code before this line"
     )
-    return replace(event, cause=cause, fix="run fxnan.analyze on this batch", source=None)
+    return replace(event, cause=cause, fix="run the step under fxnan.watch()", source=None)
 
 
 def with_damage(event: Event, sinks: Iterable[tuple[SinkRole, str]]) -> Event:

@@ -10,7 +10,7 @@ from torch import fx
 
 from fxnan._torch import autograd, frames, provenance
 from fxnan._torch.tensors import fake_mode
-from fxnan.errors import GuardWarning, NonFiniteError
+from fxnan.errors import GuardWarning
 from fxnan.graph.checks import bce_or_nan, has_check
 from fxnan.graph.joint import mutations, step_of
 from fxnan.guard import monitor
@@ -20,8 +20,8 @@ from fxnan.guard.calls import Call, Subject
 from fxnan.guard.flags import Layout, add_flags
 from fxnan.guard.plan import Plan, plan_guards
 from fxnan.guard.policy import Policy
+from fxnan.guard.review import stop
 from fxnan.guard.trail import explain_error
-from fxnan.report.text import render_event
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 _MOST_COPIED = 2**20  # without gradients, a larger tensor that the graph writes to (a key-value cache) is not copied
@@ -79,7 +79,7 @@ class GuardedGraph:
             running = this_thread.running
             running.is_whole |= is_whole
             entry = None if is_whole else running.entry_for_a_part()
-            call = running.call = Call(subject, key, args, stack, entry)
+            call = running.call = Call(subject, key, args, stack, entry, running.scene)
             first_number = autograd.next_sequence_number()
             try:
                 outputs = compiled(*args)
@@ -109,7 +109,7 @@ class GuardedGraph:
                 if can_refuse and (event := explain_error(call)) is not None:
                     if call.saved is not None:
                         call.saved.restore()
-                    raise NonFiniteError(render_event(event), event)  # noqa: B904 (PyTorch's own error is its context)
+                    stop(event, call)
                 raise
             return call.note("forward", layout, inputs, outputs)
 

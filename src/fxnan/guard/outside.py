@@ -10,40 +10,25 @@ from fxnan._torch import autograd
 from fxnan._torch.frames import BackwardStart
 from fxnan._torch.tensors import local
 from fxnan.graph.step import SinkRole
-from fxnan.guard import windows
 from fxnan.guard.calls import Call
+from fxnan.guard.ends import Ends
 from fxnan.guard.entry import Entry
-from fxnan.guard.screen import Screen
-
-_LARGEST_LOSS = 2.0**16  # a loss that overflows under a scale that leaves less room than this may be healthy
 
 
 class Outside:
     def __init__(self, calls: Sequence[Call], start: BackwardStart, call_of: Callable[[Node], Call | None]) -> None:
         self.start = start
         self._entries = {id(c.entry): (c.entry, c) for c in reversed(calls) if c.entry and c.entry.made}
-        losses = ((root, autograd.behind_factors(root.grad_fn)) for root in start.roots if root.numel() == 1)
-        self._losses = [root for root, node in losses if node is not None and call_of(node) is None]
+        roots = ((root, autograd.behind_factors(root.grad_fn)) for root in start.roots if root.numel() == 1)
         self.leaves = _leaves_beyond(start.roots, call_of) if start.accumulates else []
         """The weights and inputs whose gradients uncompiled code finishes."""
-        self._watched = self.leaves if windows.is_calm() else [w for w in self.leaves if not windows.is_tainted(w)]
-        gradients = [leaf.grad for leaf in self._watched]
-        self.sees_every_leaf = bool(start.roots) and start.accumulates and all(g is not None for g in gradients)
-        self._screen = Screen([*self._losses, *gradients])
+        self._ends = Ends([root for root, node in roots if node is not None and call_of(node) is None], self.leaves)
+        self.sees_every_leaf = bool(start.roots) and start.accumulates and self._ends.has_every_gradient
 
     def spoiled(self, scale: float = 1.0) -> list[tuple[SinkRole, torch.Tensor | str]]:
         """Each result of a compiled function by its name, each loss, and each leaf whose gradient is spoiled."""
-        found: list[tuple[SinkRole, torch.Tensor | str]] = []
-        for entry, call in self._entries.values():
-            found += _spoiled_results(entry, call)
-        for position, peak in self._screen.read().items():
-            if position >= len(self._losses):
-                found.append(("gradient", self._watched[position - len(self._losses)]))
-            elif (
-                math.isnan(peak) or scale <= 1 or scale * _LARGEST_LOSS < torch.finfo(self._losses[position].dtype).max
-            ):
-                found.append(("loss", ""))
-        return found
+        results = [each for entry, call in self._entries.values() for each in _spoiled_results(entry, call)]
+        return [*results, *self._ends.spoiled(scale)]
 
     def learn_masks(self) -> bool:
         """Take +inf in a result of several numbers for a mask from now on. True if forward has nothing worse."""

@@ -1,9 +1,14 @@
-"""What to do about a fault: raise, warn or skip."""
+"""What to do about a fault: raise, warn or skip, and keep the evidence."""
 
+import os
 import warnings
 from collections.abc import Callable
-from typing import Literal, Protocol
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
 
+from fxnan.capture.scene import Scene
+from fxnan.capture.store import LEAST_BYTES, write_capture
 from fxnan.errors import InputError, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event
 from fxnan.graph.sites import caller
@@ -15,19 +20,44 @@ ACTIONS: tuple[Action, ...] = ("warn", "skip", "raise")
 OnFault = Action | Callable[[Event], Action]
 
 
-class Policy(Protocol):
-    on_fault: OnFault
-    max_skips: int
+@dataclass(kw_only=True, eq=False)  # not frozen: Dynamo sets an attribute on a backend that it finds by name
+class Policy:
+    """The options that the guard, `watch` and the callbacks share."""
+
+    on_fault: OnFault = "raise"
+    max_skips: int = 20
+    capture_dir: str | os.PathLike[str] | None = None
+    max_captures: int = 10
+    max_capture_bytes: int = 2**28
+
+    def __post_init__(self) -> None:
+        if not callable(self.on_fault) and self.on_fault not in ACTIONS:
+            raise InputError(f"on_fault must be 'raise', 'warn', 'skip' or a callable, not {self.on_fault!r}")
+        for name, least in (("max_skips", 1), ("max_captures", 1), ("max_capture_bytes", LEAST_BYTES)):
+            if isinstance(value := getattr(self, name), bool) or not isinstance(value, int) or value < least:
+                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        if self.capture_dir is not None:
+            self.capture_dir = _directory(self.capture_dir)
+
+    def _placed(self, event: Event) -> Event:
+        """A trainer's callback adds the step."""
+        return event
+
+    def _log(self, event: Event, message: str) -> None:
+        """A trainer's callback has a logger."""
 
 
-def check_policy(policy: Policy) -> None:
-    if not callable(policy.on_fault) and policy.on_fault not in ACTIONS:
-        raise InputError(f"on_fault must be 'raise', 'warn', 'skip' or a callable, not {policy.on_fault!r}")
-    if isinstance(policy.max_skips, bool) or not isinstance(policy.max_skips, int) or policy.max_skips < 1:
-        raise InputError(f"max_skips must be a whole number of at least 1, not {policy.max_skips!r}")
+def _directory(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or not given:
+        raise InputError(f"capture_dir must be the path of a directory, not {given!r}")
+    path = Path(given).expanduser().absolute()
+    if not os.path.isdir(nearest := next(filter(os.path.exists, (path, *path.parents)))):
+        raise InputError(f"capture_dir cannot be {path}, because {nearest} is not a directory")
+    return path
 
 
 def choose(policy: Policy, event: Event) -> Action:
+    event = policy._placed(event)
     action = policy.on_fault(event) if callable(policy.on_fault) else policy.on_fault
     if action not in ACTIONS:
         error = InputError(f"on_fault must return 'raise', 'warn' or 'skip', not {action!r}")
@@ -35,16 +65,39 @@ def choose(policy: Policy, event: Event) -> Action:
     return action
 
 
-def announce(event: Event, action: Action, policy: Policy, skipped: int) -> None:
-    """`skipped` counts the steps in a row that have been skipped, this one included; 0 outside training."""
-    if action == "raise":
-        raise NonFiniteError(render_event(event), event)
+def announce(
+    event: Event, action: Action, policy: Policy, skipped: int = 0, scene: Scene | None = None, *, is_own: bool = True
+) -> None:
+    """`skipped` counts the steps in a row that have been skipped, this one included; 0 outside training.
+
+    A fault that is not this rank's own is captured by the rank that has the batch.
+    """
+    outcome = ""
     if action == "skip" and "weights" in event.spoiled:
-        raise NonFiniteError(render_event(event, outcome="skipping cannot mend a weight: load a checkpoint"), event)
-    if action == "skip" and skipped > policy.max_skips:
-        outcome = f"the {skipped - 1} steps before this one were skipped too (max_skips={policy.max_skips})"
-        raise NonFiniteError(render_event(event, outcome=outcome), event)
-    outcome = "the step is skipped" if action == "skip" and skipped else ""
+        action, outcome = "raise", "skipping cannot mend a weight: load a checkpoint"
+    elif action == "skip" and skipped > policy.max_skips:
+        action, outcome = (
+            "raise",
+            f"the {skipped - 1} steps before this one were skipped too (max_skips={policy.max_skips})",
+        )
+    elif action == "skip" and skipped:
+        outcome = "the step is skipped"
+    event, trouble = policy._placed(event), ""
+    if policy.capture_dir is not None and is_own:
+        event, trouble = _captured(event, scene, Path(policy.capture_dir), policy)
+    message = render_event(event, "error" if action == "raise" else "warning", trouble, outcome)
+    policy._log(event, message)
+    if action == "raise":
+        raise NonFiniteError(message, event)
     # With no registry, Python shows a warning again although its text is the same.
     file, line = next(((frame.file, frame.line) for frame in caller()), ("fxnan", 0))
-    warnings.warn_explicit(NonFiniteWarning(render_event(event, "warning", outcome), event), None, file, line)
+    warnings.warn_explicit(NonFiniteWarning(message, event), None, file, line)
+
+
+def _captured(event: Event, scene: Scene | None, directory: Path, policy: Policy) -> tuple[Event, str]:
+    try:
+        path = write_capture(directory, event, scene, most=policy.max_captures, most_bytes=policy.max_capture_bytes)
+    except Exception as error:  # a full disk must not hide the fault
+        reason = error.__context__ if isinstance(error.__context__, OSError) else error
+        return event, f"no capture could be written to {directory}: {reason}"
+    return replace(event, capture=str(path)), ""

@@ -28,13 +28,21 @@ class Screen:
                 if not tensor.is_floating_point():
                     continue
                 tensor = tensor.bfloat16()
-            if tensor.is_cpu:
-                # A sum is the quickest pass. It can overflow on finite data, so a bad one is confirmed.
-                if not cmath.isfinite(tensor.sum().item()) and not math.isfinite(peak := peak_of(tensor)):
-                    self._found[position] = peak
-            elif (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() and not tensor.is_meta:
+            if (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() and not tensor.is_meta:
                 groups.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
-        self._pending = [(list(group), peaks(list(group.values()))) for group in groups.values()] if groups else []
+        self._pending: list[tuple[list[int], torch.Tensor]] = []
+        for (device, _), group in groups.items():
+            if device.type == "cpu":
+                self._look_now(group)
+            else:
+                self._pending.append((list(group), peaks(list(group.values()))))
+
+    def _look_now(self, group: dict[int, torch.Tensor]) -> None:
+        """A sum is the quickest pass. It can overflow on finite data, so a bad one is confirmed."""
+        sums = torch.stack([tensor.sum() for tensor in group.values()]).tolist()
+        for (position, tensor), total in zip(group.items(), sums, strict=True):
+            if not cmath.isfinite(total) and not math.isfinite(peak := peak_of(tensor)):
+                self._found[position] = peak
 
     def read(self) -> dict[int, float]:
         """The position of each spoiled tensor, with NaN if it holds one, and otherwise inf."""

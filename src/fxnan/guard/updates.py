@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -15,7 +15,7 @@ from fxnan import kinds
 from fxnan._torch import frames
 from fxnan._torch.autograd import untraced, version_of, versions_of
 from fxnan._torch.tensors import is_freed, local
-from fxnan.findings import Event, Frame
+from fxnan.findings import Event
 from fxnan.graph import sites
 from fxnan.guard import events, windows
 from fxnan.guard.blame import spoiled_by
@@ -23,12 +23,6 @@ from fxnan.guard.calls import Call
 from fxnan.guard.policy import Policy, announce, choose
 from fxnan.guard.ranks import Ranks
 from fxnan.guard.screen import Screen, spoiled_gradients
-
-
-class Overflow(NamedTuple):
-    """The verdict on a gradient that was left to a `GradScaler`."""
-
-    policy: Policy
 
 
 @dataclass
@@ -115,28 +109,34 @@ def _fault_of(
     if not (spoiled := [weights[position] for position in sorted(Screen(weights).read())]):
         return None
     names = [_owners[id(weight)].name for weight in spoiled]
-    event = spoiled_by(optimizer, spoiled[0], names[0], _users(sites.caller_among(positions)), is_prompt=is_prompt)
+    event = spoiled_by(optimizer, spoiled[0], names[0], sites.users(sites.caller_among(positions)), is_prompt=is_prompt)
     return events.with_damage(event, [("weight", name or str(at)) for at, name in enumerate(names)])
+
+
+def is_excused(optimizer: Optimizer) -> bool:
+    """Whether the step that the optimizer is taking has the gradients of a fault that has been dealt with."""
+    history = _histories.get(optimizer)
+    return (history is not None and history.is_excused) or windows.awaits_verdict(weights_of(optimizer))
 
 
 def intercept(optimizer: Optimizer) -> None:
     """Drop the optimizer's gradients, if they belong to a faulty step."""
-    weights = _weights_of(optimizer)
+    weights = weights_of(optimizer)
     verdicts = windows.settle(weights)
     if verdicts:
         _histories.setdefault(optimizer, _History()).is_excused = True
     if "warn" in verdicts and "skip" not in verdicts:
         for weight in spoiled_gradients([weight for weight in weights if id(weight) in _owners]):
             _owners[id(weight)].was_finite = False
-    overflow = next((verdict for verdict in verdicts if isinstance(verdict, Overflow)), None)
+    overflow = next((verdict for verdict in verdicts if isinstance(verdict, windows.Overflow)), None)
     if "skip" in verdicts:
-        _drop(weights)
+        drop_gradients(weights)
     elif overflow is not None and getattr(optimizer, "found_inf", None) is None:  # a fused optimizer skips by itself
         cause = "the scaled gradients overflowed, and the optimizer was stepped past the GradScaler"
-        event = events.unexplained(_users(sites.caller()), "backward", cause, "call scaler.step(optimizer)")
+        event = events.unexplained(sites.users(sites.caller()), "backward", cause, "call scaler.step(optimizer)")
         event = replace(event, kind=kinds.OVERFLOW.name, spoiled=("gradients",))
         if (action := choose(overflow.policy, event)) != "warn":
-            _drop(weights)
+            drop_gradients(weights)
         announce(event, action, overflow.policy, 1)
 
 
@@ -151,36 +151,33 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     versions = versions_of(optimizer, _owners)
     if (history := _histories.get(optimizer)) is None:
         if not versions:
-            return
+            return windows.note_step(optimizer, was_taken=True)
         history = _histories[optimizer] = _History()
     is_excused, is_vouched = history.is_excused, history.backwards != _healthy_backwards
     history.is_excused, history.backwards = False, _healthy_backwards
-    windows.note_step(versions, was_taken=not is_excused)
+    windows.note_step(optimizer, was_taken=not is_excused)
     history.versions = versions if is_vouched and not is_excused else {}
     history.positions = frames.positions_to_user(sys._getframe(2))
     if history.versions and history.checked < _CHECKED_STEPS:
         _check_now(optimizer, history)
+    return None
 
 
 def _check_now(optimizer: Optimizer, history: _History) -> None:
     history.checked += 1
-    weights = [weight for weight in _weights_of(optimizer) if id(weight) in _owners]
+    weights = [weight for weight in weights_of(optimizer) if id(weight) in _owners]
     if any(local(weight) is not weight for weight in weights):
         return  # each rank would see its own shard, and they would not agree
     history.versions = {}
     if (event := _fault_of(optimizer, weights, history.positions, is_prompt=True)) is not None:
         policy = _owners[id(weights[0])].policy
-        announce(event, choose(policy, event), policy, 0)
+        announce(event, choose(policy, event), policy)
 
 
-def _weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
+def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _drop(weights: Sequence[torch.Tensor]) -> None:
+def drop_gradients(weights: Sequence[torch.Tensor]) -> None:
     for weight in weights:
         weight.grad = None
-
-
-def _users(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    return tuple(frame for frame in stack if not frame.in_torch)

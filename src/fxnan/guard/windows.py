@@ -6,9 +6,9 @@ clipping come between, and need them.
 
 import threading
 import weakref
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -16,10 +16,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxnan._torch import autograd
 from fxnan._torch.tensors import local
-from fxnan.guard.buffers import Saved
+from fxnan.guard.buffers import Copy
+from fxnan.guard.policy import Policy
 from fxnan.guard.screen import spoiled_gradients
 
 Weights = Sequence[torch.Tensor]
+
+
+class Overflow(NamedTuple):
+    """A gradient was left to a `GradScaler`."""
+
+    policy: Policy
+
+
+Taint = Literal["skip", "warn"] | Overflow
+"""What is to be done if an optimizer meets a spoiled gradient."""
 
 
 class _Witness(NamedTuple):
@@ -91,13 +102,13 @@ class _Start:
     """The buffers from before the first `backward()` that added to a weight's gradient."""
 
     version: int
-    saved: dict[tuple[int, ...], Saved] = field(default_factory=dict)
+    saved: dict[tuple[int, ...], Copy] = field(default_factory=dict)
 
 
 _lock = threading.RLock()
 _windows: list[Window] = []
 _tainted = WeakIdKeyDictionary()
-"""The weights whose gradients were left with Inf or NaN, each with what is to be done if an optimizer meets it."""
+"""The weights whose gradients were left with Inf or NaN, each with its `Taint`."""
 _runs = WeakIdKeyDictionary()
 _starts = WeakIdKeyDictionary()
 
@@ -107,7 +118,7 @@ def is_calm() -> bool:
     return not (_windows or _tainted.data)
 
 
-def note_start(weight: torch.Tensor, saved: Saved, *, is_fresh: bool) -> None:
+def note_start(weight: torch.Tensor, saved: Copy, *, is_fresh: bool) -> None:
     """A `backward()` has added to the weight's gradient. It is fresh if there was none."""
     with _lock:
         version, start = autograd.version_of(weight), _starts.get(weight)
@@ -116,7 +127,7 @@ def note_start(weight: torch.Tensor, saved: Saved, *, is_fresh: bool) -> None:
         start.saved.setdefault(saved.key, saved)
 
 
-def saved_at_start(weights: Weights) -> list[Saved]:
+def saved_at_start(weights: Weights) -> list[Copy]:
     """The buffers as they were before the first of the accumulated steps."""
     return [saved for start in filter(None, map(_starts.get, weights)) for saved in start.saved.values()]
 
@@ -149,7 +160,7 @@ def joins_a_spoiled_step(weights: Weights) -> bool:
         return window is not None
 
 
-def taint(weights: Weights, verdict: object) -> None:
+def taint(weights: Weights, verdict: Taint) -> None:
     with _lock:
         for weight in spoiled_gradients(weights):
             _tainted[weight] = verdict
@@ -159,11 +170,27 @@ def is_tainted(weight: torch.Tensor) -> bool:
     return weight in _tainted
 
 
-def settle(weights: Weights) -> list[object]:
+def forget_cleared(weights: Weights) -> None:
+    """A `backward()` is about to add to the weights' gradients. Those that have been cleared are tainted no more."""
+    with _lock:
+        tainted = [weight for weight in weights if weight in _tainted]
+        spoiled = set(map(id, spoiled_gradients(tainted)))
+        for weight in tainted:
+            if id(weight) not in spoiled:
+                del _tainted[weight]
+
+
+def awaits_verdict(weights: Weights) -> bool:
+    """Whether a fault or an overflow has reached the gradients, and no optimizer has met it yet."""
+    with _lock:
+        return not is_calm() and (any(map(is_tainted, weights)) or _accumulating(weights) is not None)
+
+
+def settle(weights: Weights) -> list[Taint]:
     """An optimizer is about to step. Gives "skip" if a window covers it, and the verdicts on its bad gradients."""
     with _lock:
         tainted = [weight for weight in weights if weight in _tainted]
-        verdicts = [_tainted[weight] for weight in spoiled_gradients(tainted)]
+        verdicts: list[Taint] = [_tainted[weight] for weight in spoiled_gradients(tainted)]
         for weight in tainted:
             del _tainted[weight]
         for window in _windows:
@@ -173,9 +200,10 @@ def settle(weights: Weights) -> list[object]:
         return verdicts
 
 
-def note_step(stepped: Container[int], *, was_taken: bool) -> None:
-    """An optimizer's step ends an accumulation and, if it was taken, a run of skipped steps. `stepped` has ids."""
+def note_step(optimizer: torch.optim.Optimizer, *, was_taken: bool) -> None:
+    """An optimizer's step ends an accumulation and, if it was taken, a run of skipped steps."""
     if _starts.data or _runs.data:
+        stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         with _lock:
             for weight in [weight for weight in _starts if id(weight) in stepped]:
                 del _starts[weight]

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fxnan._torch.ops import qualified_name
-from fxnan.graph.step import Step
+from fxnan.graph.step import Spec, Step
 from fxnan.hazards.birth import is_pointwise
 from fxnan.hazards.faults import Fault
 
@@ -30,25 +30,32 @@ class Axis(NamedTuple):
     period: int
 
 
-def batch_size(inputs: Iterable[torch.Tensor]) -> int | None:
+def batch_size(inputs: Iterable[torch.Tensor | Spec]) -> int | None:
     """The first dimension that most of the inputs have."""
-    sizes = Counter(len(tensor) for tensor in inputs if tensor.dim())
+    sizes = Counter(each.shape[0] for each in inputs if each.shape)
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def samples_of(
-    fault: Fault, step: Step, shape_of: Callable[[fx.Node], Shape | None], size: int | None
+    fault: Fault,
+    step: Step,
+    shape_of: Callable[[fx.Node], Shape | None],
+    size: int | None,
+    batch: Container[fx.Node] = (),
 ) -> tuple[int, ...]:
-    """Empty if the op's result has no dimension for the batch, or if it was lost on the way."""
+    """Empty if the op's result has no dimension for the batch, or if it was lost on the way.
+
+    The rows are those of the step's inputs, and of the nodes in `batch`.
+    """
     spread = fault.sighting.spread if fault.sighting else None
     if spread is None or not size:
         return ()
     axes: dict[fx.Node, Axis] = {}
     for node in step.graph.nodes:
         shape = tuple(map(len, spread.along)) if node is spread.node else shape_of(node)
-        if node in step.sources:
-            if step.sources[node].role in ("input", "gradient") and shape and shape[0] and shape[0] % size == 0:
-                axes[node] = Axis(0, shape[0] // size)
+        has_rows = node in batch or (node in step.sources and step.sources[node].role in ("input", "gradient"))
+        if has_rows and shape and shape[0] and shape[0] % size == 0:
+            axes[node] = Axis(0, shape[0] // size)
         elif shape is not None:
             carried = (
                 _carried(node, shape, each, shape_of(each), axes[each], size) for each in _leading(node) if each in axes

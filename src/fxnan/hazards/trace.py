@@ -104,6 +104,11 @@ class Tracer:
             )
         self._refusals.append(fault)
 
+    @property
+    def last_refusal(self) -> Fault | None:
+        """The fault behind the last domain check that failed."""
+        return self._refusals[-1] if self._refusals else None
+
     def faults(self, step: Step, sinks: list[Sink] | None = None) -> list[Fault]:
         """The faults that stopped the step or reached one of `sinks` (by default, any), the earliest first."""
         reached: dict[tuple[fx.Node, kinds.Kind], Fault] = {}

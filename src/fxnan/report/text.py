@@ -38,13 +38,15 @@ def render_report(
     return "\n\n".join("\n".join(map(plain, block)) for block in blocks)
 
 
-def render_event(event: Event, severity: str = "error", outcome: str = "") -> str:
-    headline = _headline(severity, event) + ("" if event.rank is None else f", on rank {event.rank}")
-    lines = [headline, *_source(event, event.module), f"  {event.cause}"]
+def render_event(event: Event, severity: str = "error", *outcomes: str) -> str:
+    headline = _headline(severity, event) + ("" if event.step is None else f", at global step {event.step}")
+    headline += "" if event.rank is None else f", on rank {event.rank}"
+    lines = [headline, *_source(event, event.module), f"  {event.cause}", *_chain(event)]
     if event.samples:
         shown, more = event.samples[:_MOST_SAMPLES], len(event.samples) - _MOST_SAMPLES
         lines.append(f"  samples: {', '.join(map(str, shown))}" + (f" and {more} more" if more > 0 else ""))
-    return "\n".join(map(plain, [*lines, *_ending(event), *[f"  {outcome}"] * bool(outcome)]))
+    lines += [*_ending(event), *[f"  captured: {event.capture}"] * bool(event.capture)]
+    return "\n".join(map(plain, [*lines, *(f"  {outcome}" for outcome in outcomes if outcome)]))
 
 
 def _verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> str:
@@ -61,15 +63,21 @@ def _count(number: int, noun: str) -> str:
 
 def _finding(finding: Finding) -> list[str]:
     lines = [_headline(finding.severity, finding), *_source(finding, _modules(finding, 4)), f"  {finding.cause}"]
-    for link in finding.chain:
-        if link.frame is None:
-            lines.append(f"    from {link.text}")
-        else:
-            lead = "needed at" if finding.kind == INPLACE_WRITE.name else "from"
-            lines += [f"    {lead} {_located(link)}: {link.text}", *_quoted(link.frame, 6)]
+    lines += _chain(finding)
     if finding.witness is not None:
         lines.append(f"  seen: {finding.witness.description}")
     return lines + _ending(finding)
+
+
+def _chain(fault: Finding | Event) -> list[str]:
+    lines = []
+    for link in fault.chain:
+        if link.frame is None:
+            lines.append(f"    from {link.text}")
+        else:
+            lead = "needed at" if fault.kind == INPLACE_WRITE.name else "from"
+            lines += [f"    {lead} {_located(link)}: {link.text}", *_quoted(link.frame, 6)]
+    return lines
 
 
 def _headline(severity: str, fault: Finding | Event) -> str:

@@ -1,0 +1,130 @@
+"""The modules that a watched step calls: their names, their arguments and their buffers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxnan._torch.modules import own_buffers, unwrapped, users_path
+from fxnan.graph.program import positional_names
+from fxnan.graph.step import Role
+from fxnan.guard.buffers import Copy
+from fxnan.watching.tape import Entry, Memory, Tape, View, view_of
+
+_MOST_EARLIER = 16
+
+
+@dataclass
+class RootCall:
+    """A call of a module that no other module called."""
+
+    module: nn.Module
+    arguments: dict[str, Entry]
+    """An entry that reads each tensor. The names of positional arguments begin with their numbers."""
+    start: int
+    """Where on the tape it began."""
+    outputs: tuple[tuple[str, View, tuple[torch.Tensor, ...]], ...] = ()
+    """Each that has no gradient: its name, and its extremes."""
+
+
+class Modules:
+    def __init__(self, model: nn.Module | None) -> None:
+        """Without a `model`, the first module with weights that is called is taken for it."""
+        self.given = model
+        self.roots: list[RootCall] = []
+        self.buffers: dict[nn.Module, dict[str, torch.Tensor | None]] = {}
+        """Those that each module had when it was first called."""
+        self.earlier: dict[nn.Module, None] = {}
+        """The last few roots of the tapes before this one. An optimizer's step comes after its tape has ended."""
+
+    def turn_over(self) -> None:
+        called = [*self.earlier, *(call.module for call in self.roots)]
+        self.earlier = dict.fromkeys(list(dict.fromkeys(called))[-_MOST_EARLIER:])
+        self.roots, self.buffers = [], {}
+
+    def overwritten_weights(self, tape: Tape) -> list[torch.Tensor]:
+        """Those that an update written by hand has changed."""
+        roots = dict.fromkeys([*self.earlier, *(call.module for call in self.roots)]) if tape.overwritten else {}
+        return [each for root in roots for each in root.parameters() if _memory(each) in tape.overwritten]
+
+    def changed_buffers(self, tape: Tape) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+        """Each buffer that the step has written to or rebound, as it is now."""
+        for module, before in self.buffers.items():
+            for name, buffer in own_buffers(module).items():
+                if buffer is not None and (buffer is not before.get(name) or _memory(buffer) in tape.overwritten):
+                    yield module, name, buffer
+
+
+class OldBuffers(Copy):
+    def __init__(self, modules: Modules, tape: Tape, changed: list[tuple[nn.Module, str, torch.Tensor]]) -> None:
+        super().__init__(tuple(id(module) for module, _, _ in changed))
+        olds = ((module, name, modules.buffers[module].get(name)) for module, name, _ in changed)
+        self._olds = [(module, name, old, tape.overwritten.get(_memory(old))) for module, name, old in olds]  # type: ignore[arg-type]
+
+    def restore(self) -> None:
+        for module, name, buffer, contents in self._olds:
+            own_buffers(module)[name] = buffer
+            if buffer is not None and contents is not None and (view := view_of(buffer)) is not None:
+                with torch.inference_mode(buffer.is_inference()):
+                    if (old := view.on(contents)) is not None:
+                        buffer.data.copy_(old)
+
+
+class Names:
+    """Worked out after a fault."""
+
+    def __init__(self, modules: Modules, tape: Tape) -> None:
+        self._modules, self._tape = modules, tape
+        self._roots = list(dict.fromkeys(map(unwrapped, [*(call.module for call in modules.roots), *modules.earlier])))
+
+    @cached_property
+    def model(self) -> nn.Module | None:
+        if self._modules.given is not None:
+            return unwrapped(self._modules.given)  # type: ignore[no-any-return]
+        trained = (root for root in self._roots if any(each.requires_grad for each in root.parameters()))
+        return next(trained, self._roots[0] if self._roots else None)
+
+    @cached_property
+    def paths(self) -> dict[nn.Module, str]:
+        """A module outside the model has a path that begins with the class of its root."""
+        paths: dict[nn.Module, str] = {}
+        for root in [self.model, *self._roots] if self.model is not None else ():
+            for path, module in root.named_modules(prefix="" if root is self.model else type(root).__name__):
+                paths.setdefault(module, users_path(path))
+        return paths
+
+    @cached_property
+    def tensors(self) -> dict[Memory | None, tuple[Role, str]]:
+        found: dict[Memory | None, tuple[Role, str]] = dict.fromkeys(self._tape.weights, ("weight", ""))
+        for call in reversed(self._modules.roots):
+            for name, entry in call.arguments.items():
+                found.update((view.memory, ("input", _users_name(call.module, name))) for view in entry.operands)
+        for module, path in reversed(self.paths.items()):
+            tables: dict[Role, Any] = {
+                "constant": vars(module).items(),
+                "buffer": [*own_buffers(module).items(), *self._modules.buffers.get(module, {}).items()],
+                "weight": module.named_parameters(recurse=False),
+            }
+            for role, pairs in tables.items():
+                found.update((_memory(each), (role, f"{path}.{name}".lstrip("."))) for name, each in pairs)
+        found.pop(None, None)
+        return found
+
+    def of(self, tensor: torch.Tensor) -> str:
+        return self.tensors.get(_memory(tensor), ("", ""))[1]
+
+
+def _memory(tensor: object) -> Memory | None:
+    view = view_of(tensor) if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor) else None
+    return None if view is None else view.memory
+
+
+def _users_name(module: nn.Module, name: str) -> str:
+    head, dot, rest = name.partition(".")
+    if not head.isdecimal():
+        return name
+    names = positional_names(unwrapped(module))
+    return (names[int(head)] if int(head) < len(names) else f"args.{head}") + dot + rest

@@ -1,0 +1,135 @@
+"""All that is known of the step that is being watched, and what it says once something has escaped."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from fxnan._torch.autograd import version_of
+from fxnan._torch.frames import Position
+from fxnan._torch.ops import is_view
+from fxnan._torch.tensors import local
+from fxnan.capture.scene import Scene
+from fxnan.findings import Event
+from fxnan.graph.sites import caller_of
+from fxnan.graph.step import SinkRole
+from fxnan.guard.screen import Screen
+from fxnan.guard.updates import weights_of
+from fxnan.watching.modules import Modules, OldBuffers, RootCall
+from fxnan.watching.results import escaped_results
+from fxnan.watching.steps import Spoiled
+from fxnan.watching.tape import Entry, Tape, View, view_of
+from fxnan.watching.trail import Escape, Trail
+
+
+class Record:
+    def __init__(self, tape: Tape, modules: Modules, anchor: FrameType | None, *, captures: bool) -> None:
+        self.tape, self.modules = tape, modules
+        self.differentiated: set[int] = set()
+        """The sequence numbers of the autograd nodes that a `backward()` has run through."""
+        self.backwards = 0
+        self.frame: FrameType | None = None
+        """Of the `backward()` that is ending. On an accelerator it is another thread's."""
+        self.given_scene: Scene | None = None
+        """A trainer knows its batch."""
+        self._earlier, self._anchor, self._captures = Tape(), anchor, captures
+        self._scene: tuple[Scene, int] | None = (Scene(), 0) if captures else None
+        self._trail: Trail | None = None
+
+    def turn_over(self) -> Tape:
+        """Start a new tape, and let go of the batch."""
+        self.tape.forget_tensors()
+        self._earlier, self.tape, self._trail = self.tape, Tape(), None
+        self.modules.turn_over()
+        self.differentiated, self.backwards = set(), 0
+        self._scene = (Scene(), 0) if self._captures else None
+        return self.tape
+
+    def close(self) -> None:
+        self.turn_over()
+        self._earlier.entries.clear()
+        self._anchor = self._scene = self.given_scene = None
+
+    def note_call(self, call: RootCall, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """The scene is that of the first module with weights to train, or else of the first module."""
+        self.modules.roots.append(call)
+        if self._scene is not None:
+            model = self._scene[0].model
+            if model is None or (not _is_trained(model) and _is_trained(call.module)):
+                self._scene = Scene(call.module, args, kwargs), call.start
+
+    def note_update(self, optimizer: Optimizer, positions: list[Position]) -> None:
+        """Its ops are not on the tape, but a graph that is still to be differentiated may need the old weights."""
+        weights = [local(each) for each in weights_of(optimizer) if each.grad is not None]
+        writes = tuple((view, version_of(each)) for each in weights if (view := view_of(each)) is not None)
+        self.tape.entries.append(Entry(type(optimizer).__name__, [], {}, positions, None, writes=writes))
+
+    def has_gradients(self) -> bool:
+        return any(entry.numbers and entry.has_gradients for entry in self.tape.entries)
+
+    def awaits_backward(self) -> bool:
+        """Whether a result is still alive that has a gradient, and no `backward()` has run through it."""
+        makers = (entry for entry in self.tape.entries if entry.numbers and entry.running is None)
+        waiting = (each for each in makers if each.numbers[-1] not in self.differentiated and not is_view(each.op))
+        return any(view.memory() is not None for entry in waiting for view in entry.outputs)
+
+    def restore_buffers(self) -> None:
+        OldBuffers(self.modules, self.tape, list(self.modules.changed_buffers(self.tape))).restore()
+
+    def trail(self) -> Trail:
+        if self._trail is None or len(self._trail.entries) != len(self._earlier.entries) + len(self.tape.entries):
+            self._trail = Trail(self.tape, self._earlier, self.modules, self._anchor, caller_of(self.frame))
+        return self._trail
+
+    def explain(self, spoiled: Spoiled, scale: float) -> Event | None:
+        return self.trail().event([self._escape(role, each) for role, each in spoiled], scale=scale)
+
+    def event_in_results(self, *, with_survivors: bool) -> Event | None:
+        """For a stretch without a `backward()`: what modules gave, and what was written to buffers and weights."""
+        if not any(entry.results for entry in self.tape.entries):
+            return None
+        escapes = escaped_results(self.tape, self.modules.roots, self.trail(), with_survivors=with_survivors)
+        written: list[tuple[SinkRole, torch.Tensor]] = []
+        if not self.backwards:
+            written += (("buffer", buffer) for _, _, buffer in self.modules.changed_buffers(self.tape))
+        written += (("weight", each) for each in self.modules.overwritten_weights(self.tape))
+        escapes += (self._escape(*written[at]) for at in Screen([each for _, each in written]).read())
+        return self.trail().event(escapes) if escapes else None
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        return self.trail().names.of(local(tensor))
+
+    def scene(self) -> Scene | None:
+        if self.given_scene is not None or self._scene is None:
+            return self.given_scene
+        scene, start = self._scene
+        return replace(scene, others=self._others(scene, start))
+
+    def _escape(self, role: SinkRole, tensor: torch.Tensor) -> Escape:
+        value = tensor.grad if role == "gradient" and tensor.grad is not None else tensor
+        return Escape(role, self.name_of(tensor), self.tape.operand(local(value)))
+
+    def _others(self, scene: Scene, start: int) -> tuple[torch.Tensor, ...]:
+        """What forward read outside the model from `start` on, and had not made since."""
+        names = self.trail().names
+        inside = set(scene.module.modules()) if scene.module is not None else set()
+        passed = {memory for memory, (role, _) in names.tensors.items() if role != "input"}
+        found: list[View] = []
+        for entry in self.tape.entries[start:]:
+            if (
+                entry.running is None
+                and entry.module not in inside
+                and entry.op is not torch.ops.aten.lift_fresh.default
+            ):
+                found += (view for view in entry.operands if view.memory not in passed and view.shape)
+            passed.update(view.memory for view in (*entry.operands, *entry.outputs))
+        tensors = (view.on(view.memory()) for view in dict.fromkeys(found))
+        return tuple(each for each in tensors if each is not None)
+
+
+def _is_trained(model: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in model.parameters())

@@ -1,0 +1,189 @@
+"""Run a tape again under the recorder, on its own memory, so that the trace back can see the values."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxnan._torch import ops
+from fxnan._torch.autograd import Storage, has_no_memory, storage_of, without_autocast
+from fxnan.findings import Site
+from fxnan.graph.recorder import Autograd, Place, Recorder
+from fxnan.graph.sites import stack_of
+from fxnan.graph.step import Role, Source
+from fxnan.graph.tensors import dense
+from fxnan.hazards.trace import Tracer
+from fxnan.ranges.registry import has_rule
+from fxnan.ranges.rules.factories import UNINITIALISED
+from fxnan.watching.tape import Entry, Memory, Tape, View
+
+
+class _Unknown(Exception):
+    """The replay does not have an operand's values."""
+
+
+class _AsNoted(Autograd):
+    entry: Entry
+
+    def running(self) -> int | None:
+        return self.entry.running
+
+    def is_enabled(self) -> bool:
+        return self.entry.has_gradients
+
+    def differentiates(self, args: Any) -> bool:
+        return self.entry.is_differentiated
+
+    def new_numbers(self) -> range:
+        return self.entry.numbers
+
+
+class Replay:
+    """It writes to none of the user's tensors, and leaves the random numbers as they were."""
+
+    def __init__(
+        self, tape: Tape, site_of: Callable[[Entry], Site], names: Mapping[Memory | None, tuple[Role, str]]
+    ) -> None:
+        self.tracer, self._engine = Tracer(), _AsNoted()
+        self._recorder = Recorder(self._locate, self._identify, has_rule, self.tracer, {}, self._engine)
+        self.step = self._recorder.step
+        self.entries: dict[fx.Node, Entry] = {}
+        """The op from which each node comes."""
+        self.strays: list[Source] = []
+        """Tensors that the step made, and that the recorder could not tie to their op."""
+        self._tape, self._site_of, self._names = tape, site_of, names
+        self._storages: dict[Memory, torch.UntypedStorage | None] = {}
+        self._memories: dict[Storage, Memory] = {}
+        self._others: dict[int, torch.Tensor] = {}
+        self._blank: set[Memory] = set()
+        self._final: set[Memory] = set()
+        self._roles: dict[Memory, Role] = {}
+
+    def run(self, wanted: Iterable[View | torch.Tensor], *, scale: float = 1.0, refused: Entry | None = None) -> None:
+        """Keeps the `wanted` results for `node_of`. Backward starts from 1 / `scale`.
+
+        Of the ops that raised, only `refused` is run: the user has caught the errors of any others.
+        """
+        entries = self._tape.entries
+        last_use = {view.memory: entry for entry in entries for view in (*entry.operands, *entry.outputs)}
+        kept = {view.memory for view in wanted if isinstance(view, View)}
+        with torch.no_grad(), without_autocast():
+            for entry in entries:
+                self._engine.entry = entry
+                try:
+                    if entry.results is not None or entry is refused:
+                        self._run(entry, scale)
+                except Exception:  # what depends on this op is unknown too, and the rest may still explain the fault
+                    made = entry.outputs if not ops.is_view(entry.op) else ()
+                    self._storages.update((view.memory, None) for view in made if self._is_changed_by(entry, view))
+                self._claim_nodes(entry)
+                for view in (*entry.operands, *entry.outputs):
+                    if last_use[view.memory] is entry and view.memory not in kept:
+                        self._storages.pop(view.memory, None)
+
+    def node_of(self, value: View | torch.Tensor) -> fx.Node | None:
+        try:
+            return self._recorder.aliases.node_of(self._rebuilt(value))
+        except _Unknown:
+            return None
+
+    def _run(self, entry: Entry, scale: float) -> None:
+        if entry.op == torch.ops.aten.lift_fresh.default:
+            self._roles.update((view.memory, "constant") for view in entry.operands)
+        self._blank.difference_update(view.memory for view, _ in entry.writes)
+        is_blank = ops.qualified_name(entry.op) in UNINITIALISED
+        reads = () if is_blank or ops.is_view(entry.op) else entry.operands
+        if (
+            ops.is_collective(entry.op)
+            or not isinstance(entry.op, ops.Op)
+            or any(v.memory in self._blank for v in reads)
+        ):
+            raise _Unknown
+        for tensor in ops.written_tensors(entry.op, entry.args, entry.kwargs):  # those that are no `View`
+            if id(tensor) not in self._others:
+                self._others[id(tensor)] = tensor.clone()
+        args, kwargs = self._rebuilt(entry.args), {key: self._rebuilt(value) for key, value in entry.kwargs.items()}
+        if any(view.memory in self._final for view, _ in entry.writes) and _only_writes(entry):
+            return None
+        if entry.is_seed:
+            self._roles.update((view.memory, "seed") for view in entry.outputs)
+            return self._bind(entry.results, [entry.op(*args, **kwargs) / scale])
+        forward_again = entry.rewind() if entry.rewind is not None else None
+        try:
+            result = self._recorder.__torch_dispatch__(entry.op, (), args, kwargs)
+        finally:
+            if forward_again is not None:
+                forward_again()
+        self._bind(entry.results, result if isinstance(result, list | tuple) else [result])
+        if is_blank:
+            self._blank.update(view.memory for view in entry.outputs if 0 not in view.shape)
+        return None
+
+    def _is_changed_by(self, entry: Entry, view: View) -> bool:
+        return view.memory not in self._final and (view.memory not in self._tape.sources or bool(entry.writes))
+
+    def _bind(self, noted: Any, value: Any) -> None:
+        if isinstance(noted, View):
+            tensor = dense(value) if has_no_memory(value) else value
+            self._storages[noted.memory], self._memories[storage_of(tensor)] = tensor.untyped_storage(), noted.memory
+        elif isinstance(noted, torch.Tensor):
+            self._others[id(noted)] = value
+        elif isinstance(noted, list):
+            for each in zip(noted, value, strict=True):
+                self._bind(*each)
+
+    def _rebuilt(self, value: Any) -> Any:
+        if isinstance(value, View):
+            if value.memory not in self._storages and value.memory in self._tape.sources:
+                self._storages[value.memory] = self._as_it_was(value)
+            if (tensor := value.on(self._storages.get(value.memory))) is None:
+                raise _Unknown
+            self._memories[storage_of(tensor)] = value.memory
+            return tensor
+        if isinstance(value, torch.Tensor):
+            return self._others.get(id(value), value)
+        return list(map(self._rebuilt, value)) if isinstance(value, list) else value
+
+    def _as_it_was(self, view: View) -> torch.UntypedStorage | None:
+        """A source's memory. Where it was overwritten without a copy, what it holds now has to do.
+
+        If that is finite, the writes are left out. Otherwise one of them may be the fault, and they run on zeros.
+        """
+        present = view.memory()
+        if view.memory not in self._tape.overwritten:
+            return present
+        if (old := self._tape.overwritten[view.memory]) is not None or present is None:
+            return None if old is None else old.clone()
+        storage: torch.UntypedStorage = present.clone()
+        values = torch.empty(0, dtype=view.dtype, device=storage.device).set_(storage)
+        if values.isfinite().all():
+            self._final.add(view.memory)
+        else:
+            values.nan_to_num_(0, 0, 0)
+        return storage
+
+    def _claim_nodes(self, entry: Entry) -> None:
+        for node in reversed(self.step.graph.nodes):
+            if node in self.entries:
+                break
+            self.entries[node] = entry
+
+    def _locate(self) -> Place:
+        entry = self._engine.entry
+        return Place(self._site_of(entry), bool(stack_of(entry.positions)), in_optimizer=False)
+
+    def _identify(self, tensor: torch.Tensor) -> Source:
+        memory = self._memories.get(storage_of(tensor))
+        if memory is not None and memory in self._roles:
+            return Source(self._roles[memory], "")
+        source = Source(*self._names.get(memory, ("input", "")))
+        if memory is not None and memory not in self._tape.sources:
+            self.strays.append(source)
+        return source
+
+
+def _only_writes(entry: Entry) -> bool:
+    """Whether the op does nothing but write. A batch norm also has results of its own."""
+    written = {view.memory for view, _ in entry.writes}
+    return all(view.memory in written for view in entry.outputs)

@@ -1,0 +1,259 @@
+"""One `with` block: hear of each module's call, `backward()` and optimizer's step, and judge what they leave."""
+
+import contextlib
+import functools
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from fxnan._torch import autograd, frames
+from fxnan._torch.distributed import is_distributed, reduces_next_backward
+from fxnan._torch.modules import own_buffers
+from fxnan._torch.ops import outside_modes
+from fxnan._torch.tensors import local
+from fxnan.errors import FxnanError, GuardWarning
+from fxnan.graph.checks import OVERWRITTEN, TOO_LARGE, is_refusal
+from fxnan.graph.nested import named_tensors
+from fxnan.guard import updates, windows
+from fxnan.guard.policy import Policy, announce, choose
+from fxnan.guard.ranks import replicated
+from fxnan.guard.scaling import loss_scale
+from fxnan.watching.inplace import event_for_overwrite
+from fxnan.watching.mode import Taping, call_closure
+from fxnan.watching.modules import Modules, OldBuffers, RootCall
+from fxnan.watching.record import Record
+from fxnan.watching.steps import Backward, Update
+from fxnan.watching.suspects import extremes_of
+from fxnan.watching.tape import Entry, View
+
+_ALIAS, _ONES_LIKE = torch.ops.aten.alias.default, torch.ops.aten.ones_like.default
+_MOST_BACKWARDS = 4  # on one tape, which keeps each one's batch
+
+
+class _Local(threading.local):
+    session: "Session | None" = None
+
+
+_local = _Local()
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For fxnan's own runs of a model, which make NaN on purpose."""
+    with contextlib.nullcontext() if _local.session is None else _local.session.paused():
+        yield
+
+
+class _Running:
+    """The outermost `backward()` that is running."""
+
+    def __init__(self, number: int, start: frames.BackwardStart) -> None:
+        self.numbers, self.start = {number}, start
+        self.is_retained = autograd.graph_is_retained()
+        self.weights: dict[int, torch.Tensor] = {}
+        self.is_fresh = False
+
+
+class Session:
+    def __init__(self, policy: Policy, anchor: FrameType | None, model: nn.Module | None = None) -> None:
+        """`anchor` is the frame that holds the block, if there is one."""
+        self._policy, self._thread = policy, threading.get_ident()
+        self._mode = Taping(self, anchor, passes_bce=policy.on_fault != "raise")
+        self.record = Record(self._mode.tape, Modules(model), anchor, captures=policy.capture_dir is not None)
+        self._exits = contextlib.ExitStack()
+        self._modules: list[nn.Module] = []
+        self._replicas: list[tuple[nn.Module, bool]] = []
+        self._running: _Running | None = None
+        self._update: Update | None = None
+        self._has_trained = False
+
+    def __enter__(self) -> "Session":
+        updates.follow_steps()
+        updates.guard_steps()  # before the hook below, which must find a faulty step's gradients dropped
+        with contextlib.ExitStack() as exits:
+            exits.enter_context(unwatched())
+            exits.enter_context(autograd.eager_only)
+            exits.enter_context(register_module_forward_pre_hook(self._before_module))
+            exits.enter_context(register_module_forward_hook(self._after_module, always_call=True))
+            exits.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            exits.enter_context(register_optimizer_step_post_hook(self._after_step))
+            exits.enter_context(self._mode)
+            exits.callback(setattr, _local, "session", _local.session)
+            _local.session, self._exits = self, exits.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._exits.close()
+        try:
+            with unwatched():
+                if error is None:
+                    self._judge_results(with_survivors=not self._has_trained)
+                elif isinstance(error, Exception) and not isinstance(error, FxnanError):
+                    self._explain_error(error)
+        finally:  # the mode and the session refer to each other, and the batch must not wait for the collector
+            self.record.close()
+            self._mode.anchor = self._running = self._update = None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self._mode.is_paused = self._mode.is_paused, True
+        try:
+            yield
+        finally:
+            self._mode.is_paused = was_paused
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """For the session's own work on tensors."""
+        with self.paused(), outside_modes():
+            yield
+
+    def start_tape(self) -> None:
+        self._mode.tape = self.record.turn_over()
+
+    def _is_ours(self) -> bool:
+        """The hooks are global, so they also hear other threads. On an accelerator, backward has its own."""
+        is_own = threading.get_ident() == self._thread or (
+            self._running is not None and autograd.running_backward() >= 0
+        )
+        return is_own and not self._mode.is_paused
+
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not self._is_ours():
+            return
+        if not self._modules and autograd.running_backward() < 0:
+            self._before_root(module, args, frames.module_keywords())
+        self._modules.append(module)
+        self._mode.module = module
+        if (buffers := own_buffers(module)) and module not in self.record.modules.buffers:
+            self.record.modules.buffers[module] = dict(buffers.items())
+        if is_distributed() and torch.is_grad_enabled() and replicated(self._modules) is module:
+            self._replicas.append((module, reduces_next_backward(module)))
+
+    def _before_root(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        record = self.record
+        is_next_batch = any(call.module is module for call in record.modules.roots[:8])
+        if is_next_batch and not torch.is_grad_enabled() and not record.has_gradients():
+            with self._aside():
+                self._judge_results(with_survivors=False)
+            self.start_tape()
+        tape, positions, arguments = record.tape, self._mode.positions(sys._getframe()), {}
+        for name, tensor in (named_tensors(args) | named_tensors(kwargs)).items():
+            if not nn.parameter.is_lazy(tensor) and isinstance(view := tape.operand(local(tensor)), View):
+                arguments[name] = Entry(_ALIAS, [view], {}, positions, module, results=[view])
+        record.note_call(RootCall(module, arguments, len(tape.entries)), args, kwargs)
+        tape.entries += arguments.values()
+
+    def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not (self._is_ours() and self._modules and self._modules[-1] is module):
+            return
+        self._modules.pop()
+        self._mode.module = self._modules[-1] if self._modules else None
+        roots = self.record.modules.roots
+        if not self._modules and not torch.is_grad_enabled() and roots and roots[-1].module is module:
+            with self._aside():
+                tensors = {name: local(each) for name, each in named_tensors(output, "output").items()}
+                views = ((name, self.record.tape.operand(each), each) for name, each in tensors.items())
+                roots[-1].outputs = tuple((n, view, extremes_of(t)) for n, view, t in views if isinstance(view, View))
+
+    def backward_changed(self, number: int) -> None:
+        running = self._running
+        if number < 0:
+            self._running = None  # it has raised, if it is still there
+        elif running is None or number not in running.numbers:
+            start = frames.backward_start(self._thread)
+            if running is not None:  # a reentrant checkpoint's, which reaches weights that the outer one does not
+                running.numbers.add(number)
+                self._take_in(running, start, is_nested=True)
+            else:
+                for entry in self.record.tape.entries[-len(start.roots) :] if start.roots else ():
+                    entry.is_seed = entry.op is _ONES_LIKE and entry.positions[0][0].co_name == "_make_grads"
+                if start.accumulates:
+                    self._running = running = _Running(number, start)
+                    self._take_in(running, start, is_nested=False)
+                    # DDP and FSDP finish in callbacks of their own, and this must come after those.
+                    finish = functools.partial(self._after_backward, running)
+                    autograd.after_backward(functools.partial(autograd.after_backward, finish))
+
+    def _take_in(self, running: _Running, start: frames.BackwardStart, *, is_nested: bool) -> None:
+        nodes = list(autograd.walk_graph(start.roots))
+        self.record.differentiated.update(map(autograd.sequence_number, nodes))
+        leaves = [leaf for leaf in map(autograd.leaf_of, nodes) if leaf is not None]
+        leaves = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)] if is_nested else leaves
+        if leaves and not running.weights:
+            running.is_fresh = leaves[0].grad is None
+        if not windows.is_calm():
+            windows.forget_cleared(leaves)
+        running.weights.update((id(leaf), leaf) for leaf in leaves)
+
+    def _after_backward(self, running: _Running) -> None:
+        record, start = self.record, running.start
+        replicas, self._replicas, self._running, self._has_trained = self._replicas, [], None, True
+        record.backwards, record.frame = record.backwards + 1, start.frame
+        try:
+            with self._aside():
+                changed = list(record.modules.changed_buffers(record.tape))
+                saved = OldBuffers(record.modules, record.tape, changed) if changed else None
+                buffers, weights = [buffer for _, _, buffer in changed], list(running.weights.values())
+                scale = functools.partial(loss_scale, start.roots)
+                Backward(start, weights, running.is_fresh, buffers, saved, replicas, scale).conclude(
+                    self._policy, record
+                )
+        finally:
+            record.frame = None
+            if record.backwards >= _MOST_BACKWARDS or not (running.is_retained or record.awaits_backward()):
+                self.start_tape()
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._is_ours():
+            return None
+        self._mode.optimizer_may_run = True
+        positions = self._mode.positions(sys._getframe())
+        then = functools.partial(self._before_update, optimizer, positions)
+        if callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": functools.partial(call_closure, closure, then)}
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], functools.partial(call_closure, args[1], then)), kwargs
+        return then()
+
+    def _before_update(self, optimizer: Optimizer, positions: list[frames.Position]) -> None:
+        with self._aside():
+            self._update = Update(optimizer, self._policy, self.record)
+            self._update.check_gradients()
+            self.record.note_update(optimizer, positions)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._is_ours() and (update := self._update) is not None:
+            self._update = None
+            with self._aside():
+                update.check_weights()
+
+    def _judge_results(self, *, with_survivors: bool) -> None:
+        record = self.record
+        if (event := record.event_in_results(with_survivors=with_survivors)) is not None:
+            action = choose(self._policy, event)
+            if action != "warn":
+                record.restore_buffers()
+            announce(event, action, self._policy, scene=record.scene())
+
+    def _explain_error(self, error: Exception) -> None:
+        """Raises in its place, if it is one of PyTorch's about a bad value or an overwritten tensor."""
+        event = None
+        try:
+            if isinstance(error, RuntimeError) and OVERWRITTEN in str(error):
+                event = event_for_overwrite(error, self.record.trail())
+            elif is_refusal(error) or TOO_LARGE in str(error):
+                event = self.record.trail().event_behind_error()
+        except Exception as failure:  # the user's own error goes on
+            warnings.warn(f"fxnan could not explain the error: {failure!r}", GuardWarning, stacklevel=1)
+        if event is not None:
+            self.record.restore_buffers()
+            announce(event, "raise", self._policy, scene=self.record.scene())
