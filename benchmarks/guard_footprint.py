@@ -10,14 +10,13 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from tabulate import tabulate
 from torch._dynamo.utils import counters
 
-from benchmarks.training import Training, parser_for, setting
+from benchmarks.training import Training, parser_for, peak_bytes, setting
 
 
 class Footprint(NamedTuple):
@@ -25,22 +24,6 @@ class Footprint(NamedTuple):
     hits: int
     misses: int
     peak: int
-
-
-def peak_bytes(step):
-    """The most that tensors hold at once in two steps, with the weights, the buffers and the batch."""
-    step.optimizer.zero_grad()
-    if step.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        step(), step()
-        return torch.cuda.max_memory_allocated()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step(), step()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return max(accumulate(changes)) + sum(
-        t.nbytes for t in (*step.model.parameters(), *step.model.buffers(), *step.batch)
-    )
 
 
 def footprint(job, options, backend):

@@ -1,6 +1,8 @@
-"""What the guard's benchmarks share: the jobs, their command line, and one training step."""
+"""What the benchmarks of the guard and of `watch` share: the jobs, their command line, and one training step."""
 
 import argparse
+import contextlib
+from itertools import accumulate
 
 import torch
 
@@ -38,19 +40,26 @@ def setting(options):
 class Training:
     """A job's model and batch, the same each time. Calling it takes one step; float16 has a `GradScaler`."""
 
-    def __init__(self, job, options, backend=None, **inductor_options):
+    def __init__(self, job, options, backend=None, around=contextlib.nullcontext, **inductor_options):
+        """`around` gives a context for each step."""
         torch.manual_seed(0)
         model, batch = JOBS[job]()
         self.device, self.dtype = options.device, getattr(torch, options.dtype)
         self.model, self.batch = model.to(self.device), [tensor.to(self.device) for tensor in batch]
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
-        self.forward = model
+        self.forward, self.around = model, around
         if backend is not None:
             settings = torch._inductor.list_mode_options(options.mode) | inductor_options
             self.forward = torch.compile(model, backend=backend, options=settings)
 
     def __call__(self):
+        with self.around():
+            self._step()
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def _step(self):
         self.optimizer.zero_grad()
         if self.dtype == torch.float32:
             self.forward(*self.batch).backward()
@@ -61,5 +70,19 @@ class Training:
             self.scaler.scale(loss).backward()
             self.scaler.step(self.optimizer)
             self.scaler.update()
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize()
+
+
+def peak_bytes(step):
+    """The most that tensors hold at once in two steps, with the weights, the buffers and the batch."""
+    step.optimizer.zero_grad()
+    if step.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        step(), step()
+        return torch.cuda.max_memory_allocated()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step(), step()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(accumulate(changes)) + sum(
+        t.nbytes for t in (*step.model.parameters(), *step.model.buffers(), *step.batch)
+    )

@@ -121,6 +121,11 @@ def may_write(op: Any) -> bool:
     return isinstance(op, OpOverload) and (qualified_name(op) in _BATCH_NORMS or bool(_written_parameters(op)))
 
 
+def kernel_of(op: Any) -> Callable[..., Any]:
+    """The op without the Python frame of its `__call__`."""
+    return op._op if type(op) is OpOverload else op  # type: ignore[no-any-return]
+
+
 def is_wrapper(kind: type[torch.Tensor]) -> bool:
     """Whether it is a subclass that runs ops in its own way."""
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

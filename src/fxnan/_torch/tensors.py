@@ -43,10 +43,13 @@ def _scalar(value: float) -> torch.Tensor:
 _ONE, _found = _scalar(1), _scalar(0)
 
 
+flattened: Callable[[list[torch.Tensor]], torch.Tensor] = torch._C._nn.flatten_dense_tensors
+"""All the elements of tensors that share a device and a dtype. Of a single tensor it gives a view."""
+
+
 def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
     """One copy of all the tensors, which share a device and a dtype."""
-    flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
-    return flat.clone() if len(tensors) == 1 else flat  # of a single tensor it gives a view
+    return flattened(tensors).clone() if len(tensors) == 1 else flattened(tensors)
 
 
 def pieces(flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from fxnan._torch.tensors import local, peaks
+from fxnan._torch.tensors import flattened, local, peaks
 from fxnan.graph.tensors import peak_of
+
+_FEW = 2**19  # up to so many elements, one copy of them all is quicker than a call for each tensor
 
 
 class Screen:
@@ -39,7 +41,10 @@ class Screen:
 
     def _look_now(self, group: dict[int, torch.Tensor]) -> None:
         """A sum is the quickest pass. It can overflow on finite data, so a bad one is confirmed."""
-        sums = torch.stack([tensor.sum() for tensor in group.values()]).tolist()
+        tensors = list(group.values())
+        if sum(map(torch.numel, tensors)) <= _FEW and cmath.isfinite(flattened(tensors).sum().item()):
+            return
+        sums = torch.stack([tensor.sum() for tensor in tensors]).tolist()
         for (position, tensor), total in zip(group.items(), sums, strict=True):
             if not cmath.isfinite(total) and not math.isfinite(peak := peak_of(tensor)):
                 self._found[position] = peak

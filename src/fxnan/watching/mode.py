@@ -31,12 +31,14 @@ class Listener(Protocol):
 class _Traits:
     """What is the same at every call of an op."""
 
-    __slots__ = ("can_fail", "is_blank", "is_ignored", "is_random", "is_view", "may_write")
+    __slots__ = ("can_fail", "is_blank", "is_ignored", "is_random", "is_view", "may_write", "run")
 
     def __init__(self, op: Any) -> None:
         name = ops.qualified_name(op)
         # `set_` takes memory that no op made, so the tensor is a source when it is first read.
-        self.is_ignored = name == "aten::set" or name.startswith("profiler::")
+        # What `detach` gives has the same name on the tape as its operand.
+        self.is_ignored = name in ("aten::set", "aten::detach") or name.startswith("profiler::")
+        self.run = ops.kernel_of(op)
         self.is_view, self.may_write, self.is_random = ops.is_view(op), ops.may_write(op), ops.is_random(op)
         self.is_blank = name in UNINITIALISED
         self.can_fail: dict[torch.dtype | None, bool] = {}
@@ -68,7 +70,7 @@ class Taping(ops.DispatchMode):
         kwargs = kwargs or _NONE
         traits = _traits.get(op) or _traits.setdefault(op, _Traits(op))
         if self.is_paused or traits.is_ignored or (self.optimizer_may_run and self._is_optimizers_own()):
-            return op(*args, **kwargs)
+            return traits.run(*args, **kwargs)
         if (backward := autograd.running_backward()) != self._backward:
             self._backward = backward
             self._listener.backward_changed(backward)
@@ -98,7 +100,7 @@ class Taping(ops.DispatchMode):
             entry.rewind = _rewinder(args, kwargs)
         tape.entries.append(entry)
 
-        result = bce_or_nan(*args, **kwargs) if op is _BCE and self._passes_bce else op(*args, **kwargs)
+        result = bce_or_nan(*args, **kwargs) if op is _BCE and self._passes_bce else traits.run(*args, **kwargs)
 
         results = tape.result(result)
         entry.results = results if type(results) is list else [results]

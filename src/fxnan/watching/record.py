@@ -64,6 +64,8 @@ class Record:
 
     def note_update(self, optimizer: Optimizer, positions: list[Position]) -> None:
         """Its ops are not on the tape, but a graph that is still to be differentiated may need the old weights."""
+        if not (self.backwards or self.has_gradients()):
+            return
         weights = [local(each) for each in weights_of(optimizer) if each.grad is not None]
         writes = tuple((view, version_of(each)) for each in weights if (view := view_of(each)) is not None)
         self.tape.entries.append(Entry(type(optimizer).__name__, [], {}, positions, None, writes=writes))

@@ -227,7 +227,8 @@ class Session:
     def _before_update(self, optimizer: Optimizer, positions: list[frames.Position]) -> None:
         with self._aside():
             self._update = Update(optimizer, self._policy, self.record)
-            self._update.check_gradients()
+            if self.record.tape.entries or not self._has_trained:  # or else they are as backward() left them
+                self._update.check_gradients()
             self.record.note_update(optimizer, positions)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -29,6 +29,8 @@ Spoiled = Sequence[tuple[SinkRole, torch.Tensor]]
 
 _held: "weakref.WeakKeyDictionary[nn.Module, Event]" = weakref.WeakKeyDictionary()
 """For a replicated model: a fault under `no_sync`, of which the other ranks have not heard."""
+_left_finite: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+"""The optimizers whose last step left every weight finite. Of any other, a weight may hold a mask or an old fault."""
 
 
 class Explainer(Protocol):
@@ -104,7 +106,8 @@ class Update:
         ]
         if updates.is_excused(optimizer) or getattr(optimizer, "found_inf", None) is not None:
             self._weights = []
-        self._before = Screen(self._weights)
+        self._before = {} if optimizer in _left_finite else Screen(self._weights).read()
+        _left_finite.discard(optimizer)
 
     def check_gradients(self) -> None:
         """Code between `backward()` and the step, such as clipping, can spoil them too."""
@@ -119,7 +122,9 @@ class Update:
 
     def check_weights(self) -> None:
         after = Screen(self._weights).read()
-        if not (spoiled := [self._weights[at] for at in sorted(after) if at not in self._before.read()]):
+        if self._weights and not after:
+            _left_finite.add(self._optimizer)
+        if not (spoiled := [self._weights[at] for at in sorted(after) if at not in self._before]):
             return
         name, stack = self._explainer.name_of(spoiled[0]), sites.users(sites.caller())
         event = spoiled_by(self._optimizer, spoiled[0], name, stack, is_prompt=True)

@@ -1,0 +1,64 @@
+"""Time several variants of a training step in turns, so that drift in the machine's speed reaches all of them alike."""
+
+import contextlib
+import random
+import statistics
+import time
+from unittest.mock import patch
+
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+WARM_UP = 12  # past the steps in which the guard also checks the new weights
+SHORTEST_TURN = 0.05  # seconds
+
+
+@contextlib.contextmanager
+def unguarded(checker=contextlib.nullcontext):
+    """fxnan's optimizer hooks are global, and the other variants must not pay for them."""
+    with (
+        patch.dict(_global_optimizer_pre_hooks, clear=True),
+        patch.dict(_global_optimizer_post_hooks, clear=True),
+        checker(),
+    ):
+        yield
+
+
+def timed(step, context):
+    """One turn: the time of a step. Steps that are short run back to back, as in training, and give their median."""
+    times = []
+    with context():
+        while sum(times) < SHORTEST_TURN:
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def take_turns(variants, seconds, may_stop=()):
+    """The time of each step, for each variant. A rival in `may_stop` that stops a healthy run has none."""
+    running, times = dict(variants), {name: [] for name in variants}
+
+    def one_round(names):
+        for name in names:
+            try:
+                times[name].append(timed(*running[name]))
+            except (AssertionError, RuntimeError) as error:
+                if name not in may_stop:
+                    raise
+                print(f"{name} stopped a healthy run with {type(error).__name__}")
+                del running[name], times[name]
+
+    for _ in range(WARM_UP):
+        one_round(list(running))
+    order, end = random.Random(0), time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        one_round(order.sample(list(running), len(running)))
+    return {name: each[WARM_UP:] for name, each in times.items()}
+
+
+def ratio(times, baseline):
+    """The median ratio within a round, with a 95% bootstrap interval."""
+    ratios = [a / b for a, b in zip(times, baseline, strict=True)]
+    draws = random.Random(0)
+    cuts = statistics.quantiles((statistics.median(draws.choices(ratios, k=len(ratios))) for _ in range(400)), n=40)
+    return f"{statistics.median(ratios):.3f} ({cuts[0]:.3f} to {cuts[-1]:.3f})"
