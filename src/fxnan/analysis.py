@@ -21,10 +21,12 @@ from fxnan.ranges.sources import analyse_step
 from fxnan.report.collect import collect_findings
 from fxnan.report.report import Report
 from fxnan.report.unchecked import collect_unchecked
+from fxnan.watching.session import unwatched
 from fxnan.witness.padding import padded
 from fxnan.witness.probes import EXAMPLE, QUICK, THOROUGH, evidence_in, probe
 
 
+@unwatched()
 def analyze(
     model: Callable[..., Any],
     example_input: Any,

@@ -147,6 +147,8 @@ class Event(Site):
     """Under DDP or FSDP, the rank on which it happened."""
     step: int | None = None
     """Under a trainer's callback, the trainer's global step: the number of optimizer steps before this one."""
+    micro_batch: int | None = None
+    """Under a callback that accumulates gradients, which batch of that step it was, from 0."""
     chain: tuple[Link, ...] = ()
     """For a write in place: the line whose gradient needed the old value."""
     capture: str | None = None

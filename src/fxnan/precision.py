@@ -24,11 +24,13 @@ from fxnan.graph.tensors import dense
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.rules.factories import UNINITIALISED
 from fxnan.report.headroom import Headroom, ModulePeak
+from fxnan.watching.session import unwatched
 
 _WIDE = torch.bfloat16
 _MASKED = 1e30  # beyond this lie `finfo(dtype).min` and its kin, which float16 would replace with its own
 
 
+@unwatched()
 def headroom(model: Callable[..., Any], batches: Iterable[Any], *, autocast: bool = True) -> Headroom:
     """Whether the forward pass of `model` fits in float16, and which modules must stay in float32.
 

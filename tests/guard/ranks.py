@@ -83,6 +83,17 @@ def fsdp_mixed(model, guard):
     return fsdp_blocks(model, guard, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 
 
+def ddp_watched(model, guard):
+    return DistributedDataParallel(model)
+
+
+def fsdp_watched(model, guard):
+    mesh = dist.init_device_mesh(DEVICE, (2,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
 class Training:
     def __init__(self, wrap, on_fault, **adam):
         def record(event):
@@ -93,6 +104,7 @@ class Training:
         torch.manual_seed(0)
         self.model, self.events, self.raised, self.moved = Model().to(DEVICE), [], 0, []
         self.forward = wrap(self.model, fxnan.Guard(compiler=COMPILER, on_fault=record))
+        self.around = fxnan.watch(on_fault=record) if wrap in (ddp_watched, fsdp_watched) else contextlib.nullcontext()
         self.optimizer = torch.optim.Adam(self.model.parameters(), **adam)
         self.scaler = torch.amp.GradScaler(DEVICE, enabled=False)
         torch.manual_seed(dist.get_rank())
@@ -118,7 +130,7 @@ class Training:
         self.optimizer.zero_grad()
         for left, fault in reversed(list(enumerate(reversed(faults)))):
             try:
-                with self.reducing(not left):
+                with self.reducing(not left), self.around:
                     self.scaler.scale(self.forward(*batch(fault))).backward()
             except fxnan.NonFiniteError:
                 self.raised += 1
@@ -204,7 +216,10 @@ def optimizer_fails():
     return training
 
 
-WRAPS = {wrap.__name__: wrap for wrap in (ddp_outside, ddp_inside, fsdp_blocks, fsdp_whole, fsdp_mixed)}
+WRAPS = {
+    wrap.__name__: wrap
+    for wrap in (ddp_outside, ddp_inside, fsdp_blocks, fsdp_whole, fsdp_mixed, ddp_watched, fsdp_watched)
+}
 PLANS = {
     "raise": lambda wrap: faulty(wrap, "raise", "division"),
     "skip": lambda wrap: faulty(wrap, "skip", "division"),

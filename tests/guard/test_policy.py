@@ -95,6 +95,15 @@ def test_a_fault_that_leaves_gradients_of_zero_lasts_until_they_are_cleared(to_n
     assert not torch.equal(model.weight, before[0]["weight"])
 
 
+def test_a_step_whose_closure_runs_no_backward_is_skipped():
+    model = Model()
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), snapshot(model)
+    with pytest.warns(fxnan.NonFiniteWarning):
+        torch.compile(model, backend=eager("skip"))(*batch(bad=True)).backward()
+    optimizer.step(closure=lambda: None)
+    assert_same(snapshot(model), before)
+
+
 def test_a_fault_under_autograd_grad_spoils_no_later_step():
     model = Model()
     step, optimizer = torch.compile(model, backend=EAGER), torch.optim.Adam(model.parameters())

@@ -42,9 +42,12 @@ def test_two_ranks(tmp_path):
         *(f"ddp_outside-{plan}" for plan in ("raise", "skip", "disagree", "loss", "window")),
         *(f"fsdp_blocks-{plan}" for plan in ("raise", "skip", "loss", "window")),
         *("ddp_inside-window", "fsdp_whole-skip", "fsdp_mixed-window"),
+        *(f"ddp_watched-{plan}" for plan in ("raise", "skip", "loss", "window")),
+        *(f"fsdp_watched-{plan}" for plan in ("raise", "loss", "window")),
     ]
     steps = {
         "ddp_outside-scaled": [False, True, False],
+        "ddp_watched-scaled": [False, True, False],
         "fsdp_blocks-scaled": [False, True, False],
         "unequal_windows": [True, False],
         "one_rank_uncompiled": [True, True, False],

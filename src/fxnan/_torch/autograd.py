@@ -142,16 +142,23 @@ def leaf_of(node: Node) -> torch.Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 
-def stale_reader(node: Node) -> str | None:
-    """Autograd's complaint, if a tensor that the node saved has been overwritten since."""
+def stale_tensors(node: Node, complaint: str) -> list[torch.Tensor]:
+    """The saved tensors that make the node raise this complaint, because they have been overwritten."""
+    found: list[Any] = []
     for name in dir(node):
-        if name.startswith("_saved_") or name == "saved_tensors":
+        if name.startswith("_raw_saved_"):
             try:
-                getattr(node, name)
+                getattr(node, name.removeprefix("_raw_" if isinstance(node, BackwardCFunction) else "_raw"))
             except RuntimeError as error:
-                if "inplace" in str(error):
-                    return str(error)
-    return None
+                if complaint in str(error):
+                    saved = getattr(node, name)
+                    found += (each.data for each in (saved if isinstance(saved, tuple) else [saved]))
+    return [each for each in found if isinstance(each, torch.Tensor)]
+
+
+def hides_saved_tensors(node: Node) -> bool:
+    """The node of a write to a view has the op's own node inside it."""
+    return node.name().endswith("CopySlices")
 
 
 def behind_factors(node: Node | None) -> Node | None:

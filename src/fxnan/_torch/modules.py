@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+_STEPS = ("forward", "training_step")
+
 
 def uncompiled(model: Any) -> Any:
     """The module or function inside the result of `torch.compile`."""
@@ -17,6 +19,16 @@ def unwrapped(model: Any) -> Any:
     """The user's own module or function, inside `torch.compile` and DDP."""
     model = uncompiled(model)
     return uncompiled(model.module) if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether `torch.compile` has been applied to the module, to one inside it, or to a method that it holds."""
+    return any(
+        "_orig_mod" in module._modules
+        or vars(module).get("_compiled_call_impl") is not None
+        or any(hasattr(getattr(module, name, None), "_torchdynamo_orig_callable") for name in _STEPS)
+        for module in model.modules()
+    )
 
 
 def users_path(path: str) -> str:

@@ -123,7 +123,7 @@ def may_write(op: Any) -> bool:
 
 def kernel_of(op: Any) -> Callable[..., Any]:
     """The op without the Python frame of its `__call__`."""
-    return op._op if type(op) is OpOverload else op  # type: ignore[no-any-return]
+    return op._op if type(op) is OpOverload else op
 
 
 def is_wrapper(kind: type[torch.Tensor]) -> bool:

@@ -44,7 +44,8 @@ def stack_of(node: fx.Node) -> list[tuple[str, int, str]]:
 
 def module_of(node: fx.Node) -> str:
     stack = node.meta.get("fwd_nn_module_stack") or node.meta.get("nn_module_stack")
-    return ".".join(_path(next(reversed(stack.values()))[0])) if stack else ""
+    path = _path(next(reversed(stack.values()))[0]) if stack else []
+    return ".".join(path[2:] if path[:2] == ["args", "0"] else path)  # a decorator's `*args` begin with `self`
 
 
 def called_function(node: fx.Node) -> str:

@@ -56,6 +56,9 @@ def pieces(flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(torch._C._nn.unflatten_dense_tensors(flat, like))
 
 
+negative_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """FSDP keeps a gathered weight's shape, and takes its memory away. Reading it would crash the process."""
     return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()

@@ -3,11 +3,12 @@
 import math
 
 import torch
-from torch import fx
 
 from fxnan import kinds
 from fxnan.fixes.expressions import operand_text
-from fxnan.graph.step import Spec, info
+from fxnan.fixes.libraries import advice_for_a_library
+from fxnan.fixes.operands import divides_by_a_count, reads_float16
+from fxnan.graph.step import info
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.floats import format_of
 from fxnan.ranges.relations.elements import element
@@ -28,52 +29,44 @@ _LABELS_HINT = "; or say that labels always count, with fxnan.Labels(classes), a
 _POLES = (kinds.LOG_DOMAIN, kinds.ZERO_DENOMINATOR, kinds.INFINITE_GRADIENT, kinds.INVERSE_DOMAIN)
 
 
-def advice(fault: Fault, subject: Value | None = None, *, has_happened: bool = False) -> str:
-    """A fault that has happened in training gets no hint on how to declare it impossible."""
+def advice(fault: Fault, subject: Value | None = None) -> str:
+    """For a line that the user cannot edit, it says what to change in the data, the settings or the precision."""
+    return advice_for_a_library(fault) or _edit(fault, subject)
+
+
+def promise_for(fault: Fault) -> str:
+    """What to add before training, when the user can still declare the fault impossible."""
+    return _LABELS_HINT if fault.kind is kinds.EMPTY_MEAN and info(fault.node).op.startswith("nll_loss") else ""
+
+
+def _edit(fault: Fault, subject: Value | None) -> str:
     place = info(fault.node)
     dtype = place.float_dtype
     margins = _MARGINS.get(dtype, ("1e-6", "1e-6"))
     is_second = place.op in _DIVISIONS[:1] + _DIVISIONS[2:] or (place.op == "pow" and fault.kind is kinds.EXP_OVERFLOW)
     frame = place.site.stack[-1] if place.site.stack else None
     written = operand_text(frame, place.op, int(is_second)) if frame is not None and not frame.in_torch else None
-    template = _template(fault, subject).removesuffix(_LABELS_HINT if has_happened else "")
-    text = template.format(
+    text = _template(fault, subject).format(
         x=written or "x",
-        eps="1" if _divides_by_a_count(fault) else margins[place.op in _NEAR_ONE],
+        eps="1" if divides_by_a_count(fault) else margins[place.op in _NEAR_ONE],
         limit=f"{math.floor(math.log(format_of(dtype).largest) * 0.9):d}",
         wider="float64" if dtype in (torch.float32, torch.bfloat16) else "float32",
     )
     if fault.kind is kinds.INFINITE_GRADIENT and (place.op in _DIVISIONS or place.op.startswith("log")):
         text += "; masking the result does not protect the gradient"
-    if frame is not None and frame.in_library and "{x}" in template:
-        text += "; the line is a library's, so do that to the argument from which the operand comes"
     return text
-
-
-def _divides_by_a_count(fault: Fault) -> bool:
-    divisor = fault.node.args[-1] if fault.kind is kinds.ZERO_DENOMINATOR and fault.node.args else None
-    spec = info(divisor).result if isinstance(divisor, fx.Node) else None
-    return isinstance(spec, Spec) and not spec.dtype.is_floating_point
-
-
-def _reads_float16(node: fx.Node, depth: int = 2) -> bool:
-    """A decomposed op casts its operands up first."""
-    is_half = info(node).float_dtype == torch.float16
-    return is_half or (depth > 0 and any(_reads_float16(each, depth - 1) for each in node.all_input_nodes))
 
 
 def _template(fault: Fault, subject: Value | None) -> str:
     op = info(fault.node).op
     if fault.source is not None and fault.source.role == "gradient":
         return "the fault lies after the compiled code, most often in the loss: compile that too, or use fxnan.watch()"
-    if info(fault.node).phase == "update" and _reads_float16(fault.node):
+    if info(fault.node).phase == "update" and reads_float16(fault.node):
         return (
             "keep the weights in float32 and use autocast, or use bfloat16; failing that, give the optimizer eps=1e-4"
         )
     if info(fault.node).phase == "update":
         return "give the optimizer a larger eps, such as 1e-6, and check its other settings"
-    if fault.kind is kinds.EMPTY_MEAN and op.startswith("nll_loss"):
-        return fault.kind.fix + _LABELS_HINT
     if fault.kind not in _POLES:
         return fault.kind.fix
     if op in _NEAR_ONE:

@@ -3,6 +3,7 @@
 import ast
 import functools
 import linecache
+import re
 
 from fxnan.findings import Frame
 
@@ -22,6 +23,13 @@ def operand_text(frame: Frame, op: str, position: int) -> str | None:
         return None
     text = ast.unparse(operand)
     return text if isinstance(operand, ast.Name | ast.Attribute | ast.Call | ast.Subscript) else f"({text})"
+
+
+def setting_for(frame: Frame, keyword: str) -> str | None:
+    """If the line passes `keyword=self.a.b`: "a.b", the attribute of the module from which that argument comes."""
+    calls = (node for node in _nodes_at(frame) if isinstance(node, ast.Call))
+    given = (ast.unparse(each.value) for call in calls for each in call.keywords if each.arg == keyword)
+    return next((text.removeprefix("self.") for text in given if re.fullmatch(r"self(\.\w+)+", text)), None)
 
 
 def _operands(node: ast.expr | ast.stmt, op: str) -> list[ast.expr]:

@@ -34,7 +34,7 @@ def event_of(fault: Fault, samples: tuple[int, ...] = ()) -> Event:
         phase=place.phase,
         op=place.op,
         cause=seen_cause(fault) if seen else "this op's guard saw Inf or NaN" + _NOT_REPLAYED,
-        fix=advice(fault, has_happened=True),
+        fix=advice(fault),
         operands=seen.operands if seen else (),
         index=seen.index if seen else None,
         source=fault.source.name if fault.source else None,

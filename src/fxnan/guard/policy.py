@@ -43,7 +43,7 @@ class Policy:
         """A trainer's callback adds the step."""
         return event
 
-    def _log(self, event: Event, message: str) -> None:
+    def _log(self, event: Event) -> None:
         """A trainer's callback has a logger."""
 
 
@@ -86,7 +86,7 @@ def announce(
     if policy.capture_dir is not None and is_own:
         event, trouble = _captured(event, scene, Path(policy.capture_dir), policy)
     message = render_event(event, "error" if action == "raise" else "warning", trouble, outcome)
-    policy._log(event, message)
+    policy._log(event)
     if action == "raise":
         raise NonFiniteError(message, event)
     # With no registry, Python shows a warning again although its text is the same.

@@ -4,12 +4,13 @@ from typing import Any
 
 from fxnan._torch.distributed import is_distributed
 from fxnan._torch.ops import DispatchMode, Op, is_collective
-from fxnan.findings import Frame
+from fxnan.findings import Event, Frame
 from fxnan.graph.program import Program, argument_names
 from fxnan.graph.record import record
-from fxnan.graph.step import Step
 from fxnan.guard.entry import Entry
+from fxnan.guard.events import event_of
 from fxnan.guard.ranks import replicated
+from fxnan.hazards.samples import batch_size, samples_of
 from fxnan.hazards.trace import Tracer
 from fxnan.ranges.registry import has_rule
 
@@ -20,7 +21,7 @@ def can_rerun(entry: Entry) -> bool:
     return entry.has_ended and is_alone
 
 
-def rerun(entry: Entry, caller: tuple[Frame, ...]) -> tuple[Step, Tracer]:
+def rerun(entry: Entry, caller: tuple[Frame, ...]) -> Event | None:
     """It leaves the modules, the gradients and the random numbers as they were."""
     function = entry.function
     names = argument_names(function, entry.args)
@@ -35,8 +36,20 @@ def rerun(entry: Entry, caller: tuple[Frame, ...]) -> tuple[Step, Tracer]:
         forward_only=not entry.trains,
         around=entry.as_it_ran,
     )
-    with _Alone():
-        return record(program, has_rule, Tracer)
+    with alone():
+        return first_event(program)
+
+
+def first_event(program: Program) -> Event | None:
+    step, tracer = record(program, has_rule, Tracer)
+    if not (faults := tracer.faults(step)):
+        return None
+    return event_of(faults[0], samples_of(faults[0], step, tracer.shapes.get, batch_size(program.inputs.values())))
+
+
+def alone() -> DispatchMode:
+    """A context in which a collective raises, where it would wait for ever."""
+    return _Alone()
 
 
 class _Alone(DispatchMode):

@@ -115,12 +115,11 @@ class Trail:
         for entry, call in {call.entry: call for call in calls}.items():
             if entry is not None and can_rerun(entry):
                 try:
-                    step, tracer = rerun(entry, caller_among(call.stack.positions[call.stack.depth :]))
+                    event = rerun(entry, caller_among(call.stack.positions[call.stack.depth :]))
                 except Exception:  # the user's code need not be fit to run twice
                     continue
-                if faults := tracer.faults(step):
-                    size = batch_size(entry.inputs.values())
-                    return events.event_of(faults[0], samples_of(faults[0], step, tracer.shapes.get, size))
+                if event is not None:
+                    return event
         return None
 
 

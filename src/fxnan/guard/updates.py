@@ -3,7 +3,7 @@
 import functools
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,8 @@ from fxnan.guard.calls import Call
 from fxnan.guard.policy import Policy, announce, choose
 from fxnan.guard.ranks import Ranks
 from fxnan.guard.screen import Screen, spoiled_gradients
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass
@@ -141,9 +143,24 @@ def intercept(optimizer: Optimizer) -> None:
 
 
 @untraced
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not windows.is_calm() and not any(map(callable, (*args[1:], kwargs.get("closure")))):
-        intercept(optimizer)
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    return None if windows.is_calm() else before_update(args, kwargs, functools.partial(intercept, optimizer))
+
+
+def before_update(args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[], None]) -> Arguments | None:
+    """For a step's pre-hook to return. It runs the action once the gradients are final: now, or after the closure."""
+    if callable(closure := kwargs.get("closure")):
+        return args, kwargs | {"closure": functools.partial(call_closure, closure, action)}
+    if len(args) == 2 and callable(args[1]):
+        return (args[0], functools.partial(call_closure, args[1], action)), kwargs
+    action()
+    return None
+
+
+def call_closure(closure: Callable[[], Any], action: Callable[[], None]) -> Any:
+    loss = closure()
+    action()
+    return loss
 
 
 @untraced

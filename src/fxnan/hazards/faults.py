@@ -13,6 +13,8 @@ from fxnan.graph.step import Sink, Source, info
 from fxnan.ranges.range import Range
 
 NORMS = frozenset({"batch_norm", "instance_norm", "layer_norm", "group_norm", "fused_rms_norm"})
+FUSED_ATTENTION = ("multi_head_attention", "transformer_encoder_layer_fwd")
+"""What PyTorch's attention layers run in eval mode without gradients."""
 _POLES = (kinds.ZERO_DENOMINATOR, kinds.LOG_DOMAIN, kinds.NEGATIVE_ROOT, kinds.INVERSE_DOMAIN, kinds.SPECIAL_DOMAIN)
 
 
@@ -62,7 +64,7 @@ def as_users_know_it(kind: kinds.Kind, node: fx.Node) -> kinds.Kind:
     if place.op == "binary_cross_entropy" and kind in _POLES and "backward" not in qualified_name(node.target):
         # Outside the kernel for the prediction's gradient, only the target's has a pole.
         return kinds.BCE_SWAPPED if place.phase == "backward" else kinds.BCE_DOMAIN
-    if place.op in ("softmax", "log_softmax") and kind is kinds.INF_MINUS_INF:
+    if place.op in ("softmax", "log_softmax", *FUSED_ATTENTION) and kind is kinds.INF_MINUS_INF:
         return kinds.MASKED_SOFTMAX
     if place.op in ("nll_loss", "nll_loss2d", "mean") and kind is kinds.ZERO_DENOMINATOR:
         return kinds.EMPTY_MEAN

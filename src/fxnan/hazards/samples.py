@@ -41,20 +41,21 @@ def samples_of(
     step: Step,
     shape_of: Callable[[fx.Node], Shape | None],
     size: int | None,
-    batch: Container[fx.Node] = (),
+    batch: Container[fx.Node] | None = None,
 ) -> tuple[int, ...]:
     """Empty if the op's result has no dimension for the batch, or if it was lost on the way.
 
-    The rows are those of the step's inputs, and of the nodes in `batch`.
+    The samples lie along the first dimension of the nodes in `batch`, by default the step's inputs.
     """
     spread = fault.sighting.spread if fault.sighting else None
     if spread is None or not size:
         return ()
+    if batch is None:
+        batch = {node for node, source in step.sources.items() if source.role in ("input", "gradient")}
     axes: dict[fx.Node, Axis] = {}
     for node in step.graph.nodes:
         shape = tuple(map(len, spread.along)) if node is spread.node else shape_of(node)
-        has_rows = node in batch or (node in step.sources and step.sources[node].role in ("input", "gradient"))
-        if has_rows and shape and shape[0] and shape[0] % size == 0:
+        if node in batch and shape and shape[0] and shape[0] % size == 0:
             axes[node] = Axis(0, shape[0] // size)
         elif shape is not None:
             carried = (

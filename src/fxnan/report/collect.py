@@ -7,7 +7,7 @@ from typing import Any
 
 from fxnan import kinds
 from fxnan.findings import SEVERITIES, Finding, Link, Severity
-from fxnan.fixes.advice import advice
+from fxnan.fixes.advice import advice, promise_for
 from fxnan.graph.step import Conflict, Info, Step, info
 from fxnan.hazards import causes
 from fxnan.hazards.escapes import escaping_faults, norm_stack
@@ -143,7 +143,7 @@ def _describe(fault: Fault, severity: Severity, cause: str, subject: Value | Non
         phase=place.phase,
         op=place.op,
         cause=cause,
-        fix=advice(fault, subject),
+        fix=advice(fault, subject) + promise_for(fault),
         **details,
     )
 

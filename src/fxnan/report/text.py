@@ -40,6 +40,7 @@ def render_report(
 
 def render_event(event: Event, severity: str = "error", *outcomes: str) -> str:
     headline = _headline(severity, event) + ("" if event.step is None else f", at global step {event.step}")
+    headline += "" if event.micro_batch is None else f", micro-batch {event.micro_batch}"
     headline += "" if event.rank is None else f", on rank {event.rank}"
     lines = [headline, *_source(event, event.module), f"  {event.cause}", *_chain(event)]
     if event.samples:

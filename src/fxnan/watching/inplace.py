@@ -1,13 +1,14 @@
 """Find the two lines behind "modified by an inplace operation"."""
 
 import re
+from collections.abc import Iterator
 
 from fxnan import kinds
 from fxnan._torch import autograd, frames
 from fxnan._torch.ops import short_name
 from fxnan.findings import Event, Link
 from fxnan.graph.checks import OVERWRITTEN
-from fxnan.watching.tape import Entry, View
+from fxnan.watching.tape import Entry, View, view_of
 from fxnan.watching.trail import Trail
 
 _COMPLAINT = re.compile(r"\[\S+ \[([\d, ]*)\]\].*? expected version (\d+)")
@@ -18,18 +19,26 @@ def event_for_overwrite(error: BaseException, trail: Trail) -> Event | None:
     if (complaint := _COMPLAINT.search(str(error))) is None:
         return None
     shape, version = tuple(map(int, re.findall(r"\d+", complaint[1]))), int(complaint[2])
-    nodes = list(autograd.walk_graph(frames.failed_roots(error)))
-    stale = [node for node in nodes if complaint[0] in (autograd.stale_reader(node) or "")]
-    # The node of a write to a view hides what it saved, and then any node of the graph may be the one.
-    numbers = sorted(map(autograd.sequence_number, stale or nodes), reverse=True)
     positions = {entry: position for position, entry in enumerate(trail.entries)}
     writes = [(entry, view.memory) for entry in trail.entries for view, old in entry.writes if old == version]
-    for reader in filter(None, map(trail.makers.get, numbers)):
-        for saved in (view for view in (*reader.outputs, *reader.operands) if tuple(view.shape) == shape):
-            for writer, memory in writes:
-                if memory == saved.memory and positions[writer] >= positions[reader]:
-                    return _event(writer, reader, saved, trail)
-    return None
+    found = [
+        (writer, reader, saved)
+        for reader, saved in _needed(error, complaint[0], trail)
+        for writer, memory in writes
+        if memory == saved.memory and tuple(saved.shape) == shape and positions[writer] >= positions[reader]
+    ]
+    # An op can overwrite what it has saved, but that is the last resort.
+    return _event(*min(found, key=lambda each: each[0] is each[1]), trail) if found else None
+
+
+def _needed(error: BaseException, complaint: str, trail: Trail) -> Iterator[tuple[Entry, View]]:
+    """Each op with a tensor that it may have saved and lost, in the order in which backward asks for them."""
+    for node in sorted(autograd.walk_graph(frames.failed_roots(error)), key=autograd.sequence_number, reverse=True):
+        if (reader := trail.makers.get(autograd.sequence_number(node))) is not None:
+            views = reader.operands if autograd.hides_saved_tensors(node) else []
+            yield from (
+                (reader, view) for view in (*views, *map(view_of, autograd.stale_tensors(node, complaint))) if view
+            )
 
 
 def _event(writer: Entry, reader: Entry, saved: View, trail: Trail) -> Event:

@@ -11,6 +11,7 @@ from torch import nn
 
 from fxnan._torch import autograd, frames, ops
 from fxnan.graph.checks import bce_or_nan
+from fxnan.guard.updates import call_closure
 from fxnan.ranges.rules.factories import UNINITIALISED
 from fxnan.watching.suspects import can_fail, extremes_of
 from fxnan.watching.tape import Entry, Tape, View, view_of
@@ -144,13 +145,6 @@ class Taping(ops.DispatchMode):
                 return True
         self.optimizer_may_run = autograd.running_backward() >= 0  # which may have a thread of its own
         return False
-
-
-def call_closure(closure: Callable[[], Any], then: Callable[[], None]) -> Any:
-    """Its frame tells the ops of an optimizer's closure from the optimizer's own."""
-    loss = closure()
-    then()
-    return loss
 
 
 def _rewinder(args: Any, kwargs: Any) -> Callable[[], Callable[[], None]] | None:

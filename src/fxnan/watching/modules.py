@@ -24,8 +24,6 @@ class RootCall:
     module: nn.Module
     arguments: dict[str, Entry]
     """An entry that reads each tensor. The names of positional arguments begin with their numbers."""
-    start: int
-    """Where on the tape it began."""
     outputs: tuple[tuple[str, View, tuple[torch.Tensor, ...]], ...] = ()
     """Each that has no gradient: its name, and its extremes."""
 

@@ -15,6 +15,7 @@ from fxnan._torch.ops import is_view
 from fxnan._torch.tensors import local
 from fxnan.capture.scene import Scene
 from fxnan.findings import Event
+from fxnan.graph.nested import named_tensors
 from fxnan.graph.sites import caller_of
 from fxnan.graph.step import SinkRole
 from fxnan.guard.screen import Screen
@@ -25,6 +26,8 @@ from fxnan.watching.steps import Spoiled
 from fxnan.watching.tape import Entry, Tape, View, view_of
 from fxnan.watching.trail import Escape, Trail
 
+_ALIAS = torch.ops.aten.alias.default
+
 
 class Record:
     def __init__(self, tape: Tape, modules: Modules, anchor: FrameType | None, *, captures: bool) -> None:
@@ -34,8 +37,7 @@ class Record:
         self.backwards = 0
         self.frame: FrameType | None = None
         """Of the `backward()` that is ending. On an accelerator it is another thread's."""
-        self.given_scene: Scene | None = None
-        """A trainer knows its batch."""
+        self._given_scene: Scene | None = None
         self._earlier, self._anchor, self._captures = Tape(), anchor, captures
         self._scene: tuple[Scene, int] | None = (Scene(), 0) if captures else None
         self._trail: Trail | None = None
@@ -52,15 +54,28 @@ class Record:
     def close(self) -> None:
         self.turn_over()
         self._earlier.entries.clear()
-        self._anchor = self._scene = self.given_scene = None
+        self._anchor = self._scene = self._given_scene = None
 
-    def note_call(self, call: RootCall, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    def note_batch(self, scene: Scene, batch: Mapping[str, Any]) -> None:
+        """A trainer knows its batch, whichever modules it goes to."""
+        assert self.modules.given is not None
+        self._given_scene = scene
+        self.note_call(self.modules.given, (), batch, [])
+
+    def note_call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], positions: list[Position]
+    ) -> None:
         """The scene is that of the first module with weights to train, or else of the first module."""
-        self.modules.roots.append(call)
+        call = RootCall(module, {})
         if self._scene is not None:
             model = self._scene[0].model
-            if model is None or (not _is_trained(model) and _is_trained(call.module)):
-                self._scene = Scene(call.module, args, kwargs), call.start
+            if model is None or (not _is_trained(model) and _is_trained(module)):
+                self._scene = Scene(module, args, kwargs), len(self.tape.entries)
+        for name, tensor in (named_tensors(args) | named_tensors(kwargs)).items():
+            if not nn.parameter.is_lazy(tensor) and isinstance(view := self.tape.operand(local(tensor)), View):
+                call.arguments[name] = Entry(_ALIAS, [view], {}, positions, module, results=[view])
+        self.modules.roots.append(call)
+        self.tape.entries += call.arguments.values()
 
     def note_update(self, optimizer: Optimizer, positions: list[Position]) -> None:
         """Its ops are not on the tape, but a graph that is still to be differentiated may need the old weights."""
@@ -106,14 +121,14 @@ class Record:
         return self.trail().names.of(local(tensor))
 
     def scene(self) -> Scene | None:
-        if self.given_scene is not None or self._scene is None:
-            return self.given_scene
+        if self._given_scene is not None or self._scene is None:
+            return self._given_scene
         scene, start = self._scene
         return replace(scene, others=self._others(scene, start))
 
     def _escape(self, role: SinkRole, tensor: torch.Tensor) -> Escape:
         value = tensor.grad if role == "gradient" and tensor.grad is not None else tensor
-        return Escape(role, self.name_of(tensor), self.tape.operand(local(value)))
+        return Escape(role, self.name_of(tensor), self.tape.operand(value if value.is_sparse else local(value)))
 
     def _others(self, scene: Scene, start: int) -> tuple[torch.Tensor, ...]:
         """What forward read outside the model from `start` on, and had not made since."""

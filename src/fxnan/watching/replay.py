@@ -8,6 +8,7 @@ from torch import fx
 
 from fxnan._torch import ops
 from fxnan._torch.autograd import Storage, has_no_memory, storage_of, without_autocast
+from fxnan._torch.tensors import local
 from fxnan.findings import Site
 from fxnan.graph.recorder import Autograd, Place, Recorder
 from fxnan.graph.sites import stack_of
@@ -103,6 +104,7 @@ class Replay:
         for tensor in ops.written_tensors(entry.op, entry.args, entry.kwargs):  # those that are no `View`
             if id(tensor) not in self._others:
                 self._others[id(tensor)] = tensor.clone()
+                local(self._others[id(tensor)]).nan_to_num_(0, 0, 0)  # as for any memory without a copy
         args, kwargs = self._rebuilt(entry.args), {key: self._rebuilt(value) for key, value in entry.kwargs.items()}
         if any(view.memory in self._final for view, _ in entry.writes) and _only_writes(entry):
             return None

@@ -12,19 +12,24 @@ from fxnan.watching.trail import Escape, Trail
 
 
 def escaped_results(tape: Tape, roots: list[RootCall], trail: Trail, *, with_survivors: bool) -> list[Escape]:
-    """The ends that come from a module's spoiled output; `with_survivors`, also the spoiled ones that are alive."""
+    """The ends that come from a module's spoiled output or, `with_survivors`, from any spoiled result that is alive."""
     outputs = [output for call in roots for output in call.outputs]
     seen = zip(outputs, read_extremes([extremes for _, _, extremes in outputs]), strict=True)
     names = {view.memory: name for (name, view, _), values in seen if _is_suspect(view, values, trail)}
-    if not (names or with_survivors):
-        return []
-    ends = list(_ends(tape.entries, {view.memory for _, view, _ in outputs} | tape.sources.keys()))
-    carriers = _downstream(tape.entries, set(names))
-    held = [view for view in ends if with_survivors and view.memory not in tape.blank]
+    held = [view for entry in tape.entries for view in _results(entry)[:1]] if with_survivors else []
+    held = [view for view in dict.fromkeys(held) if view.memory not in tape.blank and view.memory not in tape.sources]
     now = zip(held, read_extremes([extremes_of(view.on(view.memory())) for view in held]), strict=True)
     spoiled = {view for view, values in now if _is_suspect(view, values, trail)}
-    found = (view for view in ends if view.memory in carriers or view in spoiled)
+    if not (names or spoiled):
+        return []
+    carriers = _downstream(tape.entries, names.keys() | {view.memory for view in spoiled})
+    ends = _ends(tape.entries, {view.memory for _, view, _ in outputs} | tape.sources.keys())
+    found = (view for view in ends if view.memory in carriers)
     return [Escape("output", names.get(view.memory, ""), view, is_sure=view in spoiled) for view in found]
+
+
+def _results(entry: Entry) -> list[View]:
+    return [] if qualified_name(entry.op) in UNINITIALISED else [view for view in entry.outputs if view.is_float]
 
 
 def _is_suspect(view: View, values: list[float], trail: Trail) -> bool:
@@ -35,19 +40,18 @@ def _is_suspect(view: View, values: list[float], trail: Trail) -> bool:
 
 
 def _ends(entries: list[Entry], outputs: set[Memory]) -> Iterator[View]:
-    """The first result of each op of which nothing was computed later. A view of one of `outputs` is no use of it."""
+    """The first result of each op of which no floats were computed later. A view of `outputs` is no use of them."""
     used: set[Memory] = set()
+    tested: set[Memory] = set()
     for entry in reversed(entries):
-        results = [view for view in entry.outputs if view.is_float]
-        if (
-            not results
-            or qualified_name(entry.op) in UNINITIALISED
-            or (is_view(entry.op) and results[0].memory in outputs)
-        ):
-            continue
-        if used.isdisjoint(view.memory for view in results):
-            yield results[0]
-        used.update(view.memory for view in entry.operands)
+        if not (results := _results(entry)):
+            tested.update(view.memory for view in entry.operands if entry.outputs)
+        elif qualified_name(entry.op) == "aten::abs" and results[0].memory in tested and results[0].memory not in used:
+            continue  # a piece of `isfinite`
+        elif not (is_view(entry.op) and results[0].memory in outputs):
+            if used.isdisjoint(view.memory for view in results):
+                yield results[0]
+            used.update(view.memory for view in entry.operands)
 
 
 def _downstream(entries: list[Entry], carriers: set[Memory]) -> set[Memory]:

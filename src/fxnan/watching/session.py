@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fxnan._torch import autograd, frames
-from fxnan._torch.distributed import is_distributed, reduces_next_backward
+from fxnan._torch.distributed import is_distributed, is_sharded, reduces_next_backward
 from fxnan._torch.modules import own_buffers
 from fxnan._torch.ops import outside_modes
 from fxnan._torch.tensors import local
@@ -27,14 +27,14 @@ from fxnan.guard.policy import Policy, announce, choose
 from fxnan.guard.ranks import replicated
 from fxnan.guard.scaling import loss_scale
 from fxnan.watching.inplace import event_for_overwrite
-from fxnan.watching.mode import Taping, call_closure
-from fxnan.watching.modules import Modules, OldBuffers, RootCall
+from fxnan.watching.mode import Taping
+from fxnan.watching.modules import Modules, OldBuffers
 from fxnan.watching.record import Record
 from fxnan.watching.steps import Backward, Update
 from fxnan.watching.suspects import extremes_of
-from fxnan.watching.tape import Entry, View
+from fxnan.watching.tape import View
 
-_ALIAS, _ONES_LIKE = torch.ops.aten.alias.default, torch.ops.aten.ones_like.default
+_ONES_LIKE = torch.ops.aten.ones_like.default
 _MOST_BACKWARDS = 4  # on one tape, which keeps each one's batch
 
 
@@ -64,16 +64,17 @@ class _Running:
 
 class Session:
     def __init__(self, policy: Policy, anchor: FrameType | None, model: nn.Module | None = None) -> None:
-        """`anchor` is the frame that holds the block, if there is one."""
+        """`anchor` is the frame that holds the block. A trainer has none, and gives its `model`."""
         self._policy, self._thread = policy, threading.get_ident()
         self._mode = Taping(self, anchor, passes_bce=policy.on_fault != "raise")
         self.record = Record(self._mode.tape, Modules(model), anchor, captures=policy.capture_dir is not None)
         self._exits = contextlib.ExitStack()
         self._modules: list[nn.Module] = []
-        self._replicas: list[tuple[nn.Module, bool]] = []
+        self._replicas: dict[nn.Module, bool] = {}
+        """The DDP and FSDP modules that were called, each with whether `backward()` will reduce its gradients."""
         self._running: _Running | None = None
         self._update: Update | None = None
-        self._has_trained = False
+        self._has_trained = model is not None
 
     def __enter__(self) -> "Session":
         updates.follow_steps()
@@ -136,7 +137,7 @@ class Session:
         if (buffers := own_buffers(module)) and module not in self.record.modules.buffers:
             self.record.modules.buffers[module] = dict(buffers.items())
         if is_distributed() and torch.is_grad_enabled() and replicated(self._modules) is module:
-            self._replicas.append((module, reduces_next_backward(module)))
+            self._replicas[module] = reduces_next_backward(module)
 
     def _before_root(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         record = self.record
@@ -145,12 +146,7 @@ class Session:
             with self._aside():
                 self._judge_results(with_survivors=False)
             self.start_tape()
-        tape, positions, arguments = record.tape, self._mode.positions(sys._getframe()), {}
-        for name, tensor in (named_tensors(args) | named_tensors(kwargs)).items():
-            if not nn.parameter.is_lazy(tensor) and isinstance(view := tape.operand(local(tensor)), View):
-                arguments[name] = Entry(_ALIAS, [view], {}, positions, module, results=[view])
-        record.note_call(RootCall(module, arguments, len(tape.entries)), args, kwargs)
-        tape.entries += arguments.values()
+        record.note_call(module, args, kwargs, self._mode.positions(sys._getframe()))
 
     def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
         if not (self._is_ours() and self._modules and self._modules[-1] is module):
@@ -196,12 +192,13 @@ class Session:
 
     def _after_backward(self, running: _Running) -> None:
         record, start = self.record, running.start
-        replicas, self._replicas, self._running, self._has_trained = self._replicas, [], None, True
+        self._running, self._has_trained = None, True
         record.backwards, record.frame = record.backwards + 1, start.frame
         try:
             with self._aside():
                 changed = list(record.modules.changed_buffers(record.tape))
                 saved = OldBuffers(record.modules, record.tape, changed) if changed else None
+                replicas = self._replicas_in(running)
                 buffers, weights = [buffer for _, _, buffer in changed], list(running.weights.values())
                 scale = functools.partial(loss_scale, start.roots)
                 Backward(start, weights, running.is_fresh, buffers, saved, replicas, scale).conclude(
@@ -212,17 +209,23 @@ class Session:
             if record.backwards >= _MOST_BACKWARDS or not (running.is_retained or record.awaits_backward()):
                 self.start_tape()
 
+    def _replicas_in(self, running: _Running) -> list[tuple[nn.Module, bool]]:
+        """FSDP leaves the gradients on other tensors than those in the graph, so these are added."""
+        found = []
+        for module, reduces in list(self._replicas.items()):
+            if is_sharded(module):
+                del self._replicas[module]
+                running.weights.update((id(each), each) for each in module.parameters() if each.requires_grad)
+            if any(id(each) in running.weights for each in module.parameters()):
+                found.append((module, reduces))
+        return found
+
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_ours():
             return None
         self._mode.optimizer_may_run = True
         positions = self._mode.positions(sys._getframe())
-        then = functools.partial(self._before_update, optimizer, positions)
-        if callable(closure := kwargs.get("closure")):
-            return args, kwargs | {"closure": functools.partial(call_closure, closure, then)}
-        if len(args) == 2 and callable(args[1]):
-            return (args[0], functools.partial(call_closure, args[1], then)), kwargs
-        return then()
+        return updates.before_update(args, kwargs, functools.partial(self._before_update, optimizer, positions))
 
     def _before_update(self, optimizer: Optimizer, positions: list[frames.Position]) -> None:
         with self._aside():

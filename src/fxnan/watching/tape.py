@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fxnan._torch.frames import Position
+from fxnan._torch.tensors import negative_view
 
 Memory = weakref.ref[torch.UntypedStorage]
 """Names a tensor's data without keeping it. It equals no other, also when both are gone."""
@@ -27,6 +28,8 @@ class View(NamedTuple):
     stride: tuple[int, ...]
     offset: int
     dtype: torch.dtype
+    is_conj: bool
+    is_neg: bool
 
     @property
     def is_float(self) -> bool:
@@ -38,15 +41,15 @@ class View(NamedTuple):
         if storage is None or (0 not in self.shape and storage.nbytes() <= last * self.dtype.itemsize):
             return None
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return empty.set_(storage, self.offset, self.shape, self.stride)
+        tensor = empty.set_(storage, self.offset, self.shape, self.stride)
+        tensor = tensor.conj() if self.is_conj else tensor
+        return negative_view(tensor) if self.is_neg else tensor
 
 
 def view_of(tensor: torch.Tensor) -> View | None:
     try:
-        if tensor.is_conj() or tensor.is_neg():
-            return None
-        memory = weakref.ref(tensor.untyped_storage())
-        return _new_view(View, (memory, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype))
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+        return _new_view(View, (weakref.ref(tensor.untyped_storage()), *layout))
     except RuntimeError:  # it has no strides or no storage
         return None
 

@@ -1,5 +1,6 @@
 """Follow what escaped from a watched step back to its birth: by a replay or, failing that, by the ops' checks."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,10 +10,10 @@ from types import FrameType
 from typing import NamedTuple
 
 import torch
-from torch import fx
 
 from fxnan import kinds
 from fxnan._torch.frames import outward
+from fxnan._torch.modules import unwrapped
 from fxnan._torch.ops import is_view, qualified_name, short_name
 from fxnan.errors import GuardWarning
 from fxnan.findings import Event, Frame, Phase, Site
@@ -23,12 +24,14 @@ from fxnan.hazards.causes import number_text
 from fxnan.hazards.faults import Fault
 from fxnan.hazards.samples import batch_size, samples_of
 from fxnan.ranges.rules.factories import UNINITIALISED
-from fxnan.watching.modules import Modules, Names
+from fxnan.watching.modules import Modules, Names, RootCall
 from fxnan.watching.replay import Replay
 from fxnan.watching.suspects import read_extremes
 from fxnan.watching.tape import Entry, Memory, Tape, View
 
 _BY_CHECKS = "; a replay could not show it, so this is the first op on its way whose check failed"
+_FROM_AN_ARRIVAL = (kinds.ARRIVED, kinds.ZERO_TIMES_INF, kinds.INF_MINUS_INF, kinds.MASKED_SOFTMAX)
+"""A replay takes what an earlier tape made for an input, and its -inf for a mask."""
 
 
 class Escape(NamedTuple):
@@ -62,7 +65,7 @@ class Trail:
                 replay, [Sink(node, each.role, each.name) for node, each in nodes if node is not None]
             )
             if (fault := next((each for each in faults if self._is_credible(each, replay)), None)) is not None:
-                is_older = fault.source is not None and fault.source.role == "input"
+                is_older = fault.kind in _FROM_AN_ARRIVAL
                 event = (self._from_checks(escapes, before=True) if is_older else None) or self._event_of(fault, replay)
             elif not faults and all(node in origins for node, _ in nodes):
                 return None
@@ -94,8 +97,14 @@ class Trail:
 
     @cached_property
     def makers(self) -> dict[int, Entry]:
-        """The forward op of each autograd node."""
-        return {number: entry for entry in self.entries for number in entry.numbers}
+        """The forward op of each autograd node. A write to a view gets its nodes only after it has run."""
+        makers: dict[int, Entry] = {}
+        for before, entry in itertools.pairwise([None, *self.entries]):
+            assert entry is not None
+            makers.update(dict.fromkeys(entry.numbers, entry))
+            if before is not None and before.writes and before.has_gradients:
+                makers.update(dict.fromkeys(entry.numbers[:-1] if entry.is_differentiated else entry.numbers, before))
+        return makers
 
     @cached_property
     def failed(self) -> dict[Entry, float]:
@@ -132,15 +141,17 @@ class Trail:
         return entry is None or is_moved or not entry.extremes or entry in self.failed
 
     def _event_of(self, fault: Fault, replay: Replay) -> Event:
+        """The batch is what the model was last called with, and whatever else came from outside, such as a target."""
         calls = [call for call in self._modules.roots if call.arguments]
-        readers = {entry for call in calls for entry in call.arguments.values()}
-        batch = {node for node, entry in replay.entries.items() if entry in readers and node.op == "call_function"}
-        shapes = [Spec(replay.tracer.shapes.get(node, ()), torch.bool) for node in _inputs(replay)]
-        own = [call for call in calls if call.module is self.names.model] or calls[:1]
-        if own:
-            shapes = [Spec(view.shape, view.dtype) for entry in own[-1].arguments.values() for view in entry.operands]
-        samples = samples_of(fault, replay.step, replay.tracer.shapes.get, batch_size(shapes), batch)
-        return events.event_of(fault, samples)
+        own = [call for call in calls if unwrapped(call.module) is self.names.model] or calls[:1]
+        arguments = {entry: call for call in own for entry in call.arguments.values()}
+        time_first = {entry for entry, call in arguments.items() if _has_time_first(call, entry)}
+        inputs = [node for node, source in replay.step.sources.items() if source.role == "input"]
+        given = [node for node, entry in replay.entries.items() if entry in arguments and node.op == "call_function"]
+        batch = {node for node in (*inputs, *given) if replay.entries.get(node) not in time_first}
+        last = [node for node in given if arguments[replay.entries[node]] is own[-1]] if own else inputs
+        size = batch_size(Spec(replay.tracer.shapes.get(node, ()), torch.bool) for node in last if node in batch)
+        return events.event_of(fault, samples_of(fault, replay.step, replay.tracer.shapes.get, size, batch))
 
     def _from_checks(self, escapes: Sequence[Escape], *, before: bool = False) -> Event | None:
         """The first failed check with no passed one after it. With `before`, only one on the earlier tape."""
@@ -181,5 +192,6 @@ class Trail:
         )
 
 
-def _inputs(replay: Replay) -> list[fx.Node]:
-    return [node for node, source in replay.step.sources.items() if source.role == "input"]
+def _has_time_first(call: RootCall, argument: Entry) -> bool:
+    """As PyTorch's attention and recurrent layers take a sequence by default."""
+    return getattr(call.module, "batch_first", True) is False and len(argument.operands[0].shape) == 3

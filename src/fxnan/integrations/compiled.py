@@ -1,0 +1,111 @@
+"""One batch of a compiled model. Its loss and gradients are checked, and after a fault it runs again uncompiled."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxnan._torch.distributed import reduces_next_backward
+from fxnan._torch.frames import BackwardStart
+from fxnan._torch.modules import uncompiled, unwrapped, users_path
+from fxnan.capture.scene import Scene, drawing_from
+from fxnan.errors import NonFiniteError
+from fxnan.findings import Event, Phase
+from fxnan.graph.checks import is_refusal
+from fxnan.graph.program import Program
+from fxnan.graph.run import runs_clean
+from fxnan.graph.sites import caller
+from fxnan.guard import events, review, windows
+from fxnan.guard.buffers import Saved, statistics_of
+from fxnan.guard.policy import Policy, announce
+from fxnan.guard.ranks import replicated
+from fxnan.guard.rerun import alone, first_event
+from fxnan.watching.steps import Backward, Spoiled
+
+
+class Untaped:
+    """Explains what it can without having seen the step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model: nn.Module = unwrapped(model)
+        self._names: dict[int, str] = {}
+
+    def explain(self, spoiled: Spoiled, scale: float) -> Event | None:
+        cause = "the gradients were finite when backward() ended, and are not when the optimizer steps"
+        return events.unexplained(caller(), "update", cause, "look at the code that clips or changes them in between")
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        if not self._names:
+            named = (*self._model.named_parameters(), *self._model.named_buffers())
+            self._names = {id(each): users_path(name) for name, each in named}
+        return self._names.get(id(tensor), "")
+
+    def scene(self) -> Scene | None:
+        return None
+
+
+class CompiledBatch(Untaped):
+    def __init__(self, policy: Policy, model: nn.Module, scene: Scene) -> None:
+        super().__init__(model)
+        self._policy, self._scene = policy, scene
+        self._replicas = replicated([model, uncompiled(model)])
+        self._weights: list[torch.Tensor] = [each for each in self._model.parameters() if each.requires_grad]
+        self._is_fresh = all(each.grad is None for each in self._weights)
+        self._statistics = statistics_of(self._model)
+        with torch.no_grad():
+            self._saved = Saved(self._statistics) if self._statistics else None
+        self._heard: list[Event] = []
+        """From a guard, if that is the backend."""
+        self._program: Program | None = None
+
+    def __enter__(self) -> "CompiledBatch":
+        windows.forget_cleared(self._weights)
+        self._outer, review.supervisor = review.supervisor, self._heard.append
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        review.supervisor = self._outer
+        event = None
+        if isinstance(error, NonFiniteError):
+            event = error.event if any(each is error.event for each in self._heard) else None
+        elif error is not None and is_refusal(error):
+            event = self._run_again()
+        if event is not None:
+            if self._saved is not None:
+                self._saved.restore()
+            announce(event, "raise", self._policy, scene=self._scene)
+
+    def can_repeat(self, loss_of: Callable[..., Any], inputs: dict[str, Any]) -> None:
+        """`loss_of(model, **inputs)` is the forward pass."""
+        self._program = Program(MethodType(loss_of, self._model), (), inputs, None, None, (), ())
+
+    def after_backward(self, loss: torch.Tensor, scaler: torch.amp.GradScaler | None) -> None:
+        replicas = [] if self._replicas is None else [(self._replicas, reduces_next_backward(self._replicas))]
+        start, scale = BackwardStart([loss], True, sys._getframe()), scaler.get_scale if scaler else lambda: 1.0
+        backward = Backward(start, self._weights, self._is_fresh, self._statistics, self._saved, replicas, scale)
+        backward.conclude(self._policy, self, is_suspect=bool(self._heard))
+
+    def explain(self, spoiled: Spoiled, scale: float) -> Event | None:
+        if (event := self._run_again() or next(iter(self._heard), None)) is not None or scale > 1:
+            return event
+        phase: Phase = "backward" if spoiled and spoiled[0][0] == "gradient" else "forward"
+        cause = "the compiled step made Inf or NaN, and an uncompiled run of the same batch did not show where"
+        return events.unexplained(caller(), phase, cause, 'compile with backend="fxnan", or train without compiling')
+
+    def scene(self) -> Scene | None:
+        return self._scene
+
+    def _run_again(self) -> Event | None:
+        """Without the loss scale. A plain run comes first, since most overflows under a scale are healthy."""
+        if self._program is None:
+            return None
+        program = replace(self._program, caller=caller())
+        # The user's code need not be fit to run twice.
+        with contextlib.suppress(Exception), drawing_from(self._scene.random), alone():
+            return None if runs_clean(program) else first_event(program)
+        return None
