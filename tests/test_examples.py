@@ -14,7 +14,7 @@ def run(name):
         [sys.executable, f"examples/{name}.py"], cwd=ROOT, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(
@@ -44,3 +44,15 @@ def test_the_readme_shows_what_the_quickstart_prints():
     assert "The weights are still finite: True" in output
     shown = [block.partition("```")[0] for block in (ROOT / "README.md").read_text().split("```text\n")[1:]]
     assert len(shown) == 2 and all(block in output for block in shown), output
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("trainer", ["loss_utils.py", "every label is ignored", "the step is skipped", ": [-100]"]),
+        ("lightning_module", ["at global step 1, micro-batch 1", "/ present.sum(1)", "samples: 2"]),
+    ],
+)
+def test_a_callback(name, expected):
+    output = run(name)
+    assert all(text in output for text in [*expected, "The weights are still finite: True"]), output

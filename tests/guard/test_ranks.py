@@ -10,6 +10,7 @@ import pytest
 import torch
 
 DIVISION = ["zero-denominator", 1, True, "blocks.1", [2], True]
+UNREPLAYED = ["non-finite-result", 1, True, "blocks.1", [], False]
 SKIPPED = [True, False, True]
 
 
@@ -31,7 +32,8 @@ def assert_both_skipped(outcomes):
         for seen in ranks:
             assert (seen["steps"], seen["finite"], seen["raised"]) == (SKIPPED, True, name.endswith("raise")), name
             assert seen["events"] == ranks[1]["events"] and [event[1] for event in seen["events"]] == [1], name
-            assert name.endswith("loss") or seen["events"] == [DIVISION], name
+            expected = UNREPLAYED if name.startswith("fsdp_watched") else DIVISION
+            assert name.endswith("loss") or seen["events"] == [expected], name
         # DDP sends rank 0's statistics to all as a step begins.
         for seen in ranks[: 1 if name.startswith("ddp") else 2]:
             assert not seen["statistics"][1], name
@@ -52,9 +54,18 @@ def test_two_ranks(tmp_path):
         "unequal_windows": [True, False],
         "one_rank_uncompiled": [True, True, False],
     }
-    seen = launch(tmp_path, "aot_eager", "cpu", [*skipping, *steps, "one_rank_evaluates", "joined", "optimizer_fails"])
+    seen = launch(
+        tmp_path,
+        "aot_eager",
+        "cpu",
+        [*skipping, *steps, "one_rank_evaluates", "joined", "optimizer_fails", "fsdp_watched-scaled"],
+    )
 
     assert_both_skipped({name: seen[name] for name in skipping})
+    assert (seen["fsdp_watched-scaled"][0]["steps"], seen["fsdp_watched-scaled"][0]["events"]) == (
+        [False, True, False],
+        [UNREPLAYED],
+    )
     for name, expected in steps.items():
         assert [(rank["steps"], rank["events"]) for rank in seen[name]] == [(expected, [DIVISION])] * 2, name
     assert [(rank["steps"], len(rank["events"])) for rank in seen["one_rank_evaluates"]] == [

@@ -236,6 +236,20 @@ def test_an_error_that_the_user_has_caught_is_not_blamed():
     assert is_culprit(found.event)
 
 
+def test_the_users_own_check_for_nan_keeps_its_error_and_gets_the_line():
+    with pytest.raises(ValueError, match="# culprit"), fxnan.watch():
+        loss = Model()(*batch(bad=True))
+        if not loss.isfinite():
+            raise ValueError(f"the loss is {loss.item()}")
+
+
+def test_a_fault_after_an_lstm_is_replayed():
+    with caught() as found:
+        states, _ = nn.LSTM(3, 4, batch_first=True)(torch.randn(2, 5, 3))
+        (states * torch.tensor([1.0, 0.0])[:, None, None]).abs().log().sum().backward()  # culprit
+    assert is_culprit(found.event) and found.event.samples == (1,)
+
+
 def test_any_other_error_passes_through_and_leaves_no_hook_or_mode():
     with pytest.raises(KeyError), fxnan.watch():
         raise KeyError

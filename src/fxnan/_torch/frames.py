@@ -175,6 +175,11 @@ def is_optimizer_step(code: CodeType) -> bool:
     return code.co_name == "wrapper" and code.co_filename == _OPTIMIZER
 
 
+def makes_seed(positions: Sequence[Position]) -> bool:
+    """Whether the innermost frame is the one that makes the gradient from which `backward()` starts."""
+    return bool(positions) and positions[0][0] is torch.autograd._make_grads.__code__
+
+
 def module_keywords() -> dict[str, Any]:
     """For a global forward pre-hook, which is given the positional arguments only."""
     frame = next(each for each in outward(sys._getframe(1)) if each.f_code.co_filename == _MODULE_CALL.co_filename)

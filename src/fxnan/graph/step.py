@@ -57,7 +57,7 @@ def called_as(op: str, function: str) -> str:
 
 Role = Literal["input", "weight", "buffer", "constant", "gradient", "seed"]
 """A gradient arrives at an output from outside; the seed is the 1 that backward starts from at the loss."""
-_NAMELESS = {"input": "a tensor that was made before the step", "weight": "a weight"}
+_NAMELESS = {"input": "a tensor from outside the step", "weight": "a weight"}
 
 
 @dataclass

@@ -180,10 +180,14 @@ def forget_cleared(weights: Weights) -> None:
                 del _tainted[weight]
 
 
+def is_being_skipped(weights: Weights) -> bool:
+    with _lock:
+        return _accumulating(weights) is not None
+
+
 def awaits_verdict(weights: Weights) -> bool:
     """Whether a fault or an overflow has reached the gradients, and no optimizer has met it yet."""
-    with _lock:
-        return not is_calm() and (any(map(is_tainted, weights)) or _accumulating(weights) is not None)
+    return not is_calm() and (any(map(is_tainted, weights)) or is_being_skipped(weights))
 
 
 def settle(weights: Weights) -> list[Taint]:

@@ -69,7 +69,7 @@ def summary(event: Event) -> str:
     parts = [f"{event.kind} at {where(event.frame)}", f"global step {event.step}"]
     parts += [f"micro-batch {event.micro_batch}"] * (event.micro_batch is not None)
     parts += [f"rank {event.rank}"] * (event.rank is not None)
-    parts += [f"rows {list(event.samples)}"] * bool(event.samples)
+    parts += [f"rows {list(event.samples)}"] if event.samples else ["the batch as a whole"] * (event.index == ())
     return plain(", ".join(parts))
 
 

@@ -72,7 +72,8 @@ class Record:
             if model is None or (not _is_trained(model) and _is_trained(module)):
                 self._scene = Scene(module, args, kwargs), len(self.tape.entries)
         for name, tensor in (named_tensors(args) | named_tensors(kwargs)).items():
-            if not nn.parameter.is_lazy(tensor) and isinstance(view := self.tape.operand(local(tensor)), View):
+            has_rows = not (nn.parameter.is_lazy(tensor) or tensor.is_nested)
+            if has_rows and isinstance(view := self.tape.operand(local(tensor)), View):
                 call.arguments[name] = Entry(_ALIAS, [view], {}, positions, module, results=[view])
         self.modules.roots.append(call)
         self.tape.entries += call.arguments.values()

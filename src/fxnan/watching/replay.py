@@ -76,8 +76,7 @@ class Replay:
                     if entry.results is not None or entry is refused:
                         self._run(entry, scale)
                 except Exception:  # what depends on this op is unknown too, and the rest may still explain the fault
-                    made = entry.outputs if not ops.is_view(entry.op) else ()
-                    self._storages.update((view.memory, None) for view in made if self._is_changed_by(entry, view))
+                    self._storages.update(dict.fromkeys(self._changed_by(entry)))
                 self._claim_nodes(entry)
                 for view in (*entry.operands, *entry.outputs):
                     if last_use[view.memory] is entry and view.memory not in kept:
@@ -91,7 +90,7 @@ class Replay:
 
     def _run(self, entry: Entry, scale: float) -> None:
         if entry.op == torch.ops.aten.lift_fresh.default:
-            self._roles.update((view.memory, "constant") for view in entry.operands)
+            self._roles.update((view.memory, "constant") for view in entry.operands if not view.shape)
         self._blank.difference_update(view.memory for view, _ in entry.writes)
         is_blank = ops.qualified_name(entry.op) in UNINITIALISED
         reads = () if is_blank or ops.is_view(entry.op) else entry.operands
@@ -113,7 +112,8 @@ class Replay:
             return self._bind(entry.results, [entry.op(*args, **kwargs) / scale])
         forward_again = entry.rewind() if entry.rewind is not None else None
         try:
-            result = self._recorder.__torch_dispatch__(entry.op, (), args, kwargs)
+            with torch.set_grad_enabled(entry.has_gradients):  # an LSTM's kernel looks at it
+                result = self._recorder.__torch_dispatch__(entry.op, (), args, kwargs)
         finally:
             if forward_again is not None:
                 forward_again()
@@ -122,8 +122,11 @@ class Replay:
             self._blank.update(view.memory for view in entry.outputs if 0 not in view.shape)
         return None
 
-    def _is_changed_by(self, entry: Entry, view: View) -> bool:
-        return view.memory not in self._final and (view.memory not in self._tape.sources or bool(entry.writes))
+    def _changed_by(self, entry: Entry) -> set[Memory]:
+        """After a collective this rank's own values stand in: DDP sends buffers that hardly differ."""
+        made = {view.memory for view in entry.outputs} - {view.memory for view in entry.operands}
+        written = set() if ops.is_collective(entry.op) else {view.memory for view, _ in entry.writes}
+        return (made | written) - self._final
 
     def _bind(self, noted: Any, value: Any) -> None:
         if isinstance(noted, View):
@@ -144,7 +147,7 @@ class Replay:
             self._memories[storage_of(tensor)] = value.memory
             return tensor
         if isinstance(value, torch.Tensor):
-            return self._others.get(id(value), value)
+            return self._others.get(id(value), value).detach()
         return list(map(self._rebuilt, value)) if isinstance(value, list) else value
 
     def _as_it_was(self, view: View) -> torch.UntypedStorage | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 import threading
 import warnings
@@ -26,6 +27,7 @@ from fxnan.guard import updates, windows
 from fxnan.guard.policy import Policy, announce, choose
 from fxnan.guard.ranks import replicated
 from fxnan.guard.scaling import loss_scale
+from fxnan.report.text import render_event
 from fxnan.watching.inplace import event_for_overwrite
 from fxnan.watching.mode import Taping
 from fxnan.watching.modules import Modules, OldBuffers
@@ -35,6 +37,7 @@ from fxnan.watching.suspects import extremes_of
 from fxnan.watching.tape import View
 
 _ONES_LIKE = torch.ops.aten.ones_like.default
+_ABOUT_NAN = re.compile(r"\b(nans?|infs?)\b|finit", re.IGNORECASE)
 _MOST_BACKWARDS = 4  # on one tape, which keeps each one's batch
 
 
@@ -171,7 +174,7 @@ class Session:
                 self._take_in(running, start, is_nested=True)
             else:
                 for entry in self.record.tape.entries[-len(start.roots) :] if start.roots else ():
-                    entry.is_seed = entry.op is _ONES_LIKE and entry.positions[0][0].co_name == "_make_grads"
+                    entry.is_seed = entry.op is _ONES_LIKE and frames.makes_seed(entry.positions)
                 if start.accumulates:
                     self._running = running = _Running(number, start)
                     self._take_in(running, start, is_nested=False)
@@ -249,15 +252,24 @@ class Session:
             announce(event, action, self._policy, scene=record.scene())
 
     def _explain_error(self, error: Exception) -> None:
-        """Raises in its place, if it is one of PyTorch's about a bad value or an overwritten tensor."""
+        """Raises in its place, if it is one of PyTorch's about a bad value or an overwritten tensor.
+
+        The user's own check for NaN keeps its error, and gets a note.
+        """
         event = None
         try:
             if isinstance(error, RuntimeError) and OVERWRITTEN in str(error):
                 event = event_for_overwrite(error, self.record.trail())
             elif is_refusal(error) or TOO_LARGE in str(error):
                 event = self.record.trail().event_behind_error()
+            elif _may_be_about_nan(error) and (cause := self.record.event_in_results(with_survivors=True)):
+                error.add_note(render_event(cause))
         except Exception as failure:  # the user's own error goes on
             warnings.warn(f"fxnan could not explain the error: {failure!r}", GuardWarning, stacklevel=1)
         if event is not None:
             self.record.restore_buffers()
             announce(event, "raise", self._policy, scene=self.record.scene())
+
+
+def _may_be_about_nan(error: Exception) -> bool:
+    return isinstance(error, AssertionError) or _ABOUT_NAN.search(str(error)) is not None

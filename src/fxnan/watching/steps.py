@@ -58,7 +58,9 @@ class Backward:
     scale: Callable[[], float]
 
     def conclude(self, policy: Policy, explainer: Explainer, *, is_suspect: bool = False) -> None:
-        ends = Ends([root for root in self.start.roots if root.numel() == 1], self.weights)
+        # A step that is being skipped may keep its NaN where no `.grad` shows it yet, as FSDP does until it reduces.
+        watched = () if windows.is_being_skipped(self.weights) else self.weights
+        ends = Ends([root for root in self.start.roots if root.numel() == 1], watched)
         buffers: Spoiled = [("buffer", self.buffers[at]) for at in Screen(self.buffers).read()]
         is_suspect = is_suspect or bool(ends.spoiled() or buffers)
         if self.saved is not None and self.weights:

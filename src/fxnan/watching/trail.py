@@ -64,6 +64,8 @@ class Trail:
             faults = self._faults(
                 replay, [Sink(node, each.role, each.name) for node, each in nodes if node is not None]
             )
+            if scale > 1:  # a gradient that the replay could not compute is still scaled
+                faults = [each for each in faults if each.source is None or _is_read_by_forward(each, replay)]
             if (fault := next((each for each in faults if self._is_credible(each, replay)), None)) is not None:
                 is_older = fault.kind in _FROM_AN_ARRIVAL
                 event = (self._from_checks(escapes, before=True) if is_older else None) or self._event_of(fault, replay)
@@ -149,7 +151,7 @@ class Trail:
         inputs = [node for node, source in replay.step.sources.items() if source.role == "input"]
         given = [node for node, entry in replay.entries.items() if entry in arguments and node.op == "call_function"]
         batch = {node for node in (*inputs, *given) if replay.entries.get(node) not in time_first}
-        last = [node for node in given if arguments[replay.entries[node]] is own[-1]] if own else inputs
+        last = [node for node in given if arguments[replay.entries[node]] is own[-1]] if self._modules.roots else inputs
         size = batch_size(Spec(replay.tracer.shapes.get(node, ()), torch.bool) for node in last if node in batch)
         return events.event_of(fault, samples_of(fault, replay.step, replay.tracer.shapes.get, size, batch))
 
@@ -190,6 +192,11 @@ class Trail:
         return events.unexplained(
             self._caller, phase, cause, "put the whole step inside the block, from zero_grad() on"
         )
+
+
+def _is_read_by_forward(fault: Fault, replay: Replay) -> bool:
+    entry = replay.entries.get(fault.node)
+    return entry is not None and entry.has_gradients and entry.running is None
 
 
 def _has_time_first(call: RootCall, argument: Entry) -> bool:
