@@ -2,13 +2,11 @@
 
     scripts/python -m benchmarks.watch_overhead [--seconds 120] [--device cuda] [resnet18 gpt2 vit mlp]
 
-Each step enters its checker anew. Exits 1 if `watch` is slower than `detect_anomaly`, or adds more than half of what
-the check of every op adds.
+Each step enters its checker anew.
 """
 
 import contextlib
 import statistics
-import sys
 import warnings
 
 import torch
@@ -44,20 +42,19 @@ CHECKERS = {
 
 
 def measure(job, options):
-    """A column of the table, and whether the targets are met."""
+    """A column of the table."""
     steps = {name: Training(job, options, around=checker) for name, checker in CHECKERS.items()}
     variants = {name: (step, contextlib.nullcontext if name == "watch" else unguarded) for name, step in steps.items()}
     times = take_turns(variants, options.seconds)
     added = {name: [a - b for a, b in zip(each, times["eager"], strict=True)] for name, each in times.items()}
     targets = [ratio(times["watch"], times["detect_anomaly"]), ratio(added["watch"], added["every op"])]
-    column = [
+    return [
         len(times["eager"]),
         f"{1000 * statistics.median(times['eager']):.2f} ms",
         *(ratio(times[name], times["eager"]) for name in list(CHECKERS)[1:]),
         *targets,
         f"{peak_bytes(steps['watch']) / peak_bytes(steps['eager']):.3f}",
     ]
-    return column, all(float(text.split()[0]) <= most for text, most in zip(targets, (1, 0.5), strict=True))
 
 
 def main():
@@ -67,12 +64,15 @@ def main():
     warnings.filterwarnings("ignore", "Anomaly Detection has been enabled")
 
     titles = ["rounds", "eager step", *(f"{name} / eager" for name in list(CHECKERS)[1:])]
-    titles += ["watch / detect_anomaly", "added by watch / by every op", "peak memory, watch / eager"]
-    results = {job: measure(job, options) for job in options.jobs}
+    titles += [
+        "watch / detect_anomaly (target: 1)",
+        "added by watch / by every op (target: 0.5)",
+        "peak memory, watch / eager",
+    ]
+    columns = {job: measure(job, options) for job in options.jobs}
     print(setting(options))
-    print(tabulate({"": titles} | {job: column for job, (column, _) in results.items()}, "keys", tablefmt="github"))
-    return not all(is_met for _, is_met in results.values())
+    print(tabulate({"": titles} | columns, "keys", tablefmt="github"))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -95,7 +95,7 @@ def fsdp_watched(model, guard):
 
 
 class Training:
-    def __init__(self, wrap, on_fault, **adam):
+    def __init__(self, wrap, on_fault, capture_dir=None, **adam):
         def record(event):
             self.events.append(event)
             return on_fault
@@ -103,8 +103,12 @@ class Training:
         torch.compiler.reset()
         torch.manual_seed(0)
         self.model, self.events, self.raised, self.moved = Model().to(DEVICE), [], 0, []
-        self.forward = wrap(self.model, fxnan.Guard(compiler=COMPILER, on_fault=record))
-        self.around = fxnan.watch(on_fault=record) if wrap in (ddp_watched, fsdp_watched) else contextlib.nullcontext()
+        self.forward = wrap(self.model, fxnan.Guard(compiler=COMPILER, on_fault=record, capture_dir=capture_dir))
+        self.around = (
+            fxnan.watch(on_fault=record, capture_dir=capture_dir)
+            if wrap in (ddp_watched, fsdp_watched)
+            else contextlib.nullcontext()
+        )
         self.optimizer = torch.optim.Adam(self.model.parameters(), **adam)
         self.scaler = torch.amp.GradScaler(DEVICE, enabled=False)
         torch.manual_seed(dist.get_rank())
@@ -145,8 +149,8 @@ class Training:
         return {"events": events, "raised": self.raised, "steps": steps, "statistics": statistics, "finite": finite}
 
 
-def faulty(wrap, on_fault, *window):
-    training = Training(wrap, on_fault)
+def faulty(wrap, on_fault, *window, **options):
+    training = Training(wrap, on_fault, **options)
     for faults in ([None] * len(window), window, [None] * len(window)):
         training.step(*faults)
     return training
@@ -225,7 +229,7 @@ PLANS = {
     "skip": lambda wrap: faulty(wrap, "skip", "division"),
     "disagree": lambda wrap: faulty(wrap, ["skip", "warn"][dist.get_rank()], "division"),
     "loss": lambda wrap: faulty(wrap, "skip", "loss"),
-    "window": lambda wrap: faulty(wrap, "skip", None, "division", None),
+    "window": lambda wrap: faulty(wrap, "skip", None, "division", None, capture_dir=Path(FOLDER, wrap.__name__)),
     "scaled": scaled,
 }
 SPECIAL = {

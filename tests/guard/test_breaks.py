@@ -163,6 +163,21 @@ def test_a_value_born_between_graphs_is_not_blamed_on_the_input():
     assert event.source == "x"
 
 
+@pytest.mark.filterwarnings("ignore:std")
+def test_the_spread_of_a_slice_whose_length_comes_from_a_mask():
+    class Normalised(nn.Linear):
+        def forward(self, x, keep):
+            score = super().forward(x)
+            spread = score[: int(keep.sum())].std()  # culprit
+            return (score / spread).mean()
+
+    step, x = torch.compile(Normalised(2, 1), backend=EAGER), torch.randn(4, 2)
+    for count in (4, 3):
+        step(x, torch.arange(4) < count).backward()
+    event = event_of(step, x, torch.arange(4) < 1)
+    assert is_culprit(event) and event.source is None
+
+
 def test_a_function_that_cannot_run_twice_still_gets_its_event():
     once = iter([-1.0])
     between = uncompiled(lambda x: (x * next(once)).log())

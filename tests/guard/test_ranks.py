@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import fxnan
+
 DIVISION = ["zero-denominator", 1, True, "blocks.1", [2], True]
 UNREPLAYED = ["non-finite-result", 1, True, "blocks.1", [], False]
 SKIPPED = [True, False, True]
@@ -66,6 +68,9 @@ def test_two_ranks(tmp_path):
         [False, True, False],
         [UNREPLAYED],
     )
+    for wrap in ("ddp_outside", "ddp_watched", "fsdp_blocks"):  # one capture, of the batch that failed
+        (folder,) = (tmp_path / wrap).iterdir()
+        assert fxnan.load_capture(folder).args[1].flatten().tolist() == [1, 1, 0, 1], wrap
     for name, expected in steps.items():
         assert [(rank["steps"], rank["events"]) for rank in seen[name]] == [(expected, [DIVISION])] * 2, name
     assert [(rank["steps"], len(rank["events"])) for rank in seen["one_rank_evaluates"]] == [

@@ -118,6 +118,18 @@ def test_a_long_loop_keeps_no_old_batch(trains, without_collector):
     assert not any(each() is not None for each in memories)
 
 
+def test_clipped_gradients_are_freed_by_zero_grad(without_collector):
+    model = Model()
+    optimizer = torch.optim.SGD(model.parameters())
+    with fxnan.watch():
+        model(*batch()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        gradient = memory_of(model.linear.weight.grad)
+        optimizer.zero_grad()
+        assert gradient() is None
+
+
 @pytest.mark.gpu
 def test_on_cuda_forward_does_not_wait_and_a_fault_is_named():
     model, args = Model().cuda(), batch(bad=True, device="cuda")

@@ -169,6 +169,12 @@ def test_a_value_from_an_earlier_step_is_named_by_its_check():
     assert is_culprit(found.event) and (found.event.op, found.event.replayed) == ("log", False)
 
 
+def test_a_backward_that_computes_nothing_is_checked():
+    with caught() as found:
+        (leaf(1.0) + torch.zeros(1).log()).backward()  # culprit
+    assert is_culprit(found.event) and found.event.spoiled == ("loss",)
+
+
 def test_only_backward_inside_the_block():
     loss = leaf(0.0).sqrt().sum()
     with caught() as found:

@@ -14,7 +14,6 @@ from torch.autograd.graph import Node
 
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import reduces_next_backward
-from fxnan.findings import Event
 from fxnan.graph.nested import named_tensors
 from fxnan.guard import updates, windows
 from fxnan.guard.calls import Call
@@ -22,6 +21,7 @@ from fxnan.guard.entry import Entry
 from fxnan.guard.outside import Outside, is_all_guarded, note_result
 from fxnan.guard.policy import Policy
 from fxnan.guard.ranks import ALONE, Ranks, replicated
+from fxnan.guard.response import Held
 from fxnan.guard.review import Review
 
 _KEY = "fxnan_note"  # the nodes of compiled graphs and checkpoints are Python objects
@@ -39,8 +39,7 @@ class _Thread:
         self.calls: list[weakref.ref[Call]] = []
         self.backward: Callable[[], _Backward | None] = lambda: None
         """The one that is running through its calls."""
-        self.held: Event | None = None
-        """A fault under `no_sync`, of which the other ranks have not heard."""
+        self.held: Held | None = None
 
     def add(self, call: Call) -> None:
         first = self.kept.get(call.key)

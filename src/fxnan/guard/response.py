@@ -24,6 +24,13 @@ class Verdict(NamedTuple):
     """Gradients overflowed under a loss scale, and that is all."""
 
 
+class Held(NamedTuple):
+    """A fault under `no_sync`, of which the other ranks have not heard."""
+
+    event: Event
+    scene: Scene | None
+
+
 @dataclass
 class Response:
     policy: Policy
@@ -35,9 +42,11 @@ class Response:
     """The buffers from before the step."""
     scene: Callable[[], Scene | None]
 
-    def agree(self, is_suspect: bool, diagnose: Callable[[], Verdict]) -> Verdict:
+    def agree(self, is_suspect: bool, diagnose: Callable[[], Verdict], held: Held | None = None) -> Verdict:
         """Every rank calls `diagnose` if any is suspect, and all get the same verdict."""
-        if self.ranks.any(is_suspect):
+        if held is not None:
+            self.scene = lambda: held.scene
+        if self.ranks.any(is_suspect or held is not None):
             return self._agreed(diagnose())
         if self.ranks.are_uneven and spoiled_gradients(self.ranks.weights):
             return self._heard_through_gradients()
@@ -52,11 +61,11 @@ class Response:
         if not windows.is_calm() and windows.joins_a_spoiled_step(self.weights):
             self._roll_back()
 
-    def hold(self, verdict: Verdict) -> Event | None:
+    def hold(self, verdict: Verdict) -> Held | None:
         """The ranks cannot talk now, so the response is left to the next `backward()` that all of them run."""
         if verdict.event is not None or verdict.is_overflow:
             self._taint(windows.Overflow(self.policy) if verdict.is_overflow else "skip")
-        return verdict.event
+        return None if verdict.event is None else Held(self.policy._placed(verdict.event), self._scene())
 
     def _agreed(self, own: Verdict) -> Verdict:
         """The event of the lowest rank, among those that can tell most. Reduced gradients alarm the others too."""
@@ -82,8 +91,10 @@ class Response:
             if self.ranks.are_uneven and not spoiled_gradients(self.ranks.weights):
                 action = "warn"  # the other ranks have seen nothing, and will take the step
             skipped = self._protect(action)
-        scene = None if self.policy.capture_dir is None else self.scene()
-        announce(event, action, self.policy, skipped, scene, is_own=event.rank in (None, self.ranks.own))
+        announce(event, action, self.policy, skipped, self._scene(), is_own=event.rank in (None, self.ranks.own))
+
+    def _scene(self) -> Scene | None:
+        return None if self.policy.capture_dir is None else self.scene()
 
     def _protect(self, action: Action) -> int:
         self._taint("warn" if action == "warn" else "skip")

@@ -17,7 +17,7 @@ from fxnan.guard.flags import Sentinel
 from fxnan.guard.outside import Outside
 from fxnan.guard.policy import Policy, announce
 from fxnan.guard.ranks import ALONE, Ranks
-from fxnan.guard.response import Response, Verdict
+from fxnan.guard.response import Held, Response, Verdict
 from fxnan.guard.scaling import loss_scale
 from fxnan.guard.trail import Alarms, Trail, in_time
 from fxnan.report.text import render_event
@@ -47,23 +47,23 @@ class Review:
     policy: Policy
     ranks: Ranks = ALONE
 
-    def conclude(self, held: Event | None = None) -> None:
+    def conclude(self, held: Held | None = None) -> None:
         """`held` is a fault of this rank's, from an earlier `backward()` in which the ranks could not talk."""
         escapes = self._escapes()
-        is_suspect = bool(held or escapes or self.outside.spoiled())
+        is_suspect = bool(escapes or self.outside.spoiled())
         first = [*in_time(escapes, "forward"), *in_time(escapes, "backward")][:1]
         for call in first:
             self.policy = call.subject.policy  # each model of a step may have a Guard of its own
 
         def diagnose() -> Verdict:
             with self.ranks.lending(self._wanted_modules()):
-                verdict = Verdict(held) if held or not is_suspect else self._diagnose(escapes)
+                verdict = Verdict(held.event) if held else self._diagnose(escapes) if is_suspect else Verdict()
             if verdict.event is None:
                 return verdict
             return Verdict(updates.fault_among(self._every_weight()) or verdict.event)
 
         response = self._response([*first, *self.counted])
-        verdict = response.agree(is_suspect, diagnose)
+        verdict = response.agree(is_suspect, diagnose, held)
         if supervisor is None:
             if verdict == Verdict() and self.outside.start.roots:
                 updates.note_healthy(self.counted, self.outside.leaves, self.ranks)
@@ -71,13 +71,13 @@ class Review:
         elif verdict.event is not None:
             supervisor(verdict.event)
 
-    def hold(self) -> Event | None:
+    def hold(self) -> Held | None:
         """Find a fault, and leave the response to the next `backward()` that all ranks run."""
         if not ((escapes := self._escapes()) or self.outside.spoiled()):
             return None
         verdict = self._diagnose(escapes)
         if supervisor is None:
-            return self._response(()).hold(verdict)
+            return self._response([*escapes, *self.counted]).hold(verdict)
         if verdict.event is not None:
             supervisor(verdict.event)
         return None

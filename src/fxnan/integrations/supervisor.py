@@ -50,6 +50,8 @@ class Supervisor(Policy):
             update.check_weights()
 
     def _placed(self, event: Event) -> Event:
+        if event.step is not None:  # it was held back until the ranks could talk
+            return event
         step, micro_batch = self._position
         return replace(event, step=step, micro_batch=None if event.phase == "update" else micro_batch)
 

@@ -14,17 +14,15 @@ from fxnan.graph.checks import bce_or_nan
 from fxnan.guard.updates import call_closure
 from fxnan.ranges.rules.factories import UNINITIALISED
 from fxnan.watching.suspects import can_fail, extremes_of
-from fxnan.watching.tape import Entry, Tape, View, view_of
+from fxnan.watching.tape import LONGEST_TAPE, Entry, Tape, View, view_of
 
-_LONGEST_TAPE = 2**18
 _MOST_NODES = 64  # that autograd makes between two ops; each thread numbers its own, so more means another thread
 _NONE: dict[str, Any] = {}
 _BCE = torch.ops.aten.binary_cross_entropy.default
 
 
 class Listener(Protocol):
-    def backward_changed(self, number: int) -> None:
-        """The op that is about to run belongs to another `backward()` than the last one, or with -1 to none."""
+    def backward_changed(self, number: int) -> None: ...
 
     def start_tape(self) -> None: ...
 
@@ -70,12 +68,12 @@ class Taping(ops.DispatchMode):
             return NotImplemented  # a subclass, such as a sharded tensor, comes back with its plain tensors
         kwargs = kwargs or _NONE
         traits = _traits.get(op) or _traits.setdefault(op, _Traits(op))
-        if self.is_paused or traits.is_ignored or (self.optimizer_may_run and self._is_optimizers_own()):
-            return traits.run(*args, **kwargs)
-        if (backward := autograd.running_backward()) != self._backward:
+        if not self.is_paused and (backward := autograd.running_backward()) != self._backward:
             self._backward = backward
             self._listener.backward_changed(backward)
-        if len(self.tape.entries) >= _LONGEST_TAPE:
+        if self.is_paused or traits.is_ignored or (self.optimizer_may_run and self._is_optimizers_own()):
+            return traits.run(*args, **kwargs)
+        if len(self.tape.entries) >= LONGEST_TAPE:
             self._listener.start_tape()
 
         tape = self.tape
@@ -86,10 +84,8 @@ class Taping(ops.DispatchMode):
             entry.running = autograd.sequence_number(node)
         if (number := autograd.next_sequence_number()) != self._next_number:
             is_same_thread = 0 < number - self._next_number <= _MOST_NODES
-            entry.numbers, self._next_number = (
-                range(self._next_number if is_same_thread else number - 1, number),
-                number,
-            )
+            entry.numbers = range(self._next_number if is_same_thread else number - 1, number)
+            self._next_number = number
         if self._follows_write:
             entry.is_differentiated = entry.has_gradients and any(getattr(each, "requires_grad", 0) for each in args)
         self._follows_write = traits.may_write
@@ -148,9 +144,9 @@ class Taping(ops.DispatchMode):
 
 
 def _rewinder(args: Any, kwargs: Any) -> Callable[[], Callable[[], None]] | None:
-    if (
-        generator := next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)), None)
-    ) is None:
+    """The function sets the generator back to where it is now, and gives another that undoes that."""
+    generator = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)), None)
+    if generator is None:
         device = kwargs.get("device") or next((each.device for each in args if isinstance(each, torch.Tensor)), None)
         if device is not None and device.type == "meta":
             return None

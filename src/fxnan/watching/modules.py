@@ -1,9 +1,9 @@
 """The modules that a watched step calls: their names, their arguments and their buffers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,6 +17,12 @@ from fxnan.watching.tape import Entry, Memory, Tape, View, view_of
 _MOST_EARLIER = 16
 
 
+class Output(NamedTuple):
+    name: str
+    view: View
+    extremes: tuple[torch.Tensor, ...]
+
+
 @dataclass
 class RootCall:
     """A call of a module that no other module called."""
@@ -24,8 +30,8 @@ class RootCall:
     module: nn.Module
     arguments: dict[str, Entry]
     """An entry that reads each tensor. The names of positional arguments begin with their numbers."""
-    outputs: tuple[tuple[str, View, tuple[torch.Tensor, ...]], ...] = ()
-    """Each that has no gradient: its name, and its extremes."""
+    outputs: list[Output] = field(default_factory=list)
+    """Only of a call without gradients."""
 
 
 class Modules:
@@ -43,6 +49,9 @@ class Modules:
         self.earlier = dict.fromkeys(list(dict.fromkeys(called))[-_MOST_EARLIER:])
         self.roots, self.buffers = [], {}
 
+    def has_called(self, module: nn.Module) -> bool:
+        return any(call.module is module for call in self.roots)
+
     def overwritten_weights(self, tape: Tape) -> list[torch.Tensor]:
         """Those that an update written by hand has changed."""
         roots = dict.fromkeys([*self.earlier, *(call.module for call in self.roots)]) if tape.overwritten else {}
@@ -59,8 +68,9 @@ class Modules:
 class OldBuffers(Copy):
     def __init__(self, modules: Modules, tape: Tape, changed: list[tuple[nn.Module, str, torch.Tensor]]) -> None:
         super().__init__(tuple(id(module) for module, _, _ in changed))
+        self.present = [buffer for _, _, buffer in changed]
         olds = ((module, name, modules.buffers[module].get(name)) for module, name, _ in changed)
-        self._olds = [(module, name, old, tape.overwritten.get(_memory(old))) for module, name, old in olds]  # type: ignore[arg-type]
+        self._olds = [(module, name, old, _old_contents(old, tape)) for module, name, old in olds]
 
     def restore(self) -> None:
         for module, name, buffer, contents in self._olds:
@@ -118,6 +128,10 @@ class Names:
 def _memory(tensor: object) -> Memory | None:
     view = view_of(tensor) if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor) else None
     return None if view is None else view.memory
+
+
+def _old_contents(buffer: torch.Tensor | None, tape: Tape) -> torch.UntypedStorage | None:
+    return None if (memory := _memory(buffer)) is None else tape.overwritten.get(memory)
 
 
 def _users_name(module: nn.Module, name: str) -> str:

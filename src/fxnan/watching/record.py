@@ -20,10 +20,11 @@ from fxnan.graph.sites import caller_of
 from fxnan.graph.step import SinkRole
 from fxnan.guard.screen import Screen
 from fxnan.guard.updates import weights_of
-from fxnan.watching.modules import Modules, OldBuffers, RootCall
+from fxnan.watching.modules import Modules, OldBuffers, Output, RootCall
 from fxnan.watching.results import escaped_results
 from fxnan.watching.steps import Spoiled
-from fxnan.watching.tape import Entry, Tape, View, view_of
+from fxnan.watching.suspects import extremes_of
+from fxnan.watching.tape import LONGEST_TAPE, Entry, Tape, View, view_of
 from fxnan.watching.trail import Escape, Trail
 
 _ALIAS = torch.ops.aten.alias.default
@@ -42,9 +43,11 @@ class Record:
         self._scene: tuple[Scene, int] | None = (Scene(), 0) if captures else None
         self._trail: Trail | None = None
 
-    def turn_over(self) -> Tape:
-        """Start a new tape, and let go of the batch."""
+    def turn_over(self, *, is_sequel: bool = False) -> Tape:
+        """Start a new tape, and let go of the batch. The old one is a sequel if it holds only the end of a step."""
         self.tape.forget_tensors()
+        if is_sequel:
+            self.tape.entries[:0] = self._earlier.entries[-LONGEST_TAPE:]
         self._earlier, self.tape, self._trail = self.tape, Tape(), None
         self.modules.turn_over()
         self.differentiated, self.backwards = set(), 0
@@ -78,6 +81,20 @@ class Record:
         self.modules.roots.append(call)
         self.tape.entries += call.arguments.values()
 
+    def note_output(self, module: nn.Module, output: Any) -> None:
+        """Of a call without gradients. It may be gone by the time that it is judged."""
+        for call in self.modules.roots[-1:]:
+            tensors = {name: local(each) for name, each in named_tensors(output, "output").items()}
+            for name, tensor in tensors.items() if call.module is module else ():
+                if isinstance(view := self.tape.operand(tensor), View):
+                    call.outputs.append(Output(name, view, extremes_of(tensor)))
+
+    def note_backward(self, frame: FrameType | None) -> None:
+        """What the outputs before it have spoiled shows in its loss and gradients."""
+        self.backwards, self.frame = self.backwards + 1, frame
+        for call in self.modules.roots:
+            call.outputs.clear()
+
     def note_update(self, optimizer: Optimizer, positions: list[Position]) -> None:
         """Its ops are not on the tape, but a graph that is still to be differentiated may need the old weights."""
         if not (self.backwards or self.has_gradients()):
@@ -95,8 +112,13 @@ class Record:
         waiting = (each for each in makers if each.numbers[-1] not in self.differentiated and not is_view(each.op))
         return any(view.memory() is not None for entry in waiting for view in entry.outputs)
 
+    def old_buffers(self) -> OldBuffers | None:
+        changed = list(self.modules.changed_buffers(self.tape))
+        return OldBuffers(self.modules, self.tape, changed) if changed else None
+
     def restore_buffers(self) -> None:
-        OldBuffers(self.modules, self.tape, list(self.modules.changed_buffers(self.tape))).restore()
+        if (saved := self.old_buffers()) is not None:
+            saved.restore()
 
     def trail(self) -> Trail:
         if self._trail is None or len(self._trail.entries) != len(self._earlier.entries) + len(self.tape.entries):

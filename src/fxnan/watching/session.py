@@ -16,27 +16,23 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fxnan._torch import autograd, frames
-from fxnan._torch.distributed import is_distributed, is_sharded, reduces_next_backward
+from fxnan._torch.distributed import is_distributed, reduces_next_backward
 from fxnan._torch.modules import own_buffers
 from fxnan._torch.ops import outside_modes
-from fxnan._torch.tensors import local
 from fxnan.errors import FxnanError, GuardWarning
 from fxnan.graph.checks import OVERWRITTEN, TOO_LARGE, is_refusal
-from fxnan.graph.nested import named_tensors
-from fxnan.guard import updates, windows
+from fxnan.guard import updates
 from fxnan.guard.policy import Policy, announce, choose
 from fxnan.guard.ranks import replicated
 from fxnan.guard.scaling import loss_scale
 from fxnan.report.text import render_event
+from fxnan.watching.backwards import Backwards, Running
 from fxnan.watching.inplace import event_for_overwrite
 from fxnan.watching.mode import Taping
-from fxnan.watching.modules import Modules, OldBuffers
+from fxnan.watching.modules import Modules
 from fxnan.watching.record import Record
 from fxnan.watching.steps import Backward, Update
-from fxnan.watching.suspects import extremes_of
-from fxnan.watching.tape import View
 
-_ONES_LIKE = torch.ops.aten.ones_like.default
 _ABOUT_NAN = re.compile(r"\b(nans?|infs?)\b|finit", re.IGNORECASE)
 _MOST_BACKWARDS = 4  # on one tape, which keeps each one's batch
 
@@ -55,16 +51,6 @@ def unwatched() -> Iterator[None]:
         yield
 
 
-class _Running:
-    """The outermost `backward()` that is running."""
-
-    def __init__(self, number: int, start: frames.BackwardStart) -> None:
-        self.numbers, self.start = {number}, start
-        self.is_retained = autograd.graph_is_retained()
-        self.weights: dict[int, torch.Tensor] = {}
-        self.is_fresh = False
-
-
 class Session:
     def __init__(self, policy: Policy, anchor: FrameType | None, model: nn.Module | None = None) -> None:
         """`anchor` is the frame that holds the block. A trainer has none, and gives its `model`."""
@@ -73,9 +59,7 @@ class Session:
         self.record = Record(self._mode.tape, Modules(model), anchor, captures=policy.capture_dir is not None)
         self._exits = contextlib.ExitStack()
         self._modules: list[nn.Module] = []
-        self._replicas: dict[nn.Module, bool] = {}
-        """The DDP and FSDP modules that were called, each with whether `backward()` will reduce its gradients."""
-        self._running: _Running | None = None
+        self._backwards = Backwards(self._thread, self.record, self._after_backward)
         self._update: Update | None = None
         self._has_trained = model is not None
 
@@ -104,7 +88,7 @@ class Session:
                     self._explain_error(error)
         finally:  # the mode and the session refer to each other, and the batch must not wait for the collector
             self.record.close()
-            self._mode.anchor = self._running = self._update = None
+            self._mode.anchor = self._backwards.running = self._update = None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -125,9 +109,8 @@ class Session:
 
     def _is_ours(self) -> bool:
         """The hooks are global, so they also hear other threads. On an accelerator, backward has its own."""
-        is_own = threading.get_ident() == self._thread or (
-            self._running is not None and autograd.running_backward() >= 0
-        )
+        is_in_backward = self._backwards.running is not None and autograd.running_backward() >= 0
+        is_own = is_in_backward or threading.get_ident() == self._thread
         return is_own and not self._mode.is_paused
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -140,12 +123,12 @@ class Session:
         if (buffers := own_buffers(module)) and module not in self.record.modules.buffers:
             self.record.modules.buffers[module] = dict(buffers.items())
         if is_distributed() and torch.is_grad_enabled() and replicated(self._modules) is module:
-            self._replicas[module] = reduces_next_backward(module)
+            self._backwards.replicas[module] = reduces_next_backward(module)
 
     def _before_root(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """In inference, the second call of a module is the next batch."""
         record = self.record
-        is_next_batch = any(call.module is module for call in record.modules.roots[:8])
-        if is_next_batch and not torch.is_grad_enabled() and not record.has_gradients():
+        if not torch.is_grad_enabled() and record.modules.has_called(module) and not record.has_gradients():
             with self._aside():
                 self._judge_results(with_survivors=False)
             self.start_tape()
@@ -156,72 +139,28 @@ class Session:
             return
         self._modules.pop()
         self._mode.module = self._modules[-1] if self._modules else None
-        roots = self.record.modules.roots
-        if not self._modules and not torch.is_grad_enabled() and roots and roots[-1].module is module:
+        if not self._modules and not torch.is_grad_enabled():
             with self._aside():
-                tensors = {name: local(each) for name, each in named_tensors(output, "output").items()}
-                views = ((name, self.record.tape.operand(each), each) for name, each in tensors.items())
-                roots[-1].outputs = tuple((n, view, extremes_of(t)) for n, view, t in views if isinstance(view, View))
+                self.record.note_output(module, output)
 
     def backward_changed(self, number: int) -> None:
-        running = self._running
-        if number < 0:
-            self._running = None  # it has raised, if it is still there
-        elif running is None or number not in running.numbers:
-            start = frames.backward_start(self._thread)
-            if running is not None:  # a reentrant checkpoint's, which reaches weights that the outer one does not
-                running.numbers.add(number)
-                self._take_in(running, start, is_nested=True)
-            else:
-                for entry in self.record.tape.entries[-len(start.roots) :] if start.roots else ():
-                    entry.is_seed = entry.op is _ONES_LIKE and frames.makes_seed(entry.positions)
-                if start.accumulates:
-                    self._running = running = _Running(number, start)
-                    self._take_in(running, start, is_nested=False)
-                    # DDP and FSDP finish in callbacks of their own, and this must come after those.
-                    finish = functools.partial(self._after_backward, running)
-                    autograd.after_backward(functools.partial(autograd.after_backward, finish))
+        self._backwards.changed(number)
 
-    def _take_in(self, running: _Running, start: frames.BackwardStart, *, is_nested: bool) -> None:
-        nodes = list(autograd.walk_graph(start.roots))
-        self.record.differentiated.update(map(autograd.sequence_number, nodes))
-        leaves = [leaf for leaf in map(autograd.leaf_of, nodes) if leaf is not None]
-        leaves = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)] if is_nested else leaves
-        if leaves and not running.weights:
-            running.is_fresh = leaves[0].grad is None
-        if not windows.is_calm():
-            windows.forget_cleared(leaves)
-        running.weights.update((id(leaf), leaf) for leaf in leaves)
-
-    def _after_backward(self, running: _Running) -> None:
+    def _after_backward(self, running: Running) -> None:
         record, start = self.record, running.start
-        self._running, self._has_trained = None, True
-        record.backwards, record.frame = record.backwards + 1, start.frame
+        self._has_trained = True
+        record.note_backward(start.frame)
         try:
             with self._aside():
-                changed = list(record.modules.changed_buffers(record.tape))
-                saved = OldBuffers(record.modules, record.tape, changed) if changed else None
-                replicas = self._replicas_in(running)
-                buffers, weights = [buffer for _, _, buffer in changed], list(running.weights.values())
+                replicas, saved = self._backwards.replicas_in(running), record.old_buffers()
+                weights, buffers = list(running.weights.values()), saved.present if saved else []
                 scale = functools.partial(loss_scale, start.roots)
-                Backward(start, weights, running.is_fresh, buffers, saved, replicas, scale).conclude(
-                    self._policy, record
-                )
+                backward = Backward(start, weights, running.is_fresh, buffers, saved, replicas, scale)
+                backward.conclude(self._policy, record)
         finally:
             record.frame = None
             if record.backwards >= _MOST_BACKWARDS or not (running.is_retained or record.awaits_backward()):
                 self.start_tape()
-
-    def _replicas_in(self, running: _Running) -> list[tuple[nn.Module, bool]]:
-        """FSDP leaves the gradients on other tensors than those in the graph, so these are added."""
-        found = []
-        for module, reduces in list(self._replicas.items()):
-            if is_sharded(module):
-                del self._replicas[module]
-                running.weights.update((id(each), each) for each in module.parameters() if each.requires_grad)
-            if any(id(each) in running.weights for each in module.parameters()):
-                found.append((module, reduces))
-        return found
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_ours():
@@ -242,6 +181,8 @@ class Session:
             self._update = None
             with self._aside():
                 update.check_weights()
+            if self.record.tape.entries and not self.record.has_gradients():  # clipping has put the gradients on it
+                self._mode.tape = self.record.turn_over(is_sequel=True)
 
     def _judge_results(self, *, with_survivors: bool) -> None:
         record = self.record

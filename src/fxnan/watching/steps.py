@@ -1,5 +1,6 @@
 """The checks at the end of a `backward()` and around an optimizer's step, which the callbacks share with `watch`."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,14 +22,13 @@ from fxnan.guard.buffers import Copy
 from fxnan.guard.ends import Ends
 from fxnan.guard.policy import Policy, announce, choose
 from fxnan.guard.ranks import ALONE, Ranks
-from fxnan.guard.response import Response, Verdict
+from fxnan.guard.response import Held, Response, Verdict
 from fxnan.guard.screen import Screen, spoiled_gradients
 
 Spoiled = Sequence[tuple[SinkRole, torch.Tensor]]
 """For a gradient, the tensor is its weight."""
 
-_held: "weakref.WeakKeyDictionary[nn.Module, Event]" = weakref.WeakKeyDictionary()
-"""For a replicated model: a fault under `no_sync`, of which the other ranks have not heard."""
+_held: "weakref.WeakKeyDictionary[nn.Module, Held]" = weakref.WeakKeyDictionary()
 _left_finite: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 """The optimizers whose last step left every weight finite. Of any other, a weight may hold a mask or an old fault."""
 
@@ -58,6 +58,7 @@ class Backward:
     scale: Callable[[], float]
 
     def conclude(self, policy: Policy, explainer: Explainer, *, is_suspect: bool = False) -> None:
+        """It `is_suspect` from the start if a guard has seen a fault."""
         # A step that is being skipped may keep its NaN where no `.grad` shows it yet, as FSDP does until it reduces.
         watched = () if windows.is_being_skipped(self.weights) else self.weights
         ends = Ends([root for root in self.start.roots if root.numel() == 1], watched)
@@ -65,36 +66,40 @@ class Backward:
         is_suspect = is_suspect or bool(ends.spoiled() or buffers)
         if self.saved is not None and self.weights:
             windows.note_start(self.weights[0], self.saved, is_fresh=self.is_fresh)
-        if not (is_suspect or self.replicas) and windows.is_calm():
-            return
+        if is_suspect:
+            self._respond(policy, explainer, lambda: self._diagnose(explainer, ends, buffers))
+        elif self.replicas or not windows.is_calm():
+            self._respond(policy, explainer, None)
 
-        def diagnose() -> Verdict:
-            if not is_suspect:
-                return Verdict()
-            scale = self.scale()
-            spoiled = [*ends.spoiled(scale), *buffers]
-            forward = [each for each in spoiled if each[0] != "gradient"]
-            event = explainer.explain(forward, 1.0) if forward or not spoiled else None
-            if event is None and len(spoiled) > len(forward):
-                event = explainer.explain([each for each in spoiled if each[0] == "gradient"], scale)
-            if event is None:
-                return Verdict(is_overflow=scale > 1)
-            return Verdict(with_names(event, spoiled, explainer))
+    def _diagnose(self, explainer: Explainer, ends: Ends, buffers: Spoiled) -> Verdict:
+        """No loss scale excuses what forward has spoiled."""
+        scale = self.scale()
+        spoiled = [*ends.spoiled(scale), *buffers]
+        forward = [each for each in spoiled if each[0] != "gradient"]
+        event = explainer.explain(forward, 1.0) if forward or not spoiled else None
+        if event is None and len(spoiled) > len(forward):
+            event = explainer.explain([each for each in spoiled if each[0] == "gradient"], scale)
+        return Verdict(is_overflow=scale > 1) if event is None else Verdict(with_names(event, spoiled, explainer))
 
+    def _respond(self, policy: Policy, explainer: Explainer, diagnose: Callable[[], Verdict] | None) -> None:
+        """Without `diagnose`, this rank has nothing to report."""
         reducing = list(dict.fromkeys(module for module, reduces in self.replicas if reduces))
-        ranks = Ranks(reducing) if reducing else ALONE
+        ranks = Ranks(reducing)
         weights = list({id(each): each for each in (*self.weights, *ranks.weights)}.values())
         response = Response(policy, ranks, self.start, weights, [self.saved] if self.saved else [], explainer.scene)
         if self.replicas and not reducing:
-            if (event := response.hold(diagnose())) is not None:
-                _held.setdefault(self.replicas[0][0], event)
+            if diagnose is not None and (held := response.hold(diagnose())) is not None:
+                _held.setdefault(self.replicas[0][0], held)
+        elif (held := next(filter(None, [_held.pop(module, None) for module in reducing]), None)) is not None:
+            response.act(response.agree(True, functools.partial(Verdict, held.event), held))
         else:
-            held = next(filter(None, [_held.pop(module, None) for module in reducing]), None)
-            response.act(response.agree(is_suspect or held is not None, lambda: Verdict(held) if held else diagnose()))
+            response.act(response.agree(diagnose is not None, diagnose or Verdict))
 
 
 def with_names(event: Event, spoiled: Spoiled, explainer: Explainer) -> Event:
-    return events.with_damage(event, [(role, explainer.name_of(each) or str(id(each))) for role, each in spoiled])
+    """`reach` leaves out a name that is a number."""
+    sinks = [(role, explainer.name_of(each) or str(at)) for at, (role, each) in enumerate(spoiled)]
+    return events.with_damage(event, sinks) if sinks else event
 
 
 class Update:

@@ -14,6 +14,7 @@ from fxnan._torch.tensors import negative_view
 Memory = weakref.ref[torch.UntypedStorage]
 """Names a tensor's data without keeping it. It equals no other, also when both are gone."""
 
+LONGEST_TAPE = 2**18  # ops
 _MOST_KEPT = 2**30  # bytes of inputs; a replay finds any others only if the user still has them
 _MOST_COPIED = 2**27  # bytes of large tensors from before the step that it overwrites
 _SMALL = 2**18  # a buffer of up to so many bytes is always copied
