@@ -14,7 +14,15 @@ def test_a_generated_page_is_current(name, script):
 
 
 @pytest.mark.parametrize(
-    "name", ["analysis.md", "data.md", "float16.md", "watch.md", "captures.md", pytest.param("guards.md", marks=pytest.mark.inductor)]
+    "name",
+    [
+        "analysis.md",
+        "data.md",
+        "float16.md",
+        "watch.md",
+        "captures.md",
+        pytest.param("guards.md", marks=pytest.mark.inductor),
+    ],
 )
 def test_the_code_in_the_docs_runs(name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)

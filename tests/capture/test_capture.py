@@ -80,6 +80,15 @@ def test_random_numbers_autocast_and_the_target_come_back(tmp_path):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_the_batch_is_that_of_the_last_backward_and_a_second_call_is_among_the_others(tmp_path):
+    model, healthy, bad = Model(), batch(), batch(bad=True)
+    with caught(capture_dir=tmp_path):
+        model(*batch()).backward(retain_graph=True)
+        (model(*healthy) + model(*bad)).backward()
+    capture = fxnan.load_capture(tmp_path)
+    assert_same([capture.args, capture.others], [healthy, bad])
+
+
 def test_a_step_without_any_module_keeps_its_tensors(tmp_path):
     x, weight = torch.zeros(2), nn.Parameter(torch.ones(2))
     with caught(capture_dir=tmp_path):
@@ -129,6 +138,14 @@ def test_the_first_and_the_newest_are_kept_and_nothing_else_is_touched(tmp_path)
     (tmp_path / "fault-notes").mkdir()
     written = [Path(capture_one(tmp_path, max_captures=3).event.capture) for _ in range(6)]
     assert set(tmp_path.iterdir()) == {tmp_path / "fault-notes", written[0], *written[-2:]}
+
+
+def test_what_a_killed_process_left_is_ignored_and_later_removed(tmp_path):
+    old, new = (tmp_path / f".fault-20990101T000000.000000-{name}.part" for name in ("aaaaaa", "bbbbbb"))
+    old.mkdir(), new.mkdir()
+    os.utime(old, (0, 0))
+    assert capture_one(tmp_path).event == fxnan.load_capture(tmp_path).event
+    assert new.exists() and not old.exists()
 
 
 def test_a_healthy_step_writes_nothing(tmp_path):

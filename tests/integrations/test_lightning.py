@@ -96,6 +96,16 @@ def test_a_whole_compiled_module_raises_with_a_capture(backend, tmp_path):
     assert again.value.event.cause == capture.event.cause
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_optimizer_that_spoils_a_weight(backend):
+    module = Module()
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), lr=float("inf"))
+    if BACKENDS[backend] is not None:
+        module.net.compile(backend=BACKENDS[backend])
+    with pytest.raises(fxnan.NonFiniteError, match=r"non-finite-update.*at global step 0"):
+        fit(module, [False], FxnanCallback())
+
+
 def test_manual_optimization():
     class Manual(Module):
         def training_step(self, batch):

@@ -169,6 +169,14 @@ def test_a_value_from_an_earlier_step_is_named_by_its_check():
     assert is_culprit(found.event) and (found.event.op, found.event.replayed) == ("log", False)
 
 
+def test_a_value_that_an_earlier_step_masked_is_not_blamed():
+    norm, x = nn.BatchNorm1d(1), torch.tensor([[math.nan], [1.0]])
+    with caught() as found:
+        norm(torch.tensor([[0.0], [1.0]]).log().clamp_min(-5)).sum().backward()
+        norm(x).sum().backward()
+    assert found.event.source == "input"
+
+
 def test_a_backward_that_computes_nothing_is_checked():
     with caught() as found:
         (leaf(1.0) + torch.zeros(1).log()).backward()  # culprit

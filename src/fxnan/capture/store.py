@@ -1,10 +1,12 @@
 """Write a capture: one folder, which appears whole or not at all, within a limit on size and count."""
 
+import contextlib
 import json
 import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Hashable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -28,6 +30,7 @@ EVENT_FILE, TENSOR_FILE = "event.json", "tensors.pt"
 LEAST_BYTES = 2**17
 """Enough for the event and the state of the random numbers."""
 _NAME = re.compile(r"fault-\d{8}T\d{6}\.\d{6}-[0-9a-f]{6}")
+_LONGEST_WRITE = 3600  # seconds
 _OVERHEAD = 2**10  # what the two files spend on a tensor beside its data, at most
 _firsts: dict[Path, Path] = {}
 """This process's first capture in each directory. Later faults are often its consequences."""
@@ -54,11 +57,20 @@ def write_capture(directory: Path, event: Event, scene: Scene | None, *, most: i
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
-    first = _firsts.setdefault(directory, final)
-    older = sorted((each for each in captures_in(directory) if each != final), key=first.__eq__)
-    for each in older[: max(len(older) + 1 - most, 0)]:
-        shutil.rmtree(each, ignore_errors=True)  # another rank may be at it too
+    _prune(directory, final, most)
     return final
+
+
+def _prune(directory: Path, newest: Path, most: int) -> None:
+    """Another rank may be at it too."""
+    first = _firsts.setdefault(directory, newest)
+    older = sorted((each for each in captures_in(directory) if each != newest), key=first.__eq__)
+    for each in older[: max(len(older) + 1 - most, 0)]:
+        shutil.rmtree(each, ignore_errors=True)
+    for draft in directory.glob(".fault-*.part"):  # left by a process that was killed
+        with contextlib.suppress(OSError):
+            if _NAME.fullmatch(draft.stem[1:]) and time.time() - draft.stat().st_mtime > _LONGEST_WRITE:
+                shutil.rmtree(draft)
 
 
 def _dumped(document: Any) -> bytes:

@@ -1,7 +1,6 @@
 """All that is known of the step that is being watched, and what it says once something has escaped."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -20,8 +19,10 @@ from fxnan.graph.sites import caller_of
 from fxnan.graph.step import SinkRole
 from fxnan.guard.screen import Screen
 from fxnan.guard.updates import weights_of
-from fxnan.watching.modules import Modules, OldBuffers, Output, RootCall
+from fxnan.watching.modules import Modules, Names, OldBuffers, Output, RootCall
+from fxnan.watching.places import Places
 from fxnan.watching.results import escaped_results
+from fxnan.watching.shots import Shot
 from fxnan.watching.steps import Spoiled
 from fxnan.watching.suspects import extremes_of
 from fxnan.watching.tape import LONGEST_TAPE, Entry, Tape, View, view_of
@@ -40,7 +41,7 @@ class Record:
         """Of the `backward()` that is ending. On an accelerator it is another thread's."""
         self._given_scene: Scene | None = None
         self._earlier, self._anchor, self._captures = Tape(), anchor, captures
-        self._scene: tuple[Scene, int] | None = (Scene(), 0) if captures else None
+        self._shot = Shot(Scene()) if captures else None
         self._trail: Trail | None = None
 
     def turn_over(self, *, is_sequel: bool = False) -> Tape:
@@ -51,13 +52,13 @@ class Record:
         self._earlier, self.tape, self._trail = self.tape, Tape(), None
         self.modules.turn_over()
         self.differentiated, self.backwards = set(), 0
-        self._scene = (Scene(), 0) if self._captures else None
+        self._shot = Shot(Scene()) if self._captures else None
         return self.tape
 
     def close(self) -> None:
         self.turn_over()
         self._earlier.entries.clear()
-        self._anchor = self._scene = self._given_scene = None
+        self._anchor = self._shot = self._given_scene = None
 
     def note_batch(self, scene: Scene, batch: Mapping[str, Any]) -> None:
         """A trainer knows its batch, whichever modules it goes to."""
@@ -68,12 +69,9 @@ class Record:
     def note_call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], positions: list[Position]
     ) -> None:
-        """The scene is that of the first module with weights to train, or else of the first module."""
         call = RootCall(module, {})
-        if self._scene is not None:
-            model = self._scene[0].model
-            if model is None or (not _is_trained(model) and _is_trained(module)):
-                self._scene = Scene(module, args, kwargs), len(self.tape.entries)
+        if self._shot is not None and self._shot.gives_way_to(module, self.backwards):
+            self._shot = Shot(Scene(module, args, kwargs), len(self.tape.entries), self.backwards)
         for name, tensor in (named_tensors(args) | named_tensors(kwargs)).items():
             has_rows = not (nn.parameter.is_lazy(tensor) or tensor.is_nested)
             if has_rows and isinstance(view := self.tape.operand(local(tensor)), View):
@@ -121,8 +119,12 @@ class Record:
             saved.restore()
 
     def trail(self) -> Trail:
-        if self._trail is None or len(self._trail.entries) != len(self._earlier.entries) + len(self.tape.entries):
-            self._trail = Trail(self.tape, self._earlier, self.modules, self._anchor, caller_of(self.frame))
+        if self._trail is None or len(self._trail.places.entries) != len(self._earlier.entries) + len(
+            self.tape.entries
+        ):
+            entries, names = [*self._earlier.entries, *self.tape.entries], Names(self.modules, self.tape)
+            places = Places(entries, names, self._anchor, caller_of(self.frame))
+            self._trail = Trail(self.tape, self._earlier, self.modules.roots, places)
         return self._trail
 
     def explain(self, spoiled: Spoiled, scale: float) -> Event | None:
@@ -132,7 +134,7 @@ class Record:
         """For a stretch without a `backward()`: what modules gave, and what was written to buffers and weights."""
         if not any(entry.results for entry in self.tape.entries):
             return None
-        escapes = escaped_results(self.tape, self.modules.roots, self.trail(), with_survivors=with_survivors)
+        escapes = escaped_results(self.tape, self.modules.roots, self.trail().checks, with_survivors=with_survivors)
         written: list[tuple[SinkRole, torch.Tensor]] = []
         if not self.backwards:
             written += (("buffer", buffer) for _, _, buffer in self.modules.changed_buffers(self.tape))
@@ -141,35 +143,13 @@ class Record:
         return self.trail().event(escapes) if escapes else None
 
     def name_of(self, tensor: torch.Tensor) -> str:
-        return self.trail().names.of(local(tensor))
+        return self.trail().places.names.of(local(tensor))
 
     def scene(self) -> Scene | None:
-        if self._given_scene is not None or self._scene is None:
+        if self._given_scene is not None or self._shot is None:
             return self._given_scene
-        scene, start = self._scene
-        return replace(scene, others=self._others(scene, start))
+        return self._shot.completed(self.tape, self.trail().places.names)
 
     def _escape(self, role: SinkRole, tensor: torch.Tensor) -> Escape:
         value = tensor.grad if role == "gradient" and tensor.grad is not None else tensor
         return Escape(role, self.name_of(tensor), self.tape.operand(value if value.is_sparse else local(value)))
-
-    def _others(self, scene: Scene, start: int) -> tuple[torch.Tensor, ...]:
-        """What forward read outside the model from `start` on, and had not made since."""
-        names = self.trail().names
-        inside = set(scene.module.modules()) if scene.module is not None else set()
-        passed = {memory for memory, (role, _) in names.tensors.items() if role != "input"}
-        found: list[View] = []
-        for entry in self.tape.entries[start:]:
-            if (
-                entry.running is None
-                and entry.module not in inside
-                and entry.op is not torch.ops.aten.lift_fresh.default
-            ):
-                found += (view for view in entry.operands if view.memory not in passed and view.shape)
-            passed.update(view.memory for view in (*entry.operands, *entry.outputs))
-        tensors = (view.on(view.memory()) for view in dict.fromkeys(found))
-        return tuple(each for each in tensors if each is not None)
-
-
-def _is_trained(model: nn.Module) -> bool:
-    return any(weight.requires_grad for weight in model.parameters())

@@ -5,21 +5,22 @@ from collections.abc import Iterator
 
 from fxnan._torch.ops import is_view, qualified_name
 from fxnan.ranges.rules.factories import UNINITIALISED
+from fxnan.watching.checks import Checks
 from fxnan.watching.modules import RootCall
 from fxnan.watching.suspects import extremes_of, read_extremes
 from fxnan.watching.tape import Entry, Memory, Tape, View
-from fxnan.watching.trail import Escape, Trail
+from fxnan.watching.trail import Escape
 
 
-def escaped_results(tape: Tape, roots: list[RootCall], trail: Trail, *, with_survivors: bool) -> list[Escape]:
+def escaped_results(tape: Tape, roots: list[RootCall], checks: Checks, *, with_survivors: bool) -> list[Escape]:
     """The ends that come from a module's spoiled output or, `with_survivors`, from any spoiled result that is alive."""
     outputs = [output for call in roots for output in call.outputs]
     seen = zip(outputs, read_extremes([extremes for _, _, extremes in outputs]), strict=True)
-    names = {view.memory: name for (name, view, _), values in seen if _is_suspect(view, values, trail)}
+    names = {view.memory: name for (name, view, _), values in seen if _is_suspect(view, values, checks)}
     held = [view for entry in tape.entries for view in _results(entry)[:1]] if with_survivors else []
     held = [view for view in dict.fromkeys(held) if view.memory not in tape.blank and view.memory not in tape.sources]
     now = zip(held, read_extremes([extremes_of(view.on(view.memory())) for view in held]), strict=True)
-    spoiled = {view for view, values in now if _is_suspect(view, values, trail)}
+    spoiled = {view for view, values in now if _is_suspect(view, values, checks)}
     if not (names or spoiled):
         return []
     carriers = _downstream(tape.entries, names.keys() | {view.memory for view in spoiled})
@@ -32,11 +33,11 @@ def _results(entry: Entry) -> list[View]:
     return [] if qualified_name(entry.op) in UNINITIALISED else [view for view in entry.outputs if view.is_float]
 
 
-def _is_suspect(view: View, values: list[float], trail: Trail) -> bool:
+def _is_suspect(view: View, values: list[float], checks: Checks) -> bool:
     """Among several numbers, -inf is a mask unless an op that can make one has failed its check."""
     if all(map(math.isfinite, values)):
         return False
-    return not all(math.isfinite(each) or each < 0 for each in values) or not view.shape or bool(trail.failed)
+    return not all(math.isfinite(each) or each < 0 for each in values) or not view.shape or bool(checks.failed)
 
 
 def _ends(entries: list[Entry], outputs: set[Memory]) -> Iterator[View]:

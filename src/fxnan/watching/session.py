@@ -200,7 +200,7 @@ class Session:
         event = None
         try:
             if isinstance(error, RuntimeError) and OVERWRITTEN in str(error):
-                event = event_for_overwrite(error, self.record.trail())
+                event = event_for_overwrite(error, self.record.trail().places)
             elif is_refusal(error) or TOO_LARGE in str(error):
                 event = self.record.trail().event_behind_error()
             elif _may_be_about_nan(error) and (cause := self.record.event_in_results(with_survivors=True)):

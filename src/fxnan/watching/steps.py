@@ -121,7 +121,7 @@ class Update:
         spoiled: Spoiled = [("gradient", weight) for weight in spoiled_gradients(self._weights)]
         if spoiled and (event := self._explainer.explain(spoiled, 1.0)) is not None:
             weights, self._weights = self._weights, []
-            response = Response(self._policy, ALONE, BackwardStart([], True, None), weights, [], self._explainer.scene)
+            response = Response(self._policy, ALONE, BackwardStart([], True, None), weights, [], lambda: None)
             try:
                 response.act(Verdict(with_names(event, spoiled, self._explainer)))
             finally:
