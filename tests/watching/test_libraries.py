@@ -95,3 +95,16 @@ def test_attention_with_a_row_that_is_all_padding(batch_first, trains):
     assert (found.event.kind, found.event.samples) == ("masked-softmax", (2,))
     assert "# the call" in str(found.error) and found.event.stack[-1].in_torch
     assert found.event.fix.startswith("leave one position") and ("need_weights=False" in found.event.fix) == trains
+
+
+def test_an_overflow_of_float32_is_not_put_down_to_float16():
+    with caught() as found:
+        scores = transformers.TemperatureLogitsWarper(1e-45)(None, torch.ones(1, 2).half().float())
+    assert scores.isinf().all() and found.event.kind == "overflow" and "float16" not in found.event.fix
+
+
+def test_inside_a_distribution_the_advice_points_at_the_argument():
+    shape = torch.full((1,), 2.0, requires_grad=True)
+    with caught() as found:
+        torch.distributions.Beta(shape, shape).log_prob(torch.zeros(1)).backward()
+    assert found.event.fix.endswith("do that to the argument from which the operand comes")

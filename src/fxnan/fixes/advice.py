@@ -46,7 +46,8 @@ def _edit(fault: Fault, subject: Value | None) -> str:
     is_second = place.op in _DIVISIONS[:1] + _DIVISIONS[2:] or (place.op == "pow" and fault.kind is kinds.EXP_OVERFLOW)
     frame = place.site.stack[-1] if place.site.stack else None
     written = operand_text(frame, place.op, int(is_second)) if frame is not None and not frame.in_torch else None
-    text = _template(fault, subject).format(
+    template = _template(fault, subject)
+    text = template.format(
         x=written or "x",
         eps="1" if divides_by_a_count(fault) else margins[place.op in _NEAR_ONE],
         limit=f"{math.floor(math.log(format_of(dtype).largest) * 0.9):d}",
@@ -54,6 +55,8 @@ def _edit(fault: Fault, subject: Value | None) -> str:
     )
     if fault.kind is kinds.INFINITE_GRADIENT and (place.op in _DIVISIONS or place.op.startswith("log")):
         text += "; masking the result does not protect the gradient"
+    if frame is not None and frame.in_torch and "{x}" in template:
+        text += "; the op is inside PyTorch, so do that to the argument from which the operand comes"
     return text
 
 

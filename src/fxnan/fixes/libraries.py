@@ -1,5 +1,7 @@
 """Advice for a fault in code that the user cannot edit. What they can change is the data, a setting or the dtype."""
 
+import torch
+
 from fxnan import kinds
 from fxnan._torch.ops import qualified_name
 from fxnan.findings import Site
@@ -64,9 +66,8 @@ def _averages_over_labels(fault: Fault) -> bool:
 
 
 def _for_an_overflow(fault: Fault) -> str:
-    site = info(fault.node).site
-    if not reads_float16(fault.node):
-        return f"what reaches {_module(site)} is too large: normalise the inputs, or lower the learning rate"
+    if info(fault.node).float_dtype != torch.float16:
+        return "check the scale of the inputs and the settings that this line uses; if training grew them, lower the lr"
     return (
         "use bfloat16 in place of float16, in torch.autocast or the trainer's precision, or else float32; "
         "fxnan.headroom(model, batches) lists the modules that do not fit in float16"
