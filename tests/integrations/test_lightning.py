@@ -106,6 +106,18 @@ def test_an_optimizer_that_spoils_a_weight(backend):
         fit(module, [False], FxnanCallback())
 
 
+def test_a_buffer_of_the_module_itself_is_put_back():
+    class Averaging(Module):
+        def training_step(self, batch):
+            self.total += (loss := self.net(*batch)).detach()
+            return loss
+
+    module = Averaging()
+    module.register_buffer("total", torch.zeros(()))
+    fit(module, [False, True], FxnanCallback(on_fault="skip"))
+    assert module.total > 0
+
+
 def test_manual_optimization():
     class Manual(Module):
         def training_step(self, batch):

@@ -87,6 +87,15 @@ def test_a_buffer_that_is_rebound_is_checked_and_put_back():
     assert is_culprit(found.event) and found.event.reaches == "buffer `mean`" and model.mean == 5
 
 
+def test_buffers_that_a_functional_call_swapped_stay_the_modules_own():
+    norm, args = nn.BatchNorm1d(2), torch.zeros(3, 2)
+    own = dict(norm.named_buffers())
+    swapped = {name: each.clone() for name, each in own.items()}
+    with caught():
+        torch.func.functional_call(norm, swapped, args).log().sum().backward()
+    assert all(each is own[name] for name, each in norm.named_buffers())
+
+
 def test_a_bce_out_of_range_can_be_skipped():
     model, on_fault = nn.Linear(2, 1), Recording("skip")
     optimizer, before = torch.optim.SGD(model.parameters(), lr=1), snapshot(model)

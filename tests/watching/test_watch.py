@@ -228,7 +228,7 @@ def test_sparse_and_complex_tensors():
 
 REFUSALS = {
     "bce-domain": lambda x: F.binary_cross_entropy(x + 2, torch.ones(1)),  # culprit
-    "failed-check": lambda x: Normal(x, x).log_prob(x),  # culprit
+    "failed-check": lambda x: Normal(x, x, validate_args=True).log_prob(x),  # culprit
     "singular-matrix": lambda x: torch.linalg.cholesky(x[None]),  # culprit
     "log-domain": lambda x: torch.multinomial((x - 1).log(), 1),  # culprit
 }

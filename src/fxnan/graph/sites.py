@@ -1,5 +1,6 @@
 """Find the user's stack and module behind the op that is running."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -15,6 +16,7 @@ _FXNAN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = (
     _FXNAN,
     "<eval_with_key>",
+    contextlib.contextmanager.__code__.co_filename,
     *(TORCH_FOLDER + os.path.normpath(part) for part in ("_", "utils", "autograd", "amp", "overrides.py", "fx")),
     *(TORCH_FOLDER + os.path.normpath(f"nn/modules/{name}.py") for name in ("module", "container")),
 )

@@ -132,13 +132,13 @@ def intercept(optimizer: Optimizer) -> None:
             _owners[id(weight)].was_finite = False
     overflow = next((verdict for verdict in verdicts if isinstance(verdict, windows.Overflow)), None)
     if "skip" in verdicts:
-        drop_gradients(weights)
+        _drop(weights)
     elif overflow is not None and getattr(optimizer, "found_inf", None) is None:  # a fused optimizer skips by itself
         cause = "the scaled gradients overflowed, and the optimizer was stepped past the GradScaler"
         event = events.unexplained(sites.users(sites.caller()), "backward", cause, "call scaler.step(optimizer)")
         event = replace(event, kind=kinds.OVERFLOW.name, spoiled=("gradients",))
         if (action := choose(overflow.policy, event)) != "warn":
-            drop_gradients(weights)
+            _drop(weights)
         announce(event, action, overflow.policy, 1)
 
 
@@ -195,6 +195,6 @@ def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def drop_gradients(weights: Sequence[torch.Tensor]) -> None:
+def _drop(weights: Sequence[torch.Tensor]) -> None:
     for weight in weights:
         weight.grad = None

@@ -49,6 +49,10 @@ class Modules:
         self.earlier = dict.fromkeys(list(dict.fromkeys(called))[-_MOST_EARLIER:])
         self.roots, self.buffers = [], {}
 
+    def note_buffers(self, module: nn.Module) -> None:
+        if (buffers := own_buffers(module)) and module not in self.buffers:
+            self.buffers[module] = dict(buffers.items())
+
     def has_called(self, module: nn.Module) -> bool:
         return any(call.module is module for call in self.roots)
 
@@ -58,11 +62,13 @@ class Modules:
         return [each for root in roots for each in root.parameters() if _memory(each) in tape.overwritten]
 
     def changed_buffers(self, tape: Tape) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
-        """Each buffer that the step has written to or rebound, as it is now."""
+        """Each buffer that the step has written to, or rebound to a result. `functional_call` only swaps them."""
         for module, before in self.buffers.items():
             for name, buffer in own_buffers(module).items():
-                if buffer is not None and (buffer is not before.get(name) or _memory(buffer) in tape.overwritten):
-                    yield module, name, buffer
+                if buffer is not None and (memory := _memory(buffer)) in tape.known:
+                    is_rebound = buffer is not before.get(name) and memory not in tape.sources
+                    if is_rebound or memory in tape.overwritten:
+                        yield module, name, buffer
 
 
 class OldBuffers(Copy):

@@ -64,6 +64,7 @@ class Record:
         """A trainer knows its batch, whichever modules it goes to."""
         assert self.modules.given is not None
         self._given_scene = scene
+        self.modules.note_buffers(self.modules.given)
         self.note_call(self.modules.given, (), batch, [])
 
     def note_call(

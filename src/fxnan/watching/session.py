@@ -17,7 +17,6 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_distributed, reduces_next_backward
-from fxnan._torch.modules import own_buffers
 from fxnan._torch.ops import outside_modes
 from fxnan.errors import FxnanError, GuardWarning
 from fxnan.graph.checks import OVERWRITTEN, TOO_LARGE, is_refusal
@@ -120,8 +119,7 @@ class Session:
             self._before_root(module, args, frames.module_keywords())
         self._modules.append(module)
         self._mode.module = module
-        if (buffers := own_buffers(module)) and module not in self.record.modules.buffers:
-            self.record.modules.buffers[module] = dict(buffers.items())
+        self.record.modules.note_buffers(module)
         if is_distributed() and torch.is_grad_enabled() and replicated(self._modules) is module:
             self._backwards.replicas[module] = reduces_next_backward(module)
 
