@@ -1,29 +1,36 @@
-"""`analyze`: record a step, bound every value, keep the hazards that escape, and try to make them happen."""
+"""`analyze`: record a step, bound every value, keep the hazards that escape, make them happen, and mend them."""
 
+import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 
 from fxnan.errors import InputError
+from fxnan.findings import Finding
+from fxnan.fixes.mend import mend
+from fxnan.fixes.safe_ranges import safe_ranges
+from fxnan.follow_up import WithModel
+from fxnan.graph.autocast import current_autocast
 from fxnan.graph.batches import first_batches, tensors_by_name
 from fxnan.graph.program import Program, program_of
-from fxnan.graph.record import record
 from fxnan.graph.step import Step, info
 from fxnan.guarantees import Guarantee
-from fxnan.hazards.selections import starved_faults
-from fxnan.hazards.trace import Tracer
+from fxnan.hazards.faults import Spot
 from fxnan.ranges.assumptions import assumptions
 from fxnan.ranges.floats import dtype_name
 from fxnan.ranges.inputs import input_ranges
-from fxnan.ranges.registry import has_rule
-from fxnan.ranges.sources import analyse_step
-from fxnan.report.collect import collect_findings
+from fxnan.report.collect import all_findings, suspect_findings
 from fxnan.report.report import Report
 from fxnan.report.unchecked import collect_unchecked
+from fxnan.survey import Job, Survey, survey
 from fxnan.watching.session import unwatched
-from fxnan.witness.padding import padded
-from fxnan.witness.probes import EXAMPLE, QUICK, THOROUGH, evidence_in, probe
+from fxnan.witness.search import search
+
+_NODES_FOR_SAFE_RANGES = {False: 20_000, True: 200_000}
+"""Without and with `confirm=True`."""
 
 
 @unwatched()
@@ -38,6 +45,8 @@ def analyze(
     weights: Literal["reachable", "current"] = "reachable",
     optimizer: torch.optim.Optimizer | None = None,
     confirm: bool | None = None,
+    budget: float | None = None,
+    seed: int = 0,
 ) -> Report:
     """Find the ops that can make Inf or NaN in a training step of `model`, forward and backward.
 
@@ -55,47 +64,67 @@ def analyze(
         weights: "reachable" covers any weights that training could reach, and "current" only the model's own.
         optimizer: Its update is analysed too, and then undone.
         confirm: By default the model also runs on a few blank and corner inputs, and a finding that
-            happens there becomes an error. `True` tries many more of them, and `False` none.
+            happens there becomes an error. `True` searches for a failing input for each finding, and checks
+            source edits that remove it. `False` runs no probe.
+        budget: The seconds that the search may take; checking edits may take half as long again. By default it is
+            the time of 100 steps, from 5 to 120 seconds.
+        seed: Of the search, and of the random numbers in every run but the example's.
 
     Raises:
         InputError: An argument cannot be used, or the model cannot run on the example.
     """
     program = program_of(model, example_input, loss_fn, target, optimizer)
+    _check_options(program, weights, confirm, budget, seed)
+    seen = [] if batches is None else [tensors_by_name(batch, program) for batch in first_batches(batches)]
+    inputs = input_ranges(program.inputs, {} if ranges is None else ranges, seen)
+    job = Job(
+        program, inputs, trains=weights == "reachable", probes=confirm is not False and not program.is_meta, seed=seed
+    )
+
+    found = survey(job)
+    findings, diff = _confirmed(job, found, budget) if confirm else (suspect_findings(found), None)
+    for spot, condition in safe_ranges(job, found, _NODES_FOR_SAFE_RANGES[bool(confirm)]).items():
+        findings[spot] = replace(findings[spot], safe_if=condition)
+    failing = [each.program for suspect in found.suspects.values() for each in suspect.seen[:1]]
+    return Report(
+        subject=_subject(program, found.paths[0].step),
+        findings=all_findings(found, findings.values()),
+        assumptions=assumptions([path.step for path in found.paths], inputs, trains=job.trains),
+        unchecked=collect_unchecked(found.paths),
+        _diff=diff if findings else "",
+        _follow_up=WithModel(job, failing) if findings else None,
+    )
+
+
+def _confirmed(job: Job, found: Survey, budget: float | None) -> tuple[dict[Spot, Finding], str | None]:
+    """The findings with their witnesses and edits; and the diff, unless the time ran out before it was whole."""
+    if job.program.is_meta:
+        reason = "the meta device has no values to search among; that proves nothing"
+        return {spot: replace(each, search=reason) for spot, each in suspect_findings(found).items()}, ""
+    outcome = search(job.space, found.wanted(), budget)
+    found.prefer(outcome.evidence.values())
+    mending = mend(job, found, outcome.budget / 2)
+    findings = {
+        spot: replace(each, search=outcome.failure * (each.witness is None), edit=mending.edits.get(spot, ""))
+        for spot, each in suspect_findings(found).items()
+    }
+    return findings, mending.diff if mending.is_complete else None
+
+
+def _check_options(program: Program, weights: Any, confirm: Any, budget: Any, seed: Any) -> None:
     if not isinstance(confirm, bool | None):
         raise InputError(f"confirm must be True, False or None, not {confirm!r}")
     if not isinstance(weights, str) or weights not in ("reachable", "current"):
         raise InputError(f'weights must be "reachable" or "current", not {weights!r}')
     if weights == "current" and program.is_meta:
         raise InputError('weights="current" needs values, and the model is on the meta device')
-    seen = [] if batches is None else [tensors_by_name(batch, program) for batch in first_batches(batches)]
-    inputs = input_ranges(program.inputs, {} if ranges is None else ranges, seen)
-
-    step, tracer = record(program, has_rule, Tracer)
-    if step.error is not None and not (tracer.faults(step) or step.conflicts):
-        raise InputError(_could_not_run(program, step.error)) from step.error
-    runs, evidence = [(program, step)], evidence_in(step, tracer, program, EXAMPLE, vouched=True)
-    if (second := padded(program, step, inputs)) is not None:
-        other, tracer = record(second[0], has_rule, Tracer)
-        runs += [(second[0], other)] * (other.error is None)
-        evidence += evidence_in(other, tracer, *second, vouched=True)
-
-    trains = weights == "reachable"
-    paths = [(each, analyse_step(each, inputs, trains=trains)) for _, each in runs]
-    starved = list(starved_faults((run[0], *path) for run, path in zip(runs, paths, strict=True)))
-    may_grow = trains and any(values.half_overflows for _, values in paths)
-    if confirm is not False and not program.is_meta:
-        evidence += probe(program, inputs, THOROUGH if confirm else QUICK, measure=may_grow)
-    return Report(
-        subject=_subject(program, step),
-        findings=collect_findings(paths, starved, evidence, may_grow=may_grow),
-        assumptions=assumptions([each for each, _ in paths], inputs, trains=trains),
-        unchecked=collect_unchecked(paths),
-    )
-
-
-def _could_not_run(program: Program, error: Exception) -> str:
-    shapes = ", ".join(f"`{name}`: {dtype_name(t.dtype)}{list(t.shape)}" for name, t in program.inputs.items())
-    return f"{program.title} cannot run on the example ({shapes}): {type(error).__name__}: {error}"
+    if budget is not None:
+        if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < float(budget) < math.inf:
+            raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
+        if not confirm:
+            raise InputError("budget is the time for the search, so it needs confirm=True")
+    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise InputError(f"seed must be an integer from 0 to 2**32 - 1, not {seed!r}")
 
 
 def _subject(program: Program, step: Step) -> str:
@@ -103,7 +132,6 @@ def _subject(program: Program, step: Step) -> str:
     words = [f"{phases.count('forward')} forward and {phases.count('backward')} backward ops"]
     if isinstance(program.model, torch.nn.Module):
         words.insert(0, "training mode" if program.model.training else "eval mode")
-    devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
-    words += [f"{dtype_name(torch.get_autocast_dtype(device))} autocast" for device in devices[:1]]
+    words += [f"{dtype_name(dtype)} autocast" for dtype in current_autocast().values()][:1]
     words += [f"an update by {type(program.optimizer).__name__}"] * (program.optimizer is not None)
     return f"{program.title} ({', '.join(words)})"

@@ -90,6 +90,8 @@ class Witness:
     target: Any = field(repr=False)
     state: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
     """The entries of the state dict that had to change."""
+    seed: int | None = None
+    """If the step draws random numbers: the seed under which it failed. None for the example itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +108,12 @@ class Finding(Site):
     chain: tuple[Link, ...] = ()
     reaches: str = ""
     witness: Witness | None = None
+    search: str = ""
+    """If `confirm=True` found no witness: that, in words."""
+    safe_if: str = ""
+    """The widest range of an input for which the finding is proved gone."""
+    edit: str = field(default="", repr=False)
+    """With `confirm=True`: a checked edit that removes the finding, as a unified diff."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.severity}[{self.kind}] in {self.op}: {self.cause}"

@@ -1,21 +1,17 @@
 """Word the fix for a fault, with the user's own expression and a constant that works in its dtype."""
 
-import math
-
 import torch
 
 from fxnan import kinds
 from fxnan.fixes.expressions import operand_text
 from fxnan.fixes.libraries import advice_for_a_library
+from fxnan.fixes.margins import beside_one, beside_zero, exponent_limits
 from fxnan.fixes.operands import divides_by_a_count, reads_float16
 from fxnan.graph.step import info
 from fxnan.hazards.faults import Fault
-from fxnan.ranges.floats import format_of
 from fxnan.ranges.relations.elements import element
 from fxnan.ranges.value import Value
 
-# The margin that survives beside 0, and the one that survives beside 1.
-_MARGINS = {torch.float16: ("1e-3", "1e-3"), torch.bfloat16: ("1e-6", "1e-2"), torch.float64: ("1e-12", "1e-12")}
 _NEAR_ONE = {
     **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), kinds.INVERSE_DOMAIN.fix),
     "acosh": "use {x}.clamp_min(1 + {eps}) as the operand",
@@ -42,15 +38,15 @@ def promise_for(fault: Fault) -> str:
 def _edit(fault: Fault, subject: Value | None) -> str:
     place = info(fault.node)
     dtype = place.float_dtype
-    margins = _MARGINS.get(dtype, ("1e-6", "1e-6"))
+    margin = beside_one(dtype) if place.op in _NEAR_ONE else beside_zero(dtype)[0]
     is_second = place.op in _DIVISIONS[:1] + _DIVISIONS[2:] or (place.op == "pow" and fault.kind is kinds.EXP_OVERFLOW)
     frame = place.site.stack[-1] if place.site.stack else None
     written = operand_text(frame, place.op, int(is_second)) if frame is not None and not frame.in_torch else None
     template = _template(fault, subject)
     text = template.format(
         x=written or "x",
-        eps="1" if divides_by_a_count(fault) else margins[place.op in _NEAR_ONE],
-        limit=f"{math.floor(math.log(format_of(dtype).largest) * 0.9):d}",
+        eps="1" if divides_by_a_count(fault) else margin,
+        limit=exponent_limits(dtype)[0],
         wider="float64" if dtype in (torch.float32, torch.bfloat16) else "float32",
     )
     if fault.kind is kinds.INFINITE_GRADIENT and (place.op in _DIVISIONS or place.op.startswith("log")):

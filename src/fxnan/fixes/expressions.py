@@ -4,11 +4,56 @@ import ast
 import functools
 import linecache
 import re
+from collections.abc import Container
+from typing import NamedTuple
 
 from fxnan.findings import Frame
 
-_OPERATORS = {"div": ast.Div, "reciprocal": ast.Div, "pow": ast.Pow, "remainder": ast.Mod, "floor_divide": ast.FloorDiv}
-_NAMESPACES = {"torch", "th", "F", "torch.special", "torch.linalg", "torch.nn.functional", "nn.functional"}
+_OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.Pow: "pow",
+    ast.Mod: "remainder",
+    ast.FloorDiv: "floor_divide",
+    ast.MatMult: "matmul",
+}
+_SYNONYMS = {"divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "expit": "sigmoid"}
+NAMESPACES = frozenset({"torch", "th", "F", "nn"})
+"""The usual names for PyTorch's modules."""
+
+
+class Call(NamedTuple):
+    """An op in any of its spellings: `torch.div(a, b)`, `a.div_(b)`, `a / b` and `a /= b` are the same call."""
+
+    name: str
+    operands: list[ast.expr]
+    keywords: list[ast.keyword]
+
+    def argument(self, position: int, *names: str) -> ast.expr | None:
+        named = (each.value for each in self.keywords if each.arg in names)
+        return self.operands[position] if position < len(self.operands) else next(named, None)
+
+
+def call_of(node: ast.AST, namespaces: Container[str] = NAMESPACES) -> Call:
+    """Anything but a call or an operator gets an empty name."""
+    match node:
+        case ast.BinOp(left, operator, right) | ast.AugAssign(left, operator, right):
+            return Call(_OPERATORS.get(type(operator), ""), [left, right], [])
+        case ast.UnaryOp(ast.USub(), operand):
+            return Call("neg", [operand], [])
+        case ast.Call(ast.Attribute(owner, name), args, keywords):
+            is_function = re.fullmatch(r"[\w.]+", path := ast.unparse(owner)) and path.split(".")[0] in namespaces
+            return Call(_op_name(name), args if is_function else [owner, *args], keywords)
+        case ast.Call(ast.Name(name), args, keywords):
+            return Call(_op_name(name), args, keywords)
+    return Call("", [], [])
+
+
+def _op_name(written: str) -> str:
+    name = re.sub("^arc", "a", written.rstrip("_"))
+    return _SYNONYMS.get(name, name)
 
 
 def operand_text(frame: Frame, op: str, position: int) -> str | None:
@@ -33,14 +78,10 @@ def setting_for(frame: Frame, keyword: str) -> str | None:
 
 
 def _operands(node: ast.expr | ast.stmt, op: str) -> list[ast.expr]:
-    if isinstance(node, ast.BinOp | ast.AugAssign) and type(node.op) is _OPERATORS.get(op):
-        pair = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.target, node.value]
-        return pair[1:] if op == "reciprocal" else pair
-    if not isinstance(node, ast.Call):
-        return []
-    if isinstance(node.func, ast.Attribute) and node.func.attr.rstrip("_").replace("arc", "a") == op:
-        return node.args if ast.unparse(node.func.value) in _NAMESPACES else [node.func.value, *node.args]
-    return node.args if isinstance(node.func, ast.Name) and node.func.id == op else []
+    call = call_of(node)
+    if op == "reciprocal" and call.name == "div":  # `1 / x` runs as one
+        return call.operands[1:]
+    return call.operands if call.name == op else []
 
 
 def _nodes_at(frame: Frame) -> list[ast.expr | ast.stmt]:

@@ -37,7 +37,7 @@ def advice_for_a_library(fault: Fault) -> str | None:
     """None if the user can edit the line, or if the usual advice needs no edit."""
     place = info(fault.node)
     frame = place.site.frame
-    if fault.kind is kinds.MASKED_SOFTMAX and _is_torchs_attention(place.site):
+    if fault.kind is kinds.MASKED_SOFTMAX and is_torchs_attention(place.site):
         return f"{_EMPTY_ROW}; or pass need_weights=False, with which such a row attends to nothing"
     if fault.kind is kinds.MASKED_SOFTMAX and place.op in FUSED_ATTENTION:
         return _EMPTY_ROW
@@ -84,7 +84,7 @@ def _for_the_data(fault: Fault) -> str | None:
     return text + ("; float16 can cause it too, and bfloat16 then cures it" if reads_float16(fault.node) else "")
 
 
-def _is_torchs_attention(site: Site) -> bool:
+def is_torchs_attention(site: Site) -> bool:
     return any(frame.in_torch and frame.function == "multi_head_attention_forward" for frame in site.stack)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -29,12 +29,21 @@ class Program:
     forward_only: bool = False
     around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """The context in which the model is called."""
+    state: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Values that the model's weights of these names have for the length of a run."""
+    seed: int | None = None
+    """Of the random numbers in a run. None draws them from where the caller's generators stand."""
+
+    @property
+    def owner(self) -> nn.Module | None:
+        """The model if it is a module, or the module whose method it is."""
+        owner = getattr(self.model, "__self__", self.model)
+        return owner if isinstance(owner, nn.Module) else None
 
     @property
     def is_meta(self) -> bool:
         """Whether the step has shapes but no values."""
-        owner = getattr(self.model, "__self__", self.model)
-        weights = list(owner.parameters()) if isinstance(owner, nn.Module) else []
+        weights = [] if self.owner is None else list(self.owner.parameters())
         return any(tensor.is_meta for tensor in self.inputs.values()) or (
             bool(weights) and all(w.is_meta for w in weights)
         )

@@ -165,7 +165,7 @@ class Recorder(ops.DispatchMode):
             self.step.suspects = [self.aliases.node_of(tensor) for tensor in tensors_in(args)]
             raise
 
-        returned = _flat(result) if result is not None else []
+        returned = flat(result) if result is not None else []
         outputs = returned + [w for w in written if not any(w is r for r in returned)]
         if parts is not None and ops.qualified_name(op) in REFERENCES:
             with ops.outside_modes():
@@ -207,7 +207,7 @@ class Recorder(ops.DispatchMode):
             return None  # the real kernel either copes, and the op is listed as unchecked, or gives a better error
         finally:
             self._decomposing = outer
-        return None if result is NotImplemented else _flat(result)
+        return None if result is NotImplemented else flat(result)
 
     def _unpack(self, node: fx.Node, outputs: list[Any]) -> list[fx.Node]:
         return [self._add(operator.getitem, (node, i), {}, (outputs, i), output) for i, output in enumerate(outputs)]
@@ -257,8 +257,9 @@ class Recorder(ops.DispatchMode):
         self._last = node, numbers
 
 
-def _flat(result: Any) -> list[Any]:
-    return [item for each in result for item in _flat(each)] if isinstance(result, list | tuple) else [result]
+def flat(result: Any) -> list[Any]:
+    """An op's results, however they nest."""
+    return [item for each in result for item in flat(each)] if isinstance(result, list | tuple) else [result]
 
 
 def _replace_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:

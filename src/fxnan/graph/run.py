@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,8 @@ from fxnan.graph.modules import Modules
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
 from fxnan.graph.step import SinkRole, Source
-from fxnan.graph.tensors import peak_of
-from fxnan.graph.undo import Undo
+from fxnan.graph.tensors import dense, peak_of
+from fxnan.graph.undo import Undo, seed_everything
 
 _SEED = 0
 
@@ -56,7 +57,17 @@ class Run:
             self.undo.restoring(),
             self.modules.following(),
         ):
+            with outside_modes():
+                self._set_stage()
             yield
+
+    def _set_stage(self) -> None:
+        """`Undo` takes both back. The weights' own memory is not written."""
+        if self.program.seed is not None:
+            seed_everything(self.program.seed)
+        for name, value in self.program.state.items():
+            assert self.program.owner is not None
+            self.program.owner.get_parameter(name).data = value.detach().clone()
 
     def step(self, emit: Callable[[Result], None]) -> None:
         """Call `emit` on each output, gradient and rebound buffer as soon as it exists."""
@@ -153,3 +164,16 @@ def runs_clean(program: Program) -> bool:
         with outside_modes():
             tensors = [result.tensor for result in results] + run.undo.written()
             return all(math.isfinite(peak_of(tensor)) for tensor in tensors)
+
+
+def outputs_of(program: Program) -> dict[str, torch.Tensor] | None:
+    """What the forward pass gives, or None if it raises."""
+    run = Run(replace(program, forward_only=True))
+    results: list[Result] = []
+    with run.isolated():
+        try:
+            run.step(results.append)
+        except Exception:
+            return None
+        with outside_modes():
+            return {each.name: dense(each.tensor).clone() for each in results if each.role != "buffer"}

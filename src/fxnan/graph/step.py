@@ -1,5 +1,6 @@
 """A step of training as an FX graph, with what flows into it and out of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -48,6 +49,17 @@ def info(node: fx.Node) -> Info:
 
 def set_info(node: fx.Node, known: Info) -> None:
     node.meta["fxnan"] = known
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    """The nodes and all that they are computed from, the nearest first."""
+    found = list(dict.fromkeys(nodes))
+    seen = set(found)
+    for node in found:
+        new = [each for each in node.all_input_nodes if each not in seen]
+        seen.update(new)
+        found += new
+    return found
 
 
 def called_as(op: str, function: str) -> str:

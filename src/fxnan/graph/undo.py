@@ -128,3 +128,13 @@ class Undo(DispatchMode):
             self._keep(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         if numpy := sys.modules.get("numpy"):
             self._keep(numpy.random.set_state, numpy.random.get_state())
+
+
+def seed_everything(seed: int) -> None:
+    """Seed just the generators that `Undo` puts back: `torch.manual_seed` would also reach a GPU that starts later."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)

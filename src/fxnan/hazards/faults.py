@@ -1,5 +1,6 @@
 """A fault, whether the ranges allow it or a run showed it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import fx
 from fxnan import kinds
 from fxnan._torch.ops import qualified_name
 from fxnan.findings import Operand, Site
-from fxnan.graph.step import Sink, Source, info
+from fxnan.graph.step import Info, Sink, Source, info
 from fxnan.ranges.range import Range
 
 NORMS = frozenset({"batch_norm", "instance_norm", "layer_norm", "group_norm", "fused_rms_norm"})
@@ -56,6 +57,37 @@ class Fault:
     reaches: tuple[Sink, ...] = field(default=(), compare=False)
     selection: tuple[Site, int] | None = None
     """The fault happens if the mask at this site keeps only so many elements."""
+
+    @property
+    def is_close_call(self) -> bool:
+        return self.sighting is not None and self.sighting.is_close_call
+
+
+class Spot(NamedTuple):
+    """One op on one line. The faults at a spot make one finding, however many blocks run it."""
+
+    file: str | None
+    line: int | None
+    op: str
+    source: str | None
+    is_update: bool
+
+    @classmethod
+    def at(cls, place: Info, source: Source | None = None) -> "Spot":
+        name = None if source is None else str(source)
+        return cls(place.site.file, place.site.line, place.op, name, place.phase == "update")
+
+    @classmethod
+    def of(cls, fault: Fault) -> "Spot":
+        return cls.at(info(fault.node), fault.source)
+
+
+def distinct_faults(faults: Iterable[Fault]) -> list[Fault]:
+    """The first for each expression and kind: poles before overflows, and forward before backward."""
+    firsts: dict[object, Fault] = {}
+    for fault in faults:
+        firsts.setdefault((info(fault.node).site.frame, fault.kind), fault)
+    return sorted(firsts.values(), key=lambda fault: (fault.kind.magnitude, info(fault.node).phase != "forward"))
 
 
 def as_users_know_it(kind: kinds.Kind, node: fx.Node) -> kinds.Kind:

@@ -4,7 +4,6 @@ The size of `x[mask]` is a constant of the graph, and Python code can test it wi
 forward pass runs again with the mask emptied as it is made: a guard such as `if len(picked):` then takes effect.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from torch import fx
 
 from fxnan import kinds
 from fxnan.findings import Site
+from fxnan.graph.names import Names
 from fxnan.graph.program import Program
 from fxnan.graph.record import record
 from fxnan.graph.step import Source, Step, info
@@ -37,7 +37,7 @@ def starved_faults(paths: Iterable[tuple[Program, Step, Ranges]]) -> Iterator[Fa
     """One more forward pass for each line that selects by a mask; two if the step takes a variance."""
     tried: set[Hashable] = set()
     for program, step, ranges in paths:
-        names = _Names(step)
+        names = Names(step.graph, step.sources)
         for site, origin, count in _trials(step, ranges):
             same = frozenset(names.of[node] for node, value in ranges.values.items() if _holds(value, origin))
             keys: list[Hashable] = [(site.stack, count), (same, count)]
@@ -107,29 +107,12 @@ def _is_built_by_position(mask: Value, depth: int = 3) -> bool:
     return is_logic and any(_is_built_by_position(each, depth - 1) for each in flags)
 
 
-class _Names:
-    """Names for nodes that hold from one run to the next."""
-
-    def __init__(self, step: Step) -> None:
-        self.of: dict[fx.Node, Hashable] = {}
-        self._seen: Counter[Hashable] = Counter()
-        for node in step.graph.nodes:
-            if node.op != "output":
-                self.add(node, step.sources.get(node))
-
-    def add(self, node: fx.Node, source: Source | None = None) -> Hashable:
-        place = (source.role, source.name) if source else (info(node).site.stack, node.target)
-        self._seen[place] += 1
-        self.of[node] = place, self._seen[place]
-        return self.of[node]
-
-
 class _Starving(Tracer):
     """Leaves only the first `count` elements true in each of the named masks."""
 
     def __init__(self, masks: frozenset[Hashable], count: int) -> None:
         super().__init__()
-        self._masks, self._count, self._names = masks, count, _Names(Step())
+        self._masks, self._count, self._names = masks, count, Names()
 
     def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None:
         self._starve(self._names.add(node, source), tensor)

@@ -46,7 +46,17 @@ def fold(out: Value, specs: tuple[Spec | None, ...]) -> list[Any] | None:
         return None
     results = list(result) if isinstance(result, list | tuple) else [result]
     as_recorded = [Spec.of(t) if isinstance(t, torch.Tensor) else None for t in results] == list(specs)
-    return results if as_recorded else None
+    return results if as_recorded and not _depends_on_strides(out, results) else None
+
+
+def _depends_on_strides(out: Value, results: list[Any]) -> bool:
+    """A uniform operand is rebuilt without its strides, by which a kernel chooses the order of its sums."""
+    rule = RULES[out.op]
+    rebuilt = (each for each in out.operands() if each.constant is None and each.dtype.is_floating_point)
+    if rule.pointwise or rule.moves or not any(len(each.shape) > 1 for each in rebuilt):
+        return False
+    floats = (each for each in results if isinstance(each, torch.Tensor) and each.is_floating_point())
+    return any(bool((each.nan_to_num() % 1).any()) for each in floats)  # whole numbers add exactly
 
 
 def _fill(value: Value) -> float | None:

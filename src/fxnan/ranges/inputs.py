@@ -27,6 +27,7 @@ class InputRange:
     """Whether the user vouches for the range. A boolean input needs no declaration."""
     origin: str = "declared"
     promise: Promise | None = None
+    guarantee: Guarantee | None = None
 
 
 def input_ranges(
@@ -47,7 +48,8 @@ def input_ranges(
         if isinstance(given, Guarantee):
             promise = promise_of(given, name, tensor)
             whole = stored(promise.range, tensor.dtype, assume_finite=True)
-            ranges[name] = InputRange(whole, whole if tensor.is_meta else range_of(tensor), True, promise=promise)
+            example = whole if tensor.is_meta else range_of(tensor)
+            ranges[name] = InputRange(whole, example, True, promise=promise, guarantee=given)
         elif given is None and seen and tensor.dtype != torch.bool:
             origin = f"seen in the example and {len(seen)} batch{'es' * (len(seen) > 1)}"
             ranges[name] = replace(_range_for(name, tensor, _hull(name, [*seen, tensor])), origin=origin)

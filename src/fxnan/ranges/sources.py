@@ -41,6 +41,11 @@ def analyse_step(step: Step, inputs: Mapping[str, InputRange], *, trains: bool =
         signed |= broken
 
 
+def reach_of(magnitude: float) -> float:
+    """How far from 0 training is assumed to take a tensor whose largest magnitude is this now."""
+    return max(FLOOR, GROWTH * magnitude)
+
+
 def any_finite(spec: Spec) -> Value:
     return Value(*spec, stored(REALS, spec.dtype, assume_finite=True), Basis.ASSUMED)
 
@@ -76,7 +81,7 @@ def _value(node: fx.Node, source: Source, inputs: Mapping[str, InputRange], may_
     peak = peak_of(tensor)
     is_plain = tensor.is_meta or (trains and math.isfinite(peak))
     now = between(-peak, peak) if is_plain else _present(tensor, is_weight=trains)
-    size = max(FLOOR, GROWTH * now.magnitude)
+    size = reach_of(now.magnitude)
     keeps_sign = _RUNNING_VARIANCE in places or not (trains or signed or tensor.is_meta or now.low < 0)
     reach = between(0.0 if keeps_sign else -size, size).plus(now.nan, now.pos_inf, now.neg_inf)
     return Value(*spec, stored(reach, spec.dtype, assume_finite=True), Basis.ASSUMED)

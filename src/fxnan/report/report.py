@@ -1,9 +1,22 @@
 """The object that `analyze` returns."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
 
+from fxnan.errors import FxnanError, InputError
 from fxnan.findings import Finding, Unchecked
 from fxnan.report.text import render_report
+
+
+class FollowUp(Protocol):
+    """The work on a report that needs the model, and is done only if it is asked for."""
+
+    def diff(self) -> str: ...
+
+    def write_test(self, path: Path, findings: list[Finding], build: Callable[[], Any] | None) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -16,6 +29,9 @@ class Report:
     unchecked: list[Unchecked]
     subject: str
     """What was analysed, in words."""
+    _diff: str | None = field(default="", compare=False)
+    """None while there are edits left to check."""
+    _follow_up: FollowUp | None = field(default=None, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -23,6 +39,42 @@ class Report:
         return all(finding.severity == "note" for finding in self.findings) and all(
             place.reason != "no rule" for place in self.unchecked
         )
+
+    def diff(self) -> str:
+        """The checked edits as a unified diff, for `patch -p0` in the working directory. It writes no file.
+
+        Unless `confirm=True` has checked them all, the first call does, which runs and analyses the model again.
+        """
+        if self._diff is None:
+            object.__setattr__(self, "_diff", self._with_model().diff())
+        return self._diff or ""
+
+    def write_test(
+        self, path: str | os.PathLike[str], *, finding: Finding | None = None, build: Callable[[], Any] | None = None
+    ) -> Path:
+        """Write a pytest file with one test for each witness. A test fails until its fault is mended.
+
+        Args:
+            path: The `.py` file. Data that is too large for it goes beside it, with the suffix `.pt`.
+            finding: Write only this one's witness.
+            build: A class or function that makes the model from no arguments. Give it if the fix may be in `__init__`.
+
+        Raises:
+            InputError: There is no witness, or a test could not import the model or the loss.
+        """
+        chosen = self.findings if finding is None else [finding]
+        if not (proved := [each for each in chosen if each.witness is not None]):
+            raise InputError("there is no witness to write; analyze(..., confirm=True) searches for one")
+        self._with_model().write_test(Path(path), proved, build)
+        return Path(path)
+
+    def _with_model(self) -> FollowUp:
+        if self._follow_up is None:
+            raise FxnanError("this is a stored copy of a report, without its model; run the analysis again")
+        return self._follow_up
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_follow_up": None}
 
     def __repr__(self) -> str:
         return render_report(self.subject, self.findings, self.assumptions, self.unchecked)

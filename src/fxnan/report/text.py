@@ -3,6 +3,7 @@
 import linecache
 import os
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -67,7 +68,22 @@ def _finding(finding: Finding) -> list[str]:
     lines += _chain(finding)
     if finding.witness is not None:
         lines.append(f"  seen: {finding.witness.description}")
-    return lines + _ending(finding)
+    lines += [f"  not seen: {finding.search}"] * bool(finding.search)
+    lines += _ending(finding)
+    if finding.edit:
+        lines[-1:] = [
+            "  fix, checked (report.diff() has it):",
+            *(f"    {line}" for line in changed_lines(finding.edit)),
+        ]
+    return lines + [f"  safe if {finding.safe_if}"] * bool(finding.safe_if)
+
+
+def changed_lines(diff: str) -> list[str]:
+    """The lines that a unified diff removes and adds, each after its sign, without their common indentation."""
+    hunks = re.sub(r"^--- .*\n\+\+\+ .*\n(?=@@ )", "", diff, flags=re.MULTILINE)
+    changed = [line.rstrip("\r") for line in hunks.split("\n") if line.startswith(("-", "+"))]
+    bodies = textwrap.dedent("\n".join(line[1:] for line in changed)).split("\n")
+    return [f"{line[0]} {body}" for line, body in zip(changed, bodies, strict=False)]
 
 
 def _chain(fault: Finding | Event) -> list[str]:

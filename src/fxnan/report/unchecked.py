@@ -8,10 +8,12 @@ from fxnan.findings import Unchecked
 from fxnan.graph.step import Info, Step, info
 from fxnan.ranges.interpreter import Ranges
 from fxnan.ranges.rules.checks import has_undecided_test
+from fxnan.witness.evidence import Path
 
 
-def collect_unchecked(paths: Iterable[tuple[Step, Ranges]]) -> list[Unchecked]:
-    return list({(place.file, place.line, place.op): place for path in paths for place in _places(*path)}.values())
+def collect_unchecked(paths: Iterable[Path]) -> list[Unchecked]:
+    places = (place for path in paths for place in _places(path.step, path.ranges))
+    return list({(place.file, place.line, place.op): place for place in places}.values())
 
 
 def _places(step: Step, ranges: Ranges) -> list[Unchecked]:

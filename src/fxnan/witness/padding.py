@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 
 import torch
-from torch import fx
 
 from fxnan.graph.program import Program
-from fxnan.graph.step import Step
+from fxnan.graph.step import Step, ancestors
 from fxnan.ranges.inputs import InputRange
 
 
@@ -31,8 +30,5 @@ def padded(program: Program, step: Step, inputs: Mapping[str, InputRange]) -> tu
 
 def _read_by_python(step: Step) -> list[str]:
     """The inputs from which a tensor comes that decided a branch, a size or a number."""
-    behind: set[fx.Node] = {node for node, _ in step.reads}
-    for node in reversed(step.graph.nodes):
-        if node in behind:
-            behind.update(node.all_input_nodes)
+    behind = set(ancestors(node for node, _ in step.reads))
     return [source.name for node, source in step.sources.items() if source.role == "input" and node in behind]

@@ -1,0 +1,68 @@
+"""Run the user's model with edited source, without writing a file or importing anything again.
+
+Each live function that an edit changes gets the edited code for the length of a block.
+"""
+
+import ast
+import contextlib
+import gc
+import warnings
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from fxnan.fixes.source import Change, SourceFile, by_file
+
+
+class Patcher:
+    def __init__(self) -> None:
+        self._functions: dict[SourceFile, list[tuple[FunctionType, int]]] = {}
+
+    @contextlib.contextmanager
+    def applied(self, changes: Iterable[Change]) -> Iterator[None]:
+        """Raises SyntaxError or ValueError if the changes cannot be applied."""
+        with contextlib.ExitStack() as undo:
+            for file, own in by_file(changes).items():
+                text, lines = file.edited(own)
+                codes = _compiled(file.path, text, lines)
+                for function, position in self._live(file):
+                    if position >= len(codes) or codes[position].co_qualname != function.__code__.co_qualname:
+                        raise ValueError("the edit adds or removes a function")
+                    undo.callback(setattr, function, "__code__", function.__code__)
+                    function.__code__ = codes[position]
+            yield
+
+    def _live(self, file: SourceFile) -> list[tuple[FunctionType, int]]:
+        """The functions that run just what the file says, each with its position in the file's code.
+
+        One that was loaded from an older text is left as it is, so no edit to it passes its check.
+        """
+        if file not in self._functions:
+            positions = {code: position for position, code in enumerate(_compiled(file.path, file.text))}
+            functions = (each for each in gc.get_objects() if type(each) is FunctionType)
+            own = (each for each in functions if each.__code__.co_filename == file.path)
+            self._functions[file] = [(each, positions[each.__code__]) for each in own if each.__code__ in positions]
+        return self._functions[file]
+
+
+def _compiled(path: str, text: str, lines: list[int] | None = None) -> list[CodeType]:
+    """The code of every function. Its lines keep their old numbers, so that findings can be compared."""
+    with warnings.catch_warnings(action="ignore"):  # Python has given them once, at the import
+        tree = ast.parse(text.encode())
+        for node in ast.walk(tree):
+            if lines is not None and hasattr(node, "end_lineno"):
+                _renumber(node, lines)
+        return list(_nested(compile(tree, path, "exec", dont_inherit=True)))
+
+
+def _renumber(node: Any, lines: list[int]) -> None:
+    node.lineno, node.end_lineno = lines[node.lineno - 1], lines[node.end_lineno - 1]
+    if node.lineno == node.end_lineno:
+        node.end_col_offset = max(node.col_offset, node.end_col_offset)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested(constant)

@@ -1,0 +1,36 @@
+"""What a report can do later with its model: check edits, and write a witness as a test."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxnan.findings import Finding
+from fxnan.fixes.mend import mend
+from fxnan.graph.autocast import current_autocast, under_autocast
+from fxnan.graph.program import Program
+from fxnan.regression.writer import write_test
+from fxnan.survey import Job, survey
+from fxnan.watching.session import unwatched
+from fxnan.witness.evidence import failures_of
+
+
+@dataclass(frozen=True)
+class WithModel:
+    """Keeps the model and the failing runs, and none of the graphs."""
+
+    job: Job
+    failing: Sequence[Program]
+    autocast: dict[str, torch.dtype] = field(default_factory=current_autocast)
+
+    def diff(self) -> str:
+        with unwatched(), under_autocast(self.autocast):
+            found = survey(self.job)
+            found.add(each for program in self.failing for each in failures_of(program))
+            return mend(self.job, found).diff
+
+    def write_test(self, path: Path, findings: list[Finding], build: Callable[[], Any] | None) -> None:
+        with unwatched():
+            write_test(path, self.job.program, findings, build, self.autocast)

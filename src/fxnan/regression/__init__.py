@@ -1,0 +1,1 @@
+"""A witness as a pytest file that needs nothing of fxnan."""

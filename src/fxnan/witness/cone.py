@@ -1,0 +1,144 @@
+"""Compute a few nodes of a recorded step again, as a differentiable function of its inputs and weights.
+
+This runs only the ops that lead to those nodes and none of the user's code, and it sees through `no_grad` and into
+the backward pass. It stays on the recorded path, so what it finds is a candidate and never a proof.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxnan._torch import ops
+from fxnan.graph.aliases import tensors_in
+from fxnan.graph.checks import run_past_check
+from fxnan.graph.recorder import flat
+from fxnan.graph.step import Source, Spec, Step, ancestors, info
+from fxnan.witness.space import Point, Space, Variable
+
+_BY_STRIDES = ("aten::view", "aten::_unsafe_view")
+
+
+class Keeper:
+    """An observer that keeps what has to stay as it was for the path to hold: random draws, and what decided a size."""
+
+    def __init__(self) -> None:
+        self.kept: dict[fx.Node, Any] = {}
+
+    def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None:
+        pass
+
+    def refused(self, node: fx.Node, args: Any, complaint: str) -> None:
+        pass
+
+    def ran(self, node: fx.Node, args: Any, kwargs: Any, result: Any) -> None:
+        if not isinstance(node.target, ops.Op):
+            return
+        results, selectors = list(tensors_in(result)), ops.sized_by(node.target, args)
+        is_discrete = bool(results) and not any(each.is_floating_point() or each.is_complex() for each in results)
+        is_draw = ops.is_random(node.target) and (is_discrete or len(results) == 1)
+        if is_draw or (is_discrete and (selectors or node.target.namespace != "aten")):
+            self.kept[node] = _copied(result)
+        elif selectors:
+            operands = zip(_operands(node.args), tensors_in(args), strict=False)
+            self.kept |= {each: mask.clone() for each, mask in operands if any(mask is s for s in selectors)}
+
+
+def _copied(result: Any) -> Any:
+    return result.detach().clone() if isinstance(result, torch.Tensor) else [_copied(each) for each in result]
+
+
+def _operands(args: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.node.map_arg(args, found.append)
+    return found
+
+
+class Cone:
+    """The part of a step that leads to `outputs`."""
+
+    def __init__(self, step: Step, kept: Mapping[fx.Node, Any], outputs: Sequence[fx.Node], space: Space) -> None:
+        self._outputs, self._kept, self._sources = outputs, kept, step.sources
+        needed = set(outputs)
+        for node in reversed(step.graph.nodes):
+            if node in needed and node not in kept:
+                needed.update(node.all_input_nodes)
+        self._nodes = [node for node in step.graph.nodes if node in needed]
+        tables = {"input": space.inputs, "weight": space.weights}
+        sources = ((node, step.sources[node]) for node in ancestors(outputs) if node in step.sources and node in needed)
+        self._variables = {
+            node: tables[source.role][source.name]
+            for node, source in sources
+            if source.name in tables.get(source.role, ()) and node not in kept
+        }
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Those on which the outputs depend, the nearest first."""
+        return list(dict.fromkeys(self._variables.values()))
+
+    def around(self, point: Point, moving: Collection[Variable]) -> "Function":
+        """Compute once whatever does not depend on the `moving` variables."""
+        live = {node for node, variable in self._variables.items() if variable in moving}
+        for node in self._nodes:
+            if node not in self._kept and not live.isdisjoint(node.all_input_nodes):
+                live.add(node)
+        needed = {each for node in live for each in node.all_input_nodes} | set(self._outputs)
+        leaves = {node: source.tensor for node, source in self._sources.items() if source.tensor is not None}
+        given = {node: tensor.detach() for node, tensor in leaves.items()} | dict(self._kept)
+        given |= {node: point.get(variable, variable.start) for node, variable in self._variables.items()}
+        with torch.no_grad():
+            fixed = _run([node for node in self._nodes if node not in live], given, needed - live)
+        places = {node: variable for node, variable in self._variables.items() if node in live}
+        return Function([node for node in self._nodes if node in live], fixed, places, self._outputs)
+
+
+class Function:
+    """The outputs of a cone, from the values of its moving variables."""
+
+    def __init__(
+        self,
+        nodes: list[fx.Node],
+        fixed: dict[fx.Node, Any],
+        places: dict[fx.Node, Variable],
+        outputs: Sequence[fx.Node],
+    ) -> None:
+        self._nodes, self._fixed, self._places, self._outputs = nodes, fixed, places, outputs
+
+    def __call__(self, point: Point) -> list[Any]:
+        given = self._fixed | {node: point[variable] for node, variable in self._places.items()}
+        values = _run(self._nodes, given, set(self._outputs))
+        return [values[node] for node in self._outputs]
+
+
+def _run(nodes: Sequence[fx.Node], given: dict[fx.Node, Any], wanted: set[fx.Node]) -> dict[fx.Node, Any]:
+    """Each value is dropped after its last use."""
+    values = dict(given)
+    calls = [node for node in nodes if node not in given]
+    uses = Counter(each for node in calls for each in node.all_input_nodes)
+    for node in calls:
+        values[node] = _call(node, *fx.node.map_arg((node.args, node.kwargs), values.__getitem__))
+        for each in node.all_input_nodes:
+            uses[each] -= 1
+            if not uses[each] and each not in wanted:
+                del values[each]
+    return {node: values[node] for node in wanted}
+
+
+def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Run the op on copies of what it writes, and give its results as the recorder lists them."""
+    op: Any = node.target
+    if not isinstance(op, ops.Op):
+        return op(*args, **kwargs)
+    if ops.qualified_name(op) in _BY_STRIDES and not isinstance(args[1], torch.dtype):
+        return args[0].reshape(args[1])  # a copy may have other strides than the tensor that was recorded
+    written = ops.written_tensors(op, args, kwargs)
+    copies = {id(tensor): tensor.clone() for tensor in written or args[: ops.changes_in_place(op)]}
+    if copies:
+        args, kwargs = fx.node.map_aggregate((args, kwargs), lambda item: copies.get(id(item), item))
+    result, _ = run_past_check(op, args, kwargs)
+    returned = [] if result is None else flat(result)
+    outputs = returned + [copy for copy in copies.values() if not any(copy is each for each in returned)]
+    return outputs[0] if isinstance(info(node).result, Spec) else outputs
