@@ -33,13 +33,14 @@ def candidates(faults: list[Fault], ranges: Ranges, sources: Sources, *, example
     """
     if any(fault.kind in _ADVICE_ONLY or info(fault.node).phase == "update" for fault in faults):
         return []
+    is_hiding = example_fails and any(fault.kind is kinds.CONSTANT or fault.kind.raises for fault in faults)
     options: dict[object, dict[Edit, None]] = {}
     for fault in distinct_faults(faults):
         frame = info(fault.node).site.frame
         edits = options.setdefault(frame, {})
         if (place := sources.expression(frame)) is not None:
             edits |= dict.fromkeys(stable_forms(*place))
-        if example_fails and (fault.kind is kinds.CONSTANT or fault.kind.raises):
+        if is_hiding:
             continue
         if fault.kind in _FROM_MASKS and frame is not None and not frame.in_library:
             edits |= dict.fromkeys(masks.finite_masks(fault, sources))

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 
+from fxnan import kinds
 from fxnan._torch.ops import short_name
 from fxnan.fixes.candidates import candidates
 from fxnan.fixes.patching import Patcher
@@ -80,8 +81,12 @@ class _Mender:
 
     def candidates_for(self, spot: Spot) -> list[Edit]:
         suspect = self._suspects[spot]
-        example_fails = any(each.program is self._job.program for each in suspect.seen)
-        return candidates(suspect.faults, suspect.path.ranges, self._sources, example_fails=example_fails)
+        return candidates(
+            suspect.faults, suspect.path.ranges, self._sources, example_fails=bool(self._on_example(spot))
+        )
+
+    def _on_example(self, spot: Spot) -> list[kinds.Kind]:
+        return [each.fault.kind for each in self._suspects[spot].seen if each.program is self._job.program]
 
     def accept(self, spot: Spot, edit: Edit) -> list[Spot]:
         """If the edit passes, keep it and give the spots that it clears."""
@@ -99,6 +104,8 @@ class _Mender:
         if spot in troubles or not troubles <= self._troubles:
             return []
         gone = [each for each in self.spots if each in self._troubles - troubles]
+        if any(kinds.CONSTANT in self._on_example(each) for each in gone if each != spot):
+            return []  # the example reads a masked position, which a finite mask would only hide
         self.accepted, self._troubles = self.accepted + edit, troubles
         return gone
 

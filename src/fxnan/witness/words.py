@@ -62,7 +62,7 @@ def _traits(variable: Variable, box: Box, point: Point, space: Space, *, is_tigh
             yield f"{'equals' if part.shape[dim] == 1 else 'repeats'} {_part(variable, source)}"
     for dim in along(part):
         if _is_constant(part, dim) and not _is_constant(before, dim):
-            yield f"is constant along dimension {dim}"
+            yield "has all its rows equal" if dim == 0 and part.dim() > 1 else f"is constant along dimension {dim}"
     if variable.is_continuous and is_tight:
         low, high = variable.ends
         if (peak := float(part.abs().max())) < _TINY * float(before.abs().max()):
