@@ -2,12 +2,13 @@
 
 from tabulate import tabulate
 
-from fxnan.kinds import KINDS
+from fxnan.kinds import AUDIT_KINDS
 
 HEAD = """# Kinds of fault
 
 `finding.kind` and `event.kind` are one of these names. In a fix, `x` is the op's operand; a report has your own
-expression there, and an `eps` that suits its dtype.
+expression there, and an `eps` that suits its dtype. The last two are what an [audit](audit.md) calls unchecked
+places. `fxnan explain KIND` prints one row.
 
 <!-- Written by: scripts/python scripts/kinds_page.py > docs/kinds.md -->
 """
@@ -19,9 +20,9 @@ def page():
             f"`{kind.name}`",
             kind.title,
             f"`{kind.example}`",
-            kind.fix.format(x="x", eps="eps", limit=79, wider="float32"),
+            kind.general_fix,
         ]
-        for kind in KINDS.values()
+        for kind in AUDIT_KINDS.values()
     ]
     return f"{HEAD}\n{tabulate(rows, ['kind', 'fault', 'example', 'fix'], tablefmt='github')}\n"
 

@@ -10,8 +10,9 @@ import pytest
 import fxnan
 
 PACKAGE = Path(fxnan.__file__).parent
-LAYERS = """findings errors kinds guarantees progress files _torch graph ranges hazards witness survey fixes report
-regression capture guard watching follow_up analysis precision custom integrations __init__""".split()
+LAYERS = """release findings errors kinds guarantees progress files documents _torch graph ranges hazards witness
+survey fixes report regression capture guard watching follow_up analysis precision custom audit
+integrations __init__ __main__""".split()
 FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 

@@ -23,6 +23,8 @@ from fxnan.ranges.assumptions import assumptions
 from fxnan.ranges.floats import dtype_name
 from fxnan.ranges.inputs import input_ranges
 from fxnan.report.collect import all_findings, suspect_findings
+from fxnan.report.depth import bands_of
+from fxnan.report.paths import with_path
 from fxnan.report.report import Report
 from fxnan.report.unchecked import collect_unchecked
 from fxnan.survey import Job, Survey, survey
@@ -88,9 +90,10 @@ def analyze(
     failing = [each.program for suspect in found.suspects.values() for each in suspect.seen[:1]]
     return Report(
         subject=_subject(program, found.paths[0].step),
-        findings=all_findings(found, findings.values()),
+        findings=[with_path(each, found) for each in all_findings(found, findings.values())],
         assumptions=assumptions([path.step for path in found.paths], inputs, trains=job.trains),
         unchecked=collect_unchecked(found.paths),
+        _bands=bands_of(found.paths[0].step, found.paths[0].ranges),
         _diff=diff if findings else "",
         _follow_up=WithModel(job, failing) if findings else None,
     )

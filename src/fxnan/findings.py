@@ -17,6 +17,11 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_UNCHECKED = {
+    "no rule": "has no rule; its result was taken to be any finite value",
+    "python value": "turns a tensor's values into a branch, a size or a number; only the example's was analysed",
+    "argument check": "is a check of PyTorch's that ranges cannot decide",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +35,22 @@ class Frame:
     """The expression being run, where known: first line, last line, first and last UTF-8 column."""
 
     @property
+    def text(self) -> str:
+        """The line with its indentation, or "" if the file cannot be read."""
+        return linecache.getline(self.file, self.line).rstrip()
+
+    @property
     def source(self) -> str:
-        """The text of the line, or "" if the file cannot be read."""
-        return linecache.getline(self.file, self.line).strip()
+        return self.text.strip()
+
+    @property
+    def columns(self) -> tuple[int, int] | None:
+        """The characters of `text` at which the expression starts, and at which it or the line ends."""
+        if self.span is None or not self.text:
+            return None
+        raw = self.text.encode(errors="replace")
+        start, end = self.span[2], self.span[3] if self.span[0] == self.span[1] else len(raw)
+        return len(raw[:start].decode(errors="ignore")), len(raw[:end].decode(errors="ignore"))
 
     @property
     def in_torch(self) -> bool:
@@ -42,6 +60,26 @@ class Frame:
     def in_library(self) -> bool:
         """Whether the line belongs to an installed package rather than to the user."""
         return self.in_torch or self.file.startswith(_STANDARD_LIBRARY) or any(p in self.file for p in _INSTALLED)
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFrame(Frame):
+    """A frame of a report that was loaded. It reads no file, since the files may have changed or be elsewhere."""
+
+    stored_text: str = field(default="", repr=False)
+    owner: str = field(default="user", repr=False)
+
+    @property
+    def text(self) -> str:
+        return self.stored_text
+
+    @property
+    def in_torch(self) -> bool:
+        return self.owner == "torch"
+
+    @property
+    def in_library(self) -> bool:
+        return self.owner != "user"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +93,11 @@ class Site:
     def frame(self) -> Frame | None:
         """The innermost frame outside torch and fxnan."""
         return next((frame for frame in reversed(self.stack) if not frame.in_torch), None)
+
+    @property
+    def users_frame(self) -> Frame | None:
+        """The innermost frame that the user wrote: the line itself, or the call into its library."""
+        return next((frame for frame in reversed(self.stack) if not frame.in_library), None)
 
     @property
     def file(self) -> str | None:
@@ -73,11 +116,50 @@ class Link(Site):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Hop(Site):
+    """One node on the way from an input, through a hazard, to what the hazard spoils."""
+
+    role: Literal["source", "op", "hazard", "gap", "sink"]
+    text: str
+    range: str = ""
+    """Of the value that leaves it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Band:
+    """The finite floating-point values that one pass can hold from depth `first` to depth `last`."""
+
+    phase: Phase
+    first: int
+    last: int
+    low: float
+    high: float
+    dtypes: tuple[str, ...]
+    non_finite: bool
+    """Whether an Inf or NaN that nobody wrote on purpose can be there too."""
+    widest: str
+    """The op, and the module, with the widest range."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Unchecked(Site):
     """A place about which the analysis proves nothing."""
 
     op: str
     reason: Literal["no rule", "python value", "argument check"]
+
+    @property
+    def kind(self) -> str:
+        return "unchecked-op" if self.reason == "no rule" else "unchecked-value"
+
+    @property
+    def severity(self) -> Severity:
+        """What it counts as in an audit."""
+        return "warning" if self.reason == "no rule" else "note"
+
+    @property
+    def cause(self) -> str:
+        return f"{self.op} {_UNCHECKED[self.reason]}"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -114,9 +196,13 @@ class Finding(Site):
     """The widest range of an input for which the finding is proved gone."""
     edit: str = field(default="", repr=False)
     """With `confirm=True`: a checked edit that removes the finding, as a unified diff."""
+    path: tuple[Hop, ...] = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.severity}[{self.kind}] in {self.op}: {self.cause}"
+
+
+Problem = Finding | Unchecked
 
 
 @dataclass(frozen=True, kw_only=True)

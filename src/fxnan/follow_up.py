@@ -1,6 +1,6 @@
 """What a report can do later with its model: check edits, and write a witness as a test."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxnan.findings import Finding
-from fxnan.fixes.mend import mend
+from fxnan.fixes.mend import Mending, mend
 from fxnan.graph.autocast import current_autocast, under_autocast
 from fxnan.graph.program import Program
 from fxnan.regression.writer import write_test
@@ -26,10 +26,13 @@ class WithModel:
     autocast: dict[str, torch.dtype] = field(default_factory=current_autocast)
 
     def diff(self) -> str:
+        return self.mending().diff
+
+    def mending(self, leave: Iterable[Finding] = ()) -> Mending:
         with unwatched(), under_autocast(self.autocast):
             found = survey(self.job)
             found.add(each for program in self.failing for each in failures_of(program))
-            return mend(self.job, found).diff
+            return mend(self.job, found, leave={(each.file, each.line, each.op) for each in leave})
 
     def write_test(self, path: Path, findings: list[Finding], build: Callable[[], Any] | None) -> None:
         with unwatched():

@@ -18,6 +18,10 @@ class Kind:
     magnitude: bool = False
     """The fault needs extreme values rather than a point outside the op's domain."""
 
+    @property
+    def general_fix(self) -> str:
+        return self.fix.format(x="x", eps="eps", limit=79, wider="float32")
+
 
 KINDS: dict[str, Kind] = {}
 
@@ -257,3 +261,20 @@ UNEXPLAINED = _define(
         fix="check the operands against the domain that the op documents",
     )
 )
+
+_UNCHECKED = (
+    Kind(
+        "unchecked-op",
+        "an op that fxnan has no rule for",
+        example="torch.ops.mylib.my_kernel(x)",
+        fix="say what the op does, with fxnan.register_rule",
+    ),
+    Kind(
+        "unchecked-value",
+        "a tensor's values decide what runs",
+        example="if x.sum() > 0: ...",
+        fix="audit another example that takes the other path",
+    ),
+)
+AUDIT_KINDS = KINDS | {kind.name: kind for kind in _UNCHECKED}
+"""An audit also has a kind for each sort of unchecked place."""

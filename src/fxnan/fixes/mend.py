@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,21 +30,28 @@ _USUAL_TOLERANCE = 1e-3
 class Mending:
     edits: Mapping[Spot, str]
     """For each finding that is gone, the diff of the edit that removed it."""
-    diff: str
-    """Of all the edits together."""
+    accepted: tuple[Edit, ...]
     is_complete: bool
     """False if the time ran out."""
 
+    @property
+    def diff(self) -> str:
+        """Of all the edits together."""
+        return diff_of(change for edit in self.accepted for change in edit)
 
-def mend(job: Job, found: Survey, seconds: float = math.inf) -> Mending:
-    """An edit that fails at first gets a second try, since another finding may have stood in its way."""
+
+def mend(job: Job, found: Survey, seconds: float = math.inf, leave: Container[tuple[object, ...]] = ()) -> Mending:
+    """An edit that fails at first gets a second try, since another finding may have stood in its way.
+
+    `leave` holds the file, line and op of each finding that wants no edit.
+    """
     deadline, mender = time.monotonic() + seconds, _Mender(job, found)
     edits: dict[Spot, Edit] = {}
     tried_with: dict[Spot, int] = {}
     is_complete = True
     with progress("checking fixes", len(mender.spots)) as show:
         for count, spot in enumerate(mender.spots * 2):
-            if spot in edits or tried_with.get(spot) == len(edits) or not is_complete:
+            if spot in edits or spot[:3] in leave or tried_with.get(spot) == len(edits) or not is_complete:
                 continue
             tried_with[spot], mender.analyses = len(edits), 0
             for edit in mender.candidates_for(spot):
@@ -54,7 +61,9 @@ def mend(job: Job, found: Survey, seconds: float = math.inf) -> Mending:
                 if gone := mender.accept(spot, edit):
                     edits |= dict.fromkeys(gone, edit)
                     break
-    return Mending({spot: diff_of(edit) for spot, edit in edits.items()}, diff_of(mender.accepted), is_complete)
+    return Mending(
+        {spot: diff_of(edit) for spot, edit in edits.items()}, tuple(dict.fromkeys(edits.values())), is_complete
+    )
 
 
 class _Mender:

@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from types import CodeType, FrameType
 
 from fxnan._torch.frames import Position, outward
@@ -21,6 +22,8 @@ _PLUMBING = (
     *(TORCH_FOLDER + os.path.normpath(f"nn/modules/{name}.py") for name in ("module", "container")),
 )
 _BACKWARD = os.path.join(TORCH_FOLDER, "autograd", "graph.py")
+ON_BEHALF_OF: ContextVar[tuple[Frame, ...] | None] = ContextVar("on_behalf_of", default=None)
+"""Stands in for the caller where no line of the user's is running, as in an audit."""
 
 
 def is_plumbing(file: str) -> bool:
@@ -34,6 +37,8 @@ def frames() -> Iterator[FrameType]:
 
 def caller() -> tuple[Frame, ...]:
     """The frames that called into fxnan or torch, as far out as the first that the user wrote."""
+    if (stack := ON_BEHALF_OF.get()) is not None:
+        return stack
     return caller_among((running.f_code, running.f_lasti) for running in frames())
 
 

@@ -43,7 +43,7 @@ def _close_call(calls: Sequence[Evidence]) -> Finding:
     return _describe(first.fault, "warning", cause, modules=_modules(each.fault for each in calls))
 
 
-def _rank(fault: Fault) -> tuple[bool, ...]:
+def rank(fault: Fault) -> tuple[bool, ...]:
     """Of the faults of one op, the one to show: a swap explains the rest, and forward comes before backward."""
     return fault.kind is not kinds.BCE_SWAPPED, fault.kind is kinds.OVERFLOW, info(fault.node).phase == "backward"
 
@@ -55,7 +55,7 @@ def _finding(suspect: Suspect) -> Finding:
     severity = _severity(suspect, seen)
     if seen is not None and not suspect.possible:  # the ranges assumed it away, or the run took another path
         fault, subject, cause = seen.fault, None, causes.seen_cause(seen.fault)
-    elif (fault := min(suspect.possible, key=_rank)).selection is not None:
+    elif (fault := min(suspect.possible, key=rank)).selection is not None:
         cause, link = causes.starved_cause(fault)
         subject, links = None, (link,) * ((link.file, link.line) != Spot.of(fault)[:2])
     else:

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fxnan.errors import FxnanError, InputError
-from fxnan.findings import Finding, Unchecked
-from fxnan.report.text import render_report
+from fxnan.findings import Finding
+from fxnan.report.html import to_fragment, to_html
+from fxnan.report.results import Contents, Result
+from fxnan.report.stored import to_json
 
 
 class FollowUp(Protocol):
@@ -20,17 +22,9 @@ class FollowUp(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Report:
+class Report(Contents):
     """What one analysis found. `print` it."""
 
-    findings: list[Finding]
-    """Errors first, then warnings, then notes."""
-    assumptions: list[str]
-    unchecked: list[Unchecked]
-    subject: str
-    """What was analysed, in words."""
-    _diff: str | None = field(default="", compare=False)
-    """None while there are edits left to check."""
     _follow_up: FollowUp | None = field(default=None, compare=False)
 
     @property
@@ -68,6 +62,14 @@ class Report:
         self._with_model().write_test(Path(path), proved, build)
         return Path(path)
 
+    def to_json(self) -> str:
+        """The text that `load_report` reads, with paths relative to the working directory."""
+        return to_json([Result("", self)], Path.cwd())
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        return to_html([Result("", self)])
+
     def _with_model(self) -> FollowUp:
         if self._follow_up is None:
             raise FxnanError("this is a stored copy of a report, without its model; run the analysis again")
@@ -77,4 +79,7 @@ class Report:
         return vars(self) | {"_follow_up": None}
 
     def __repr__(self) -> str:
-        return render_report(self.subject, self.findings, self.assumptions, self.unchecked)
+        return Result("", self).text()
+
+    def _repr_html_(self) -> str:
+        return to_fragment([Result("", self)])

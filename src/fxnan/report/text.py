@@ -1,41 +1,43 @@
 """Reports and events as compiler diagnostics."""
 
-import linecache
-import os
 import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from tabulate import tabulate
 
+from fxnan.files import short_path
 from fxnan.findings import SEVERITIES, Event, Finding, Frame, Site, Unchecked
 from fxnan.kinds import INPLACE_WRITE, KINDS
 
 _MOST_SAMPLES = 8
-_PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the optimizer's update"}
-_UNCHECKED = {
-    "no rule": "has no rule; its result was taken to be any finite value",
-    "python value": "turns a tensor's values into a branch, a size or a number; only the example's was analysed",
-    "argument check": "is a check of PyTorch's that ranges cannot decide",
-}
+PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the optimizer's update"}
 
 
 def render_report(
-    subject: str, findings: Sequence[Finding], assumptions: Sequence[str], unchecked: Sequence[Unchecked]
+    subject: str,
+    findings: Sequence[Finding],
+    assumptions: Sequence[str],
+    unchecked: Sequence[Unchecked],
+    hidden: Sequence[str] = (),
+    *,
+    diff_hint: str = "report.diff()",
 ) -> str:
-    blocks = [[f"fxnan: {subject}: {_verdict(findings, unchecked)}"]]
+    """`hidden` counts what an audit leaves out, as in "2 in the baseline"."""
+    blocks = [[f"fxnan: {subject}: {verdict(findings, unchecked, hidden)}"]]
     if findings:
         rows = [
-            [plain(cell) for cell in (f.severity, f.kind, f.phase, f.op, where(f.frame), _modules(f, 1))]
+            [plain(cell) for cell in (f.severity, f.kind, f.phase, f.op, where(f.frame), modules_of(f, 1))]
             for f in findings
         ]
         headers = ["severity", "kind", "pass", "op", "line", "module"]
         blocks.append(tabulate(rows, headers, disable_numparse=True).split("\n"))
-    blocks += map(_finding, findings)
+    blocks += (_finding(each, diff_hint) for each in findings)
     blocks.append(["assumptions:", *(f"  - {line}" for line in assumptions)])
     if unchecked:
-        blocks.append(["unchecked:", *(f"  - {_located(p)}: {p.op} {_UNCHECKED[p.reason]}" for p in unchecked)])
+        blocks.append(["unchecked:", *(f"  - {located(p)}: {p.cause}" for p in unchecked)])
     return "\n\n".join("\n".join(map(plain, block)) for block in blocks)
 
 
@@ -51,20 +53,21 @@ def render_event(event: Event, severity: str = "error", *outcomes: str) -> str:
     return "\n".join(map(plain, [*lines, *(f"  {outcome}" for outcome in outcomes if outcome)]))
 
 
-def _verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> str:
+def verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked], hidden: Sequence[str] = ()) -> str:
     counts = Counter(finding.severity for finding in findings)
-    parts = [_count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
+    parts = [counted(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
     if not (counts["error"] or counts["warning"]):
-        parts.insert(0, "no error or warning" if unchecked or findings else "safe under the assumptions below")
-    return ", ".join(parts + [_count(len(unchecked), "unchecked place")] * bool(unchecked))
+        quiet = "no error or warning" if unchecked or findings else "safe under the assumptions below"
+        parts.insert(0, "no new error or warning" if hidden else quiet)
+    return ", ".join(parts + [counted(len(unchecked), "unchecked place")] * bool(unchecked) + [*hidden])
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _finding(finding: Finding) -> list[str]:
-    lines = [_headline(finding.severity, finding), *_source(finding, _modules(finding, 4)), f"  {finding.cause}"]
+def _finding(finding: Finding, diff_hint: str) -> list[str]:
+    lines = [_headline(finding.severity, finding), *_source(finding, modules_of(finding, 4)), f"  {finding.cause}"]
     lines += _chain(finding)
     if finding.witness is not None:
         lines.append(f"  seen: {finding.witness.description}")
@@ -72,7 +75,7 @@ def _finding(finding: Finding) -> list[str]:
     lines += _ending(finding)
     if finding.edit:
         lines[-1:] = [
-            "  fix, checked (report.diff() has it):",
+            f"  fix, checked ({diff_hint} has it):",
             *(f"    {line}" for line in changed_lines(finding.edit)),
         ]
     return lines + [f"  safe if {finding.safe_if}"] * bool(finding.safe_if)
@@ -93,13 +96,13 @@ def _chain(fault: Finding | Event) -> list[str]:
             lines.append(f"    from {link.text}")
         else:
             lead = "needed at" if fault.kind == INPLACE_WRITE.name else "from"
-            lines += [f"    {lead} {_located(link)}: {link.text}", *_quoted(link.frame, 6)]
+            lines += [f"    {lead} {located(link)}: {link.text}", *_quoted(link.frame, 6)]
     return lines
 
 
 def _headline(severity: str, fault: Finding | Event) -> str:
     kind = KINDS[fault.kind]
-    return f"{severity}[{kind.name}]: {kind.title}" + ("" if kind is INPLACE_WRITE else f", in {_PHASES[fault.phase]}")
+    return f"{severity}[{kind.name}]: {kind.title}" + ("" if kind is INPLACE_WRITE else f", in {PHASES[fault.phase]}")
 
 
 def _ending(fault: Finding | Event) -> list[str]:
@@ -115,7 +118,7 @@ def _source(site: Site, module: str) -> list[str]:
     lines += _quoted(frame, 4, underline=True)
     if site.stack[-1] is not frame and not site.stack[-1].source.startswith(("return torch.", "return F.")):
         lines += [f"  inside {where(site.stack[-1])}", *_quoted(site.stack[-1], 4)]
-    if frame.in_library and (call := next((f for f in reversed(site.stack) if not f.in_library), None)):
+    if frame.in_library and (call := site.users_frame):
         lines += [f"  called from {where(call)}", *_quoted(call, 4)]
     return lines
 
@@ -124,25 +127,23 @@ def _quoted(frame: Frame, indent: int, *, underline: bool = False) -> list[str]:
     if not frame.source:
         return []
     lines = [" " * indent + frame.source]
-    if underline and frame.span is not None and frame.span[0] == frame.span[1]:
-        raw = linecache.getline(frame.file, frame.line).encode()
-        start, end = (len(raw[:column].decode(errors="ignore").lstrip()) for column in frame.span[2:])
+    if underline and frame.columns and frame.span and frame.span[0] == frame.span[1]:
+        start, end = (len(frame.text[:column].lstrip()) for column in frame.columns)
         lines.append(" " * (indent + start) + "^" * (end - start))
     return lines
 
 
-def _located(site: Site) -> str:
+def located(site: Site) -> str:
     return where(site.frame) + (f" in {site.module}" if site.module else "")
 
 
 def where(frame: Frame | None) -> str:
     if frame is None:
         return "(unknown line)"
-    installed = re.split(r"(?:site|dist)-packages[/\\]", frame.file)[-1]
-    return f"{installed.removeprefix(os.getcwd() + os.sep)}:{frame.line}"
+    return f"{short_path(frame.file, Path.cwd())}:{frame.line}"
 
 
-def _modules(finding: Finding, shown: int) -> str:
+def modules_of(finding: Finding, shown: int) -> str:
     names = module_names(finding.modules)
     more = len(names) - shown
     return ", ".join(names[:shown]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,1 @@
+"""`fxnan audit`: analyse a project's models, and judge the reports against what it has accepted."""

@@ -1,0 +1,35 @@
+"""One diff from the checked edits of several targets, which may share files."""
+
+from collections.abc import Iterable
+from functools import cache
+
+from fxnan.fixes.source import Change, Edit, SourceFile, diff_of
+
+PlainEdit = tuple[tuple[str, int, int, str, int], ...]
+"""An edit with paths for files, to pass between processes."""
+
+
+def plain_edit(edit: Edit) -> PlainEdit:
+    return tuple((each.file.path, each.start, each.end, each.text, each.nesting) for each in edit)
+
+
+def merged_diff(targets: Iterable[Iterable[PlainEdit]]) -> tuple[str, int]:
+    """The diff, and how many edits wait because an earlier target has another for the same lines."""
+    read = cache(SourceFile)
+    taken: list[Edit] = []
+    waiting = 0
+    for edits in targets:
+        busy = {line for edit in taken for line in _lines_of(edit)}
+        own = [tuple(Change(read(path), *rest) for path, *rest in edit) for edit in edits]  # type: ignore[arg-type]
+        new = [edit for edit in own if edit not in taken]
+        fitting = [edit for edit in new if busy.isdisjoint(_lines_of(edit))]
+        taken, waiting = taken + fitting, waiting + len(new) - len(fitting)
+    return diff_of(change for edit in taken for change in edit), waiting
+
+
+def _lines_of(edit: Edit) -> set[tuple[str, int]]:
+    return {
+        (file.path, line)
+        for file, start, end, *_ in edit
+        for line in range(file.text.count("\n", 0, start), file.text.count("\n", 0, end) + 1)
+    }
