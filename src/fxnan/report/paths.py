@@ -44,7 +44,8 @@ def _hops(path: Path, operands: list[fx.Node], hazard: fx.Node, reached: Iterabl
 
     inputs = {node for node, source in sources.items() if source.role == "input"}
     before = _route(operands, lambda node: node.all_input_nodes, inputs, set(sources))[::-1]
-    after = _route([hazard], onward, {node for node, sink in sinks.items() if sink.role == "loss"}, set(sinks))
+    results = {node for node, sink in sinks.items() if sink.role in ("loss", "output")}
+    after = _route([hazard], onward, results, set(sinks))
     hops = [*_stretch(path, before), replace(_hop(path, hazard), role="hazard"), *_stretch(path, after[1:])]
     if after:
         hops.append(Hop(role="sink", text=_name(sinks[after[-1]])))
