@@ -46,6 +46,17 @@ def test_a_report_is_the_same_after_json(project):
     assert (str(loaded), loaded.to_json(), loaded.to_html()) == (str(report), report.to_json(), report.to_html())
 
 
+def test_a_report_of_version_1_opens_whole():
+    sample = Path(__file__).parent / "report-1.json"
+    report = fxnan.load_report(sample)
+    (finding,) = report.findings
+    assert (finding.kind, finding.file, finding.line, finding.safe_if) == ("log-domain", "model.py", 2, "`x` >= 2e-38")
+    assert finding.witness.description.startswith("`x[0]` is 0")
+    assert "x.clamp_min(1e-6).log()" in report.diff()
+    assert report.unchecked[0].reason == "python value"
+    assert json.loads(report.to_json())["targets"] == json.loads(sample.read_text())["targets"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [('"version": 1', '"version": 2', "upgrade"), ('"cause"', '"x"', "lacks 'cause'"), ("{", "", "not valid JSON")],

@@ -61,9 +61,8 @@ def short_name(target: Any) -> str:
         return f"{namespace}::{name}"
     if "batch_norm" in name:
         return "batch_norm"
-    return _FAMILIAR.get(name) or name.strip("_").removeprefix("native_").removeprefix("foreach_").removesuffix(
-        "_forward"
-    ).removesuffix("_ex")
+    bare = name.strip("_").removeprefix("native_").removeprefix("foreach_")
+    return _FAMILIAR.get(name) or bare.removesuffix("_forward").removesuffix("_ex")
 
 
 def effectful_op(target: Any, args: Sequence[Any]) -> Any:

@@ -13,7 +13,7 @@ from fxnan.audit.diffs import merged_diff
 from fxnan.audit.ignores import Ignore, mistyped_comments
 from fxnan.audit.runner import run_all
 from fxnan.audit.targets import Target, parse_target
-from fxnan.audit.verdict import FORMATS, Verdict, result_text
+from fxnan.audit.verdict import FORMATS, Audit, result_text
 from fxnan.audit.worker import Answer, Request
 from fxnan.errors import InputError
 from fxnan.files import repository_root, write_atomically
@@ -45,7 +45,7 @@ def audit(flags: Namespace) -> int:
         results = [baseline.applied(each) for each in results]
     for notice in mistyped_comments(problem for result in results for problem in result.problems):
         _say(f"fxnan: {notice}")
-    verdict = Verdict(results, stale, level, repository_root(config.folder) or config.folder)
+    verdict = Audit(results, stale, level, repository_root(config.folder) or config.folder)
     _deliver(verdict, answers, flags)
     return verdict.status
 
@@ -98,7 +98,7 @@ def _check_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: permission denied")
 
 
-def _deliver(verdict: Verdict, answers: list[Answer], flags: Namespace) -> None:
+def _deliver(verdict: Audit, answers: list[Answer], flags: Namespace) -> None:
     """The standard output holds one thing: the diff, or else the report, which is text if --output is given."""
     suffix = "" if flags.output is None else flags.output.suffix.lower().removeprefix(".")
     chosen = flags.format or (suffix if suffix in FORMATS else "text")

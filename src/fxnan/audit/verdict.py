@@ -16,7 +16,7 @@ CLEAN, FAILED, BROKEN = 0, 1, 2
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Audit:
     results: Sequence[Result]
     stale: Sequence[Entry]
     level: Severity
@@ -54,7 +54,7 @@ def result_text(result: Result) -> str:
     return "\n".join(map(plain, f"fxnan: {result.target}: {result.verdict}: {result.error}".split("\n")))
 
 
-FORMATS: dict[str, Callable[[Verdict], str]] = {
+FORMATS: dict[str, Callable[[Audit], str]] = {
     "text": lambda verdict: "\n\n".join([*map(result_text, verdict.results), verdict.summary]) + "\n",
     "json": lambda verdict: to_json(verdict.results, verdict.root, [each._asdict() for each in verdict.stale]),
     "sarif": lambda verdict: to_sarif(verdict.results, verdict.root),

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from fxnan.capture.encoding import event_from_json, unpack
-from fxnan.capture.scene import drawing_from, under_autocast
+from fxnan.capture.scene import drawing_from
 from fxnan.capture.store import EVENT_FILE, FORMAT, TENSOR_FILE, VERSION, captures_in
 from fxnan.errors import InputError
 from fxnan.findings import Event
+from fxnan.graph.autocast import under_autocast
 from fxnan.graph.nested import map_tensors
 
 _AUTOCAST_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}

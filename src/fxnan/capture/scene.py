@@ -11,13 +11,7 @@ import torch
 from torch import nn
 
 from fxnan._torch.modules import unwrapped
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
-
-
-def autocast_now() -> dict[str, torch.dtype]:
-    """The dtype of each device type for which autocast is on."""
-    return {device: torch.get_autocast_dtype(device) for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)}
+from fxnan.graph.autocast import current_autocast
 
 
 def random_state() -> dict[str, Any]:
@@ -44,14 +38,6 @@ def _set_random_state(state: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def under_autocast(autocast: Mapping[str, torch.dtype]) -> Iterator[None]:
-    with contextlib.ExitStack() as modes:
-        for device, dtype in autocast.items():
-            modes.enter_context(torch.autocast(device, dtype))
-        yield
-
-
-@contextlib.contextmanager
 def drawing_from(state: Mapping[str, Any]) -> Iterator[None]:
     """Draw the same random numbers again, and go on afterwards from where the generators were."""
     present = random_state()
@@ -72,7 +58,7 @@ class Scene:
     others: tuple[torch.Tensor, ...] = ()
     """What the step used after the model's call, and the model did not make: the loss's target, above all."""
     random: Mapping[str, Any] = field(default_factory=random_state)
-    autocast: Mapping[str, torch.dtype] = field(default_factory=autocast_now)
+    autocast: Mapping[str, torch.dtype] = field(default_factory=current_autocast)
 
     @property
     def module(self) -> nn.Module | None:

@@ -19,7 +19,8 @@ _NEAR_ONE = {
     "log1p": "use {x}.clamp_min(-1 + {eps}) as the operand",
 }
 _STABLE_LOGS = {"aten::_softmax": "log_softmax", "aten::sigmoid": "F.logsigmoid"}
-_DIVISIONS = ("div", "reciprocal", "remainder", "floor_divide")
+_BY_SECOND_OPERAND = ("div", "remainder", "floor_divide")
+_DIVISIONS = (*_BY_SECOND_OPERAND, "reciprocal")
 _SIGNED = "divide by torch.where({x}.abs() < {eps}, {eps}, {x}), or by {x}.clamp_min({eps}) if it is never negative"
 _LABELS_HINT = "; or say that labels always count, with fxnan.Labels(classes), and at_least=2 if the loss shifts them"
 _POLES = (kinds.LOG_DOMAIN, kinds.ZERO_DENOMINATOR, kinds.INFINITE_GRADIENT, kinds.INVERSE_DOMAIN)
@@ -39,7 +40,7 @@ def _edit(fault: Fault, subject: Value | None) -> str:
     place = info(fault.node)
     dtype = place.float_dtype
     margin = beside_one(dtype) if place.op in _NEAR_ONE else beside_zero(dtype)[0]
-    is_second = place.op in _DIVISIONS[:1] + _DIVISIONS[2:] or (place.op == "pow" and fault.kind is kinds.EXP_OVERFLOW)
+    is_second = place.op in _BY_SECOND_OPERAND or (place.op == "pow" and fault.kind is kinds.EXP_OVERFLOW)
     frame = place.site.stack[-1] if place.site.stack else None
     written = operand_text(frame, place.op, int(is_second)) if frame is not None and not frame.in_torch else None
     template = _template(fault, subject)

@@ -20,7 +20,7 @@ from fxnan.graph.joint import Names
 from fxnan.graph.sites import caller_among
 from fxnan.guard.buffers import Saved
 from fxnan.guard.entry import Entry
-from fxnan.guard.flags import Layout, Sentinel
+from fxnan.guard.flags import FlagLayout, Sentinel
 from fxnan.guard.plan import Plan, Suspect
 from fxnan.guard.policy import Policy
 from fxnan.guard.screen import Screen
@@ -49,7 +49,7 @@ class Subject:
 class Readings:
     """What one half of a call left behind."""
 
-    layout: Layout
+    layout: FlagLayout
     time: int
     flags: list[torch.Tensor]
     storages: dict[int, weakref.ref[torch.UntypedStorage]]
@@ -128,7 +128,7 @@ class Call:
         named = (pair for root in self.stack.modules[-1:] for pair in unwrapped(root).named_parameters())
         return names | {id(weight): users_path(name) for name, weight in named}
 
-    def note(self, half: Half, layout: Layout, inputs: Any, outputs: Sequence[Any]) -> Sequence[Any]:
+    def note(self, half: Half, layout: FlagLayout, inputs: Any, outputs: Sequence[Any]) -> Sequence[Any]:
         """Keep what a half has to show, and give its outputs without the flags."""
         readings = self.readings[half] = Readings(layout, next(_clock), list(outputs[layout.count :]), {})
         for at in layout.handed_on if self.entry is None else layout.handed_on + layout.scalars:

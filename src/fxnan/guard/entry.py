@@ -10,7 +10,7 @@ from torch import nn
 
 from fxnan._torch import frames
 from fxnan._torch.modules import unwrapped
-from fxnan.capture.scene import autocast_now, under_autocast
+from fxnan.graph.autocast import current_autocast, under_autocast
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import argument_names
 
@@ -30,7 +30,7 @@ class Entry:
         self.trains = False
 
     def end(self) -> None:
-        self.has_ended, self.trains, self._autocast = True, torch.is_grad_enabled(), autocast_now()
+        self.has_ended, self.trains, self._autocast = True, torch.is_grad_enabled(), current_autocast()
 
     @property
     def module(self) -> nn.Module | None:

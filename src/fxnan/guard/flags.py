@@ -39,7 +39,7 @@ class Sentinel:
 
 
 @dataclass
-class Layout:
+class FlagLayout:
     """How one half of a graph is checked.
 
     Buffers and the weights' gradients get no flags. They are many and lie in memory anyway, so a `Screen` takes them
@@ -64,12 +64,12 @@ class Layout:
     """Of the graph's own outputs."""
 
 
-def add_flags(module: fx.GraphModule, plan: Plan, names: Names, done: set[str]) -> Layout:
+def add_flags(module: fx.GraphModule, plan: Plan, names: Names, done: set[str]) -> FlagLayout:
     """Append the flags to the outputs.
 
     `done` holds the suspects that the forward half already guards, which backward may compute again.
     """
-    graph, layout = module.graph, Layout()
+    graph, layout = module.graph, FlagLayout()
     suspects, sentinels = list(_suspects(graph, plan, done)), list(_sentinels(graph, names, layout))
     by_device: dict[torch.device, dict[Sentinel, fx.Node]] = {}
     for node, each in sentinels:
@@ -106,7 +106,7 @@ def _suspects(graph: fx.Graph, plan: Plan, done: set[str]) -> Iterator[tuple[fx.
             yield from ((result, plan.suspects[name]) for result in results if _holds_floats(result))
 
 
-def _sentinels(graph: fx.Graph, names: Names, layout: Layout) -> Iterator[tuple[fx.Node, list[Sentinel]]]:
+def _sentinels(graph: fx.Graph, names: Names, layout: FlagLayout) -> Iterator[tuple[fx.Node, list[Sentinel]]]:
     """Those that are flags. The others go into `layout`."""
     outputs = graph.output_node().args[0]
     assert isinstance(outputs, list | tuple)
@@ -127,7 +127,7 @@ def _sentinels(graph: fx.Graph, names: Names, layout: Layout) -> Iterator[tuple[
             yield sink.node, [Sentinel(sink.role, sink.name, test, site_of(sink.node), position) for test in tests]
 
 
-def _screened(sink: Sink, layout: Layout) -> dict[Test, Sentinel]:
+def _screened(sink: Sink, layout: FlagLayout) -> dict[Test, Sentinel]:
     example = example_of(sink.node)
     layout.is_plain &= example.layout == torch.strided and example.device.type == "cpu" and example.dtype in _PLAIN
     tests: tuple[Test, ...] = ("NaN", "inf")

@@ -17,7 +17,7 @@ from fxnan.guard import monitor
 from fxnan.guard.boundary import this_thread
 from fxnan.guard.buffers import Saved
 from fxnan.guard.calls import Call, Subject
-from fxnan.guard.flags import Layout, add_flags
+from fxnan.guard.flags import FlagLayout, add_flags
 from fxnan.guard.plan import Plan, plan_guards
 from fxnan.guard.policy import Policy
 from fxnan.guard.review import stop
@@ -93,7 +93,7 @@ class GuardedGraph:
         return run
 
     def _forward(
-        self, compiled: Boxed, names: list[str], overwritten: list[int], layout: Layout, can_refuse: bool
+        self, compiled: Boxed, names: list[str], overwritten: list[int], layout: FlagLayout, can_refuse: bool
     ) -> Boxed:
         def run(args: list[Any]) -> Sequence[Any]:
             call, inputs = this_thread.running.call, list(args)
@@ -116,7 +116,7 @@ class GuardedGraph:
         return run
 
 
-def _backward(compiled: Boxed, tangents: list[int], names: list[str], layout: Layout) -> Boxed:
+def _backward(compiled: Boxed, tangents: list[int], names: list[str], layout: FlagLayout) -> Boxed:
     def run(args: list[Any]) -> Sequence[Any]:
         if (call := monitor.call_of_running_backward()) is None:
             return compiled(args)[: layout.count]

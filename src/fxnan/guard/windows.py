@@ -33,7 +33,7 @@ Taint = Literal["skip", "warn"] | Overflow
 """What is to be done if an optimizer meets a spoiled gradient."""
 
 
-class _Witness(NamedTuple):
+class _Gradient(NamedTuple):
     """A weight's gradient as a `backward()` left it."""
 
     weight: weakref.ref[torch.Tensor]
@@ -53,7 +53,7 @@ class Window:
         self.has_ended = False
         """An optimizer has skipped its step. Others of the same step are still to do so."""
         self.weights: dict[int, weakref.ref[torch.Tensor]] = {}
-        self._witnesses: dict[int, _Witness] = {}
+        self._gradients: dict[int, _Gradient] = {}
         self._hooks: list[RemovableHandle] = []
         self._backward = -1
 
@@ -63,10 +63,10 @@ class Window:
             if id(weight) not in self.weights:
                 self.weights[id(weight)] = weakref.ref(weight)
                 self._hooks.append(weight.register_hook(self._before_gradient))
-            self._witnesses.pop(id(weight), None)
+            self._gradients.pop(id(weight), None)
             if weight.grad is not None:
                 version = autograd.version_of(weight.grad)
-                self._witnesses[id(weight)] = _Witness(self.weights[id(weight)], _is_clear(weight), version)
+                self._gradients[id(weight)] = _Gradient(self.weights[id(weight)], _is_clear(weight), version)
 
     def holds_any(self, weights: Weights) -> bool:
         return any((known := self.weights.get(id(weight))) is not None and known() is weight for weight in weights)
@@ -78,7 +78,7 @@ class Window:
             if self not in _windows or self._backward == autograd.running_backward():
                 return
             self._backward = autograd.running_backward()
-            if self.has_ended or any(witness.was_cleared() for witness in self._witnesses.values()):
+            if self.has_ended or any(each.was_cleared() for each in self._gradients.values()):
                 self.close()
 
     def close(self) -> None:

@@ -77,9 +77,8 @@ def born_at(node: fx.Node, operands: dict[fx.Node, Any], result: torch.Tensor, b
     seen = Sighting(float(result[index].real), tuple(summaries), index, spread=Spread.of(node, bad))
 
     born = [hazard for hazard in interpreter.ranges.hazards if hazard.node is node]
-    if isinstance(
-        several := interpreter.ranges.values[node], tuple
-    ):  # what another result may hold is beside the point
+    several = interpreter.ranges.values[node]
+    if isinstance(several, tuple):  # what another result may hold is beside the point
         same = [value for value in several if value is not None and value.shape == result.shape]
         born = [hazard for hazard in born if any(hazard in value.range.blame for value in same)] or born
     if not born:

@@ -154,7 +154,11 @@ def chain(fault: Fault, subject: Value | None, step: Step, ranges: Ranges) -> tu
                 links.append(Link(text=f"{source} is in {value.range}"))
             break
         place = info(value.node)
-        if (line := (place.site.file, place.site.line)) not in seen and place.phase == "forward" and not is_view(value):
+        if (
+            (line := (place.site.file, place.site.line)) not in seen
+            and place.phase == "forward"
+            and not only_rearranges(value)
+        ):
             if len(links) == _LINKS:
                 break
             seen.add(line)
@@ -163,7 +167,7 @@ def chain(fault: Fault, subject: Value | None, step: Step, ranges: Ranges) -> tu
     return tuple(links)
 
 
-def is_view(value: Value) -> bool:
+def only_rearranges(value: Value) -> bool:
     return value.op in RULES and RULES[value.op].moves and [v.range for v in value.operands()] == [value.range]
 
 

@@ -18,7 +18,7 @@ from fxnan.ranges.floats import HALF_LIMIT
 from fxnan.ranges.range import REALS, Hazard, Range, exactly
 from fxnan.ranges.registry import COMPLEX, RULES, Rule
 from fxnan.ranges.relations import elementwise, rows
-from fxnan.ranges.relations.branches import Path
+from fxnan.ranges.relations.branches import Branches
 from fxnan.ranges.relations.conditions import gate_reach
 from fxnan.ranges.relations.pointwise import related_result
 from fxnan.ranges.value import Basis, Value, values_in
@@ -38,7 +38,7 @@ class Ranges:
     without_rule: list[fx.Node] = field(default_factory=list)
     half_overflows: list[fx.Node] = field(default_factory=list)
     """Float16 results that were assumed to stay finite."""
-    path: Path = field(default_factory=Path)
+    path: Branches = field(default_factory=Branches)
     """What the branches that the step took say about its values."""
 
 

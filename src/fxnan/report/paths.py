@@ -8,7 +8,7 @@ from torch import fx
 
 from fxnan.findings import Finding, Hop
 from fxnan.graph.step import Sink, info
-from fxnan.hazards.causes import is_view, subject_of
+from fxnan.hazards.causes import only_rearranges, subject_of
 from fxnan.hazards.faults import Spot
 from fxnan.ranges.value import Value
 from fxnan.report.collect import rank
@@ -74,7 +74,7 @@ def _stretch(path: Path, nodes: list[fx.Node]) -> list[Hop]:
     """Without views, with one hop for all the pieces of an op, and with a gap in place of a long middle."""
     hops: list[Hop] = []
     for node in nodes:
-        if not any(map(is_view, _values(path, node))):
+        if not any(map(only_rearranges, _values(path, node))):
             hop = _hop(path, node)
             if hops and replace(hops[-1], range=hop.range) == hop:
                 hops.pop()

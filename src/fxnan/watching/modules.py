@@ -87,7 +87,7 @@ class OldBuffers(Copy):
                         buffer.data.copy_(old)
 
 
-class Names:
+class KnownNames:
     """Worked out after a fault."""
 
     def __init__(self, modules: Modules, tape: Tape) -> None:

@@ -7,12 +7,14 @@ from types import FrameType
 from fxnan._torch.frames import outward
 from fxnan.findings import Frame, Site
 from fxnan.graph.sites import caller_among, stack_of
-from fxnan.watching.modules import Names
+from fxnan.watching.modules import KnownNames
 from fxnan.watching.tape import Entry
 
 
 class Places:
-    def __init__(self, entries: list[Entry], names: Names, anchor: FrameType | None, caller: tuple[Frame, ...]) -> None:
+    def __init__(
+        self, entries: list[Entry], names: KnownNames, anchor: FrameType | None, caller: tuple[Frame, ...]
+    ) -> None:
         """`anchor` is the frame that holds the block, and `caller` the place that has the fault explained."""
         self.entries, self.names, self.caller = entries, names, caller
         self._anchor = anchor

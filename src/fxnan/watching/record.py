@@ -19,7 +19,7 @@ from fxnan.graph.sites import caller_of
 from fxnan.graph.step import SinkRole
 from fxnan.guard.screen import Screen
 from fxnan.guard.updates import weights_of
-from fxnan.watching.modules import Modules, Names, OldBuffers, Output, RootCall
+from fxnan.watching.modules import KnownNames, Modules, OldBuffers, Output, RootCall
 from fxnan.watching.places import Places
 from fxnan.watching.results import escaped_results
 from fxnan.watching.shots import Shot
@@ -120,10 +120,9 @@ class Record:
             saved.restore()
 
     def trail(self) -> Trail:
-        if self._trail is None or len(self._trail.places.entries) != len(self._earlier.entries) + len(
-            self.tape.entries
-        ):
-            entries, names = [*self._earlier.entries, *self.tape.entries], Names(self.modules, self.tape)
+        length = len(self._earlier.entries) + len(self.tape.entries)
+        if self._trail is None or len(self._trail.places.entries) != length:
+            entries, names = [*self._earlier.entries, *self.tape.entries], KnownNames(self.modules, self.tape)
             places = Places(entries, names, self._anchor, caller_of(self.frame))
             self._trail = Trail(self.tape, self._earlier, self.modules.roots, places)
         return self._trail

@@ -7,7 +7,7 @@ from torch import nn
 
 from fxnan.capture.scene import Scene
 from fxnan.graph.nested import named_tensors
-from fxnan.watching.modules import Names
+from fxnan.watching.modules import KnownNames
 from fxnan.watching.tape import Tape, View, view_of
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ class Shot:
         model = self.scene.model
         return model is None or (_is_trained(module) and (backwards > self.backwards or not _is_trained(model)))
 
-    def completed(self, tape: Tape, names: Names) -> Scene:
+    def completed(self, tape: Tape, names: KnownNames) -> Scene:
         """With what forward has read since, outside the model or as the argument of another call, and has not made."""
         module = self.scene.module
         inside = set(module.modules()) if module is not None else set()

@@ -11,7 +11,7 @@ from fxnan.ranges.relations.symbols import EVERY
 from fxnan.ranges.value import Some, Value
 
 
-class Path:
+class Branches:
     """Only finite values are narrowed: a NaN that a branch tests for has still been made."""
 
     def __init__(self) -> None:

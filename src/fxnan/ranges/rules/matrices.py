@@ -48,9 +48,8 @@ def cholesky(out: Value, matrix: Value, *args: Any, **kwargs: Any) -> tuple[Rang
     is_safe = not matrix.numel or definite_margin(matrix) > 0
     blame = NOBODY if is_safe else fault(kinds.SINGULAR_MATRIX, matrix.range)
     size = 1.01 * math.sqrt(matrix.range.magnitude)
-    return from_operands(
-        out, between(-size, size), blame=blame
-    ), ZERO if is_safe and matrix.range.is_finite else _pivots(matrix)
+    status = ZERO if is_safe and matrix.range.is_finite else _pivots(matrix)
+    return from_operands(out, between(-size, size), blame=blame), status
 
 
 @rule(aten.linalg_inv_ex, unbounded=True, complex=True)

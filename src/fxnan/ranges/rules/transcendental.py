@@ -240,6 +240,5 @@ def xlogy(x: Range, y: Range) -> Range:
     """x * log(y), but 0 where x is 0 and y is not NaN."""
     others = x.with_finite(between(x.low, x.high, x.tiny, zero=False))
     is_zero = others.is_empty and others.is_finite
-    return join(EMPTY if is_zero else loosened(ranges.mul(others, ranges.log(y))), ZERO if x.zero else EMPTY).plus(
-        y.nan
-    )
+    product = EMPTY if is_zero else loosened(ranges.mul(others, ranges.log(y)))
+    return join(product, ZERO if x.zero else EMPTY).plus(y.nan)
