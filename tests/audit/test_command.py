@@ -69,7 +69,7 @@ def test_a_broken_target_names_its_line_and_stops_no_other(audit):
 
 
 def test_a_crash_or_a_print_stays_in_its_process_and_the_order_stays(fxnan_cli, project):
-    write(project / "dies.py", "import os\nprint('goodbye', flush=True)\nos._exit(0)")
+    write(project / "dies.py", "import os\nprint('\\033[1mgoodbye', flush=True)\nos._exit(0)")
     run = fxnan_cli("audit", "models:faulty", "dies:build", "--jobs", "2", "--format", "json")
     first, second = json.loads(run.out)["targets"]
     assert run.status == 2

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from fxnan.report.results import Result
 from fxnan.report.text import plain
 
 _SERVE = "import pathlib, sys; from fxnan.audit.worker import serve; serve(pathlib.Path(sys.argv[1]))"
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TICK = 0.25  # seconds
 
 
@@ -50,7 +52,7 @@ def run_one(request: Request, *, shares_cores: bool = False) -> Answer:
         if not isinstance(answer, Answer):
             answer = Answer(Result(target.name, error=_death(status), home=target.home))
         output.seek(0)
-        return replace(answer, printed=output.read().decode(errors="replace"))
+        return replace(answer, printed=_COLOUR.sub("", output.read().decode(errors="replace")))
 
 
 def _death(status: int) -> str:
