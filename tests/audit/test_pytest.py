@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import fxnan
 from tests.projects import load
@@ -26,6 +27,17 @@ def test_the_failure_is_the_report(project):
         fxnan.assert_safe(*job, fail_on="warn")
     (project / "pyproject.toml").write_text('[tool.fxnan]\nignore = { module = "blocks" }')
     assert fxnan.assert_safe(*job).findings
+
+
+def test_an_op_without_a_rule_fails_or_warns():
+    @torch.library.custom_op("asserted::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    with pytest.raises(AssertionError, match="asserted::twice has no rule"):
+        fxnan.assert_safe(lambda x: twice(x), torch.rand(3))
+    with pytest.warns(UserWarning, match="asserted::twice has no rule"):
+        fxnan.assert_safe(lambda x: twice(x), torch.rand(3), fail_on="error")
 
 
 def test_the_plugin_makes_a_test_of_each_target(project, audit):

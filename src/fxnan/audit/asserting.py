@@ -1,5 +1,6 @@
 """`assert_safe`: an audit of one model, inside a test."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ def assert_safe(
     Args:
         model: As for `analyze`.
         example_input: As for `analyze`.
-        fail_on: The least severity that fails. An op without a rule counts as a warning.
+        fail_on: The least severity that fails. An op without a rule counts as a warning, and gives one if it passes.
         **options: The other arguments of `analyze`.
 
     Returns:
@@ -39,4 +40,6 @@ def assert_safe(
     result = with_ignores(Result("", report), ignores)
     if result.failing(level):
         raise AssertionError("\n\n".join([result.text(), *mistyped_comments(result.problems)]))
+    for line in result.unproved_ops:
+        warnings.warn(line, stacklevel=2)
     return report

@@ -13,7 +13,7 @@ from fxnan.audit.targets import Target
 from fxnan.audit.verdict import result_text
 from fxnan.audit.worker import Request
 from fxnan.errors import InputError
-from fxnan.report.text import located, plain
+from fxnan.report.text import plain
 
 
 class Audits:
@@ -57,9 +57,8 @@ class _Audit(pytest.Item):
         result = baseline.applied(answer.result) if baseline else answer.result
         if result.report is None or result.failing(config.fail_on):
             pytest.fail(result_text(result), pytrace=False)
-        for place in result.unchecked:
-            if place.severity != "note":
-                self.warn(pytest.PytestWarning(plain(f"{located(place)}: {place.cause}")))
+        for line in result.unproved_ops:
+            self.warn(pytest.PytestWarning(line))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, self._target.home.line - 1 if self._target.home else 0, self.name

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fxnan.findings import SEVERITIES, Band, Finding, Frame, Problem, Severity, Unchecked
-from fxnan.report.text import render_report, verdict
+from fxnan.report.text import located, plain, render_report, verdict
 
 Silencer = Literal["baseline", "comment", "config"]
 _HIDDEN: dict[Silencer, str] = {"baseline": "in the baseline", "comment": "ignored", "config": "ignored"}
@@ -51,6 +51,11 @@ class Result:
     @property
     def unchecked(self) -> list[Unchecked]:
         return [each for each in self.problems if isinstance(each, Unchecked)]
+
+    @property
+    def unproved_ops(self) -> list[str]:
+        """A line for each op without a rule, which a test that passes must still show."""
+        return [plain(f"{located(each)}: {each.cause}") for each in self.unchecked if each.reason == "no rule"]
 
     @property
     def verdict(self) -> str:
