@@ -9,7 +9,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core of its own
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the soundness tests on many more samples and programs")
+    parser.addoption("--long", action="store_true", help="run the slow tests too, and the soundness tests in full")
 
 
 @pytest.fixture(scope="session")
@@ -26,5 +26,7 @@ def fresh_start():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--long"):
+        pytest.skip("slow; --long runs it")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")

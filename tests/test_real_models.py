@@ -123,6 +123,7 @@ def test_the_report_names_a_planted_fault(job, op):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_the_guard_names_a_planted_fault(job):
     model, batch, path = planted(job)
@@ -138,6 +139,7 @@ def test_the_guard_names_a_planted_fault(job):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_twenty_guarded_steps_give_the_losses_of_plain_inductor(job):
     original, batch = JOBS[job][0]()

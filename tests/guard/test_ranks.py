@@ -85,6 +85,7 @@ def test_two_ranks(tmp_path):
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.inductor), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
+@pytest.mark.slow
 def test_two_ranks_with_inductor(tmp_path, device):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
