@@ -23,6 +23,8 @@ import fxnan
 from tests.lines import is_culprit
 
 FOLDER, COMPILER, DEVICE, *NAMES = sys.argv[1:]
+if COMPILER == "aot_eager":
+    torch.use_deterministic_algorithms(True, warn_only=True)  # new memory holds NaN, as it may by chance
 
 
 class Block(nn.Module):

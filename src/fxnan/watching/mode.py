@@ -30,7 +30,7 @@ class Listener(Protocol):
 class _Traits:
     """What is the same at every call of an op."""
 
-    __slots__ = ("can_fail", "is_blank", "is_ignored", "is_random", "is_view", "may_write", "run")
+    __slots__ = ("can_fail", "is_blank", "is_ignored", "is_random", "is_transfer", "is_view", "may_write", "run")
 
     def __init__(self, op: Any) -> None:
         name = ops.qualified_name(op)
@@ -40,6 +40,8 @@ class _Traits:
         self.run = ops.kernel_of(op)
         self.is_view, self.may_write, self.is_random = ops.is_view(op), ops.may_write(op), ops.is_random(op)
         self.is_blank = name in UNINITIALISED
+        # These only move data between ranks, into buffers that are not full yet when they return.
+        self.is_transfer = ops.is_collective(op) or name.startswith("fsdp::")
         self.can_fail: dict[torch.dtype | None, bool] = {}
 
 
@@ -92,7 +94,7 @@ class Taping(ops.DispatchMode):
         if traits.may_write:
             self._before_writes(entry, ops.written_tensors(op, args, kwargs), is_backward=backward >= 0)
         if tape.blank and not (traits.is_view or traits.is_blank):
-            self._check_blanks(entry)
+            self._check_blanks(entry, is_filling=traits.is_transfer)
         if traits.is_random:
             entry.rewind = _rewinder(args, kwargs)
         tape.entries.append(entry)
@@ -101,7 +103,7 @@ class Taping(ops.DispatchMode):
 
         results = tape.result(result)
         entry.results = results if type(results) is list else [results]
-        if not traits.is_view:
+        if not (traits.is_view or traits.is_transfer):
             first = entry.results[0] if entry.results else None
             dtype = first.dtype if type(first) is View else None
             if (is_suspect := traits.can_fail.get(dtype)) is None:
@@ -127,10 +129,10 @@ class Taping(ops.DispatchMode):
         for view, _ in entry.writes:
             self.tape.before_write(view.memory, may_copy=not is_backward)
 
-    def _check_blanks(self, entry: Entry) -> None:
+    def _check_blanks(self, entry: Entry, *, is_filling: bool) -> None:
         """An op reads memory that none has written, so it was filled by a kernel that the dispatcher does not see."""
         for view in entry.operands:
-            if (maker := self.tape.blank.pop(view.memory, None)) is not None and view.is_float:
+            if (maker := self.tape.blank.pop(view.memory, None)) is not None and view.is_float and not is_filling:
                 maker.extremes = extremes_of(view.on(view.memory()))
 
     def _is_optimizers_own(self) -> bool:
