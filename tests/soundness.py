@@ -16,6 +16,8 @@ from fxnan.ranges.value import Basis, Value
 
 
 class Collector:
+    waits = True
+
     def __init__(self):
         self.real = {}
         self.refusals = set()
@@ -27,7 +29,7 @@ class Collector:
         if isinstance(result, torch.Tensor):
             self.real[node] = range_of(result)
 
-    def refused(self, node, args, complaint):
+    def refused(self, node, args, refusals):
         self.refusals.add(node)
 
 

@@ -1,5 +1,6 @@
 """`analyze`: record a step, bound every value, keep the hazards that escape, make them happen, and mend them."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -13,10 +14,11 @@ from fxnan.findings import Finding
 from fxnan.fixes.mend import mend
 from fxnan.fixes.safe_ranges import safe_ranges
 from fxnan.follow_up import WithModel
-from fxnan.graph.autocast import current_autocast
+from fxnan.graph.autocast import current_autocast, under_autocast
 from fxnan.graph.batches import first_batches, tensors_by_name
 from fxnan.graph.program import Program, program_of
 from fxnan.graph.step import Step, info
+from fxnan.graph.targets import about_device, autocast_of, for_device
 from fxnan.guarantees import Guarantee
 from fxnan.hazards.faults import Spot
 from fxnan.ranges.assumptions import assumptions
@@ -49,6 +51,7 @@ def analyze(
     confirm: bool | None = None,
     budget: float | None = None,
     seed: int = 0,
+    device: str | torch.device | None = None,
 ) -> Report:
     """Find the ops that can make Inf or NaN in a training step of `model`, forward and backward.
 
@@ -71,27 +74,34 @@ def analyze(
         budget: The seconds that the search may take; checking edits may take half as long again. By default it is
             the time of 100 steps, from 5 to 120 seconds.
         seed: Of the search, and of the random numbers in every run but the example's.
+        device: "cuda" analyses what CUDA would run, on any machine: the caller's autocast is taken for CUDA's, and
+            PyTorch's TF32 flags count. Nothing is moved. By default it is the device that the model is on.
 
     Raises:
         InputError: An argument cannot be used, or the model cannot run on the example.
     """
-    program = program_of(model, example_input, loss_fn, target, optimizer)
+    program = for_device(program_of(model, example_input, loss_fn, target, optimizer), device)
     _check_options(program, weights, confirm, budget, seed)
     seen = [] if batches is None else [tensors_by_name(batch, program) for batch in first_batches(batches)]
     inputs = input_ranges(program.inputs, {} if ranges is None else ranges, seen)
     job = Job(
         program, inputs, trains=weights == "reachable", probes=confirm is not False and not program.is_meta, seed=seed
     )
+    autocast, lines = autocast_of(program), about_device(program)
+    with under_autocast(autocast) if autocast != current_autocast() else contextlib.nullcontext():
+        return _report(job, lines, confirm, budget)
 
+
+def _report(job: Job, about_device: list[str], confirm: bool | None, budget: float | None) -> Report:
     found = survey(job)
     findings, diff = _confirmed(job, found, budget) if confirm else (suspect_findings(found), None)
     for spot, condition in safe_ranges(job, found, _NODES_FOR_SAFE_RANGES[bool(confirm)]).items():
         findings[spot] = replace(findings[spot], safe_if=condition)
     failing = [each.program for suspect in found.suspects.values() for each in suspect.seen[:1]]
     return Report(
-        subject=_subject(program, found.paths[0].step),
+        subject=_subject(job.program, found.paths[0].step),
         findings=[with_path(each, found) for each in all_findings(found, findings.values())],
-        assumptions=assumptions([path.step for path in found.paths], inputs, trains=job.trains),
+        assumptions=[*about_device, *assumptions([path.step for path in found.paths], job.inputs, trains=job.trains)],
         unchecked=collect_unchecked(found.paths),
         _bands=bands_of(found.paths[0].step, found.paths[0].ranges),
         _diff=diff if findings else "",
@@ -135,6 +145,7 @@ def _subject(program: Program, step: Step) -> str:
     words = [f"{phases.count('forward')} forward and {phases.count('backward')} backward ops"]
     if isinstance(program.model, torch.nn.Module):
         words.insert(0, "training mode" if program.model.training else "eval mode")
+    words += ["as on CUDA"] * program.as_cuda
     words += [f"{dtype_name(dtype)} autocast" for dtype in current_autocast().values()][:1]
     words += [f"an update by {type(program.optimizer).__name__}"] * (program.optimizer is not None)
     return f"{program.title} ({', '.join(words)})"

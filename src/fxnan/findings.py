@@ -159,7 +159,10 @@ class Unchecked(Site):
 
     @property
     def cause(self) -> str:
-        return f"{self.op} {_UNCHECKED[self.reason]}"
+        subject = (
+            "a kernel outside PyTorch, which writes to a tensor of this line," if self.op == "raw_kernel" else self.op
+        )
+        return f"{subject} {_UNCHECKED[self.reason]}"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -18,11 +18,11 @@ from fxnan.errors import InputError
 from fxnan.graph.aliases import tensors_in
 from fxnan.graph.batches import first_batches
 from fxnan.graph.program import Program, positional_names, program_of
+from fxnan.graph.raw import UNINITIALISED
 from fxnan.graph.run import Run
 from fxnan.graph.sites import stack_inside
 from fxnan.graph.tensors import dense
 from fxnan.ranges.registry import RULES
-from fxnan.ranges.rules.factories import UNINITIALISED
 from fxnan.report.headroom import Headroom, ModulePeak
 from fxnan.watching.session import unwatched
 

@@ -117,6 +117,15 @@ eager_only = _EagerOnly()
 """A context that runs compiled callables as plain Python, without importing Dynamo to say so."""
 
 
+def on_this_thread() -> contextlib.AbstractContextManager[Any]:
+    """A context in which backward runs in the thread that calls it, on an accelerator too.
+
+    Each thread numbers its autograd nodes from 0, so only then does a number name one node.
+    """
+    context: contextlib.AbstractContextManager[Any] = torch.autograd.set_multithreading_enabled(False)
+    return context
+
+
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     """Turn autocast off for every device."""
     guard: contextlib.AbstractContextManager[Any] = torch._C._DisableAutocast()

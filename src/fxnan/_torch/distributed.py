@@ -21,10 +21,20 @@ def groups_of(module: Any) -> list[Any]:
     """Process groups that together reach every rank with which the module trains."""
     if isinstance(module, DistributedDataParallel):
         return [module.process_group]
-    states = [each._get_fsdp_state() for each in module.modules() if is_sharded(each)]
+    mesh = _mesh_of(module)
+    return [] if mesh is None else list(mesh.get_all_groups())
+
+
+def device_for_collectives(module: nn.Module) -> torch.device:
+    """With CPU offload, FSDP's weights are on the CPU, where NCCL cannot reach them."""
+    mesh = None if isinstance(module, DistributedDataParallel) else _mesh_of(module)
+    return next(module.parameters()).device if mesh is None else torch.device(mesh.device_type)
+
+
+def _mesh_of(module: Any) -> Any:
+    states = (each._get_fsdp_state() for each in module.modules() if is_sharded(each))
     weights = (each.sharded_param for state in states for group in _weight_groups(state) for each in group.fsdp_params)
-    weight = next(weights, None)
-    return [] if weight is None else list(weight.device_mesh.get_all_groups())
+    return next((weight.device_mesh for weight in weights), None)
 
 
 def _weight_groups(state: Any) -> list[Any]:

@@ -180,6 +180,11 @@ def makes_seed(positions: Sequence[Position]) -> bool:
     return bool(positions) and positions[0][0] is torch.autograd._make_grads.__code__
 
 
+def is_clipping(positions: Sequence[Position]) -> bool:
+    """Whether the op is one of those with which PyTorch clips gradients."""
+    return any(code.co_filename == torch.nn.utils.clip_grad.__file__ for code, _ in positions)
+
+
 def module_keywords() -> dict[str, Any]:
     """For a global forward pre-hook, which is given the positional arguments only."""
     frame = next(each for each in outward(sys._getframe(1)) if each.f_code.co_filename == _MODULE_CALL.co_filename)

@@ -13,6 +13,11 @@ outside_modes = _disable_current_modes
 
 # These write their running statistics in training, although their schemas say otherwise.
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
+_STATISTICS = {
+    "aten::batch_norm_gather_stats": slice(3, 5),
+    "aten::batch_norm_gather_stats_with_counts": slice(3, 5),
+    "aten::batch_norm_update_stats": slice(1, 3),
+}
 _FAMILIAR = {"_to_copy": "to", "convert_element_type": "to", "_is_all_true": "validate_args"}
 _FOREACH: dict[str, Callable[..., torch.Tensor]] = {
     "norm": torch.linalg.vector_norm,
@@ -109,6 +114,8 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         return []
     if qualified_name(op) in _BATCH_NORMS:
         found = list(args[3:5]) if args[5] else []
+    elif qualified_name(op) in _STATISTICS:
+        found = list(args[_STATISTICS[qualified_name(op)]])
     else:
         found = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_parameters(op)]
     flat = [item for each in found for item in (each if isinstance(each, list | tuple) else [each])]
@@ -117,7 +124,8 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 def may_write(op: Any) -> bool:
     """False if `written_tensors` gives nothing, whatever the arguments."""
-    return isinstance(op, OpOverload) and (qualified_name(op) in _BATCH_NORMS or bool(_written_parameters(op)))
+    is_silent = qualified_name(op) in _BATCH_NORMS or qualified_name(op) in _STATISTICS
+    return isinstance(op, OpOverload) and (is_silent or bool(_written_parameters(op)))
 
 
 def kernel_of(op: Any) -> Callable[..., Any]:

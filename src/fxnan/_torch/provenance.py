@@ -1,7 +1,7 @@
 """What Dynamo and AOTAutograd leave on their graphs about where each node came from."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -136,11 +136,15 @@ def append_outputs(module: fx.GraphModule, extra: Sequence[fx.Node]) -> int:
     return len(nodes)
 
 
-def call_on_fakes(graph: fx.Graph, op: Any, *args: Any) -> fx.Node:
-    """Add a node, with the fake result that Inductor expects on it."""
-    node = graph.call_function(op, args)
-    fakes: Any = fx.node.map_arg(args, example_of)
-    first = fakes[0][0] if isinstance(fakes[0], list) else fakes[0]
-    with first.fake_mode:
-        node.meta["val"] = op(*fakes)
-    return node
+def call_before(place: fx.Node, like: torch.Tensor) -> Callable[..., fx.Node]:
+    """A function `(op, *args)` that adds a node there, with the fake result that Inductor expects on it."""
+
+    def call(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with place.graph.inserting_before(place):
+            node = place.graph.call_function(op, args, kwargs)
+        fakes: Any = fx.node.map_arg(args, example_of)
+        with like.fake_mode:  # type: ignore[attr-defined]
+            node.meta["val"] = op(*fakes, **kwargs)
+        return node
+
+    return call

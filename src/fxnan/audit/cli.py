@@ -89,6 +89,7 @@ def _add_audit_flags(parser: argparse.ArgumentParser) -> None:
     flag("--range", "NAME=RANGE", _named(parse_range), "as x=0:1, 'mask=Mask()' or 'ids=TokenIds(30522)'", **repeated)
     flag("--weights", "WHICH", OPTIONS["weights"], "reachable (the default), or current")
     flag("--autocast", "DTYPE", OPTIONS["autocast"], "float16, bfloat16 or off")
+    flag("--device", "DEVICE", OPTIONS["device"], "cuda analyses what CUDA would run, on any machine")
     group.add_argument("--confirm", action=argparse.BooleanOptionalAction, help="search for failing inputs")
     flag("--budget", "SECONDS", OPTIONS["budget"], "for each target's search")
     flag("--seed", "N", OPTIONS["seed"], "of the factory and the search (default: 0)")

@@ -87,6 +87,7 @@ OPTIONS: dict[str, Reader] = {
     "seed": number(int, 0, "an integer from 0 to 2**32 - 1", 2**32),
     "weights": one_of("reachable", "current"),
     "autocast": one_of("float16", "bfloat16", "off"),
+    "device": one_of("cpu", "cuda"),
 }
 """Those that each target can have for itself."""
 read_level, read_jobs = one_of(*SEVERITIES), number(int, 1, "a positive integer")

@@ -27,7 +27,7 @@ class Target:
     inputs: Mapping[str, Input] = field(default_factory=dict)
     ranges: Mapping[str, Declared] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Some of `confirm`, `budget`, `seed`, `weights` and `autocast`."""
+    """Some of `confirm`, `budget`, `seed`, `weights`, `autocast` and `device`."""
     home: Frame | None = None
     """Its line in the config."""
 

@@ -21,6 +21,7 @@ from fxnan.audit.targets import HUBS, Target
 from fxnan.errors import FxnanError
 from fxnan.findings import Finding, Frame
 from fxnan.follow_up import WithModel
+from fxnan.graph.cuda import built_as_for_cuda
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.sites import ON_BEHALF_OF, is_plumbing
 from fxnan.regression.runtime import seed_all
@@ -48,12 +49,14 @@ def answer(request: Request) -> Answer:
     target, home = request.target, request.target.home
     try:
         seed_all(target.options.get("seed", 0))
-        if target.source in HUBS:
-            arguments, definition = from_hub(target), None
-        else:
-            factory = factory_of(target)
-            home = (definition := definition_of(factory)) or home
-            arguments = arguments_from(factory(), target)
+        lacks_cuda = target.options.get("device") == "cuda" and not torch.cuda.is_available()
+        with built_as_for_cuda() if lacks_cuda else contextlib.nullcontext():
+            if target.source in HUBS:
+                arguments, definition = from_hub(target), None
+            else:
+                factory = factory_of(target)
+                home = (definition := definition_of(factory)) or home
+                arguments = arguments_from(factory(), target)
         report = _analysed(arguments, target, definition)
         result = with_ignores(Result(target.name, _without_model(report), home=home), request.ignores)
         if not (request.wants_edits and isinstance(report._follow_up, WithModel)):

@@ -38,6 +38,7 @@ class Capture:
     _names: tuple[str, ...] = field(repr=False)
     _random: Mapping[str, Any] = field(repr=False)
     _autocast: Mapping[str, torch.dtype] = field(repr=False)
+    _device: torch.device = field(repr=False)
 
     @property
     def example_input(self) -> Any:
@@ -46,8 +47,14 @@ class Capture:
 
     @contextlib.contextmanager
     def conditions(self) -> Iterator[None]:
-        """The random numbers and the autocast with which the model was called. Put it around the forward pass."""
-        with drawing_from(self._random), under_autocast(self._autocast):
+        """The random numbers and the autocast with which the model was called. Put it around the forward pass.
+
+        On another kind of device than it came from, the capture has the same autocast there.
+        """
+        here, autocast = self._device.type, dict(self._autocast)
+        if autocast and here not in autocast:
+            autocast = {here: next(iter(autocast.values()))}
+        with drawing_from(self._random), under_autocast({key: dtype for key, dtype in autocast.items() if key == here}):
             yield
 
 
@@ -77,6 +84,7 @@ def load_capture(path: str | os.PathLike[str], *, device: str | torch.device = "
             _names=tuple(document.get("names") or ()),
             _random=dict(unpack(document.get("random"), tensors) or {}),
             _autocast={key: _AUTOCAST_DTYPES[name] for key, name in document.get("autocast", {}).items()},
+            _device=torch.device(device),
         )
     except InputError:
         raise

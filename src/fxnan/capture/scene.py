@@ -12,13 +12,14 @@ from torch import nn
 
 from fxnan._torch.modules import unwrapped
 from fxnan.graph.autocast import current_autocast
+from fxnan.graph.devices import accelerator_type, started_accelerator
 
 
 def random_state() -> dict[str, Any]:
-    """Of PyTorch, Python and NumPy, in tensors and plain numbers. Reading CUDA's does not wait for the device."""
+    """Of PyTorch, Python and NumPy, in tensors and plain numbers. Reading a GPU's does not wait for it."""
     state: dict[str, Any] = {"cpu": torch.get_rng_state(), "python": random.getstate()}
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
+    if (kind := started_accelerator()) is not None:
+        state[kind] = torch.get_device_module(kind).get_rng_state()
     if numpy := sys.modules.get("numpy"):
         found = numpy.random.get_state()
         if isinstance(found, tuple):  # any other bit generator than the default gives a dict
@@ -31,8 +32,8 @@ def _set_random_state(state: Mapping[str, Any]) -> None:
         torch.set_rng_state(state["cpu"])
     if "python" in state:
         random.setstate(state["python"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    if (kind := accelerator_type()) is not None and kind in state and torch.accelerator.is_available():
+        torch.get_device_module(kind).set_rng_state(state[kind])
     if "numpy" in state and (numpy := sys.modules.get("numpy")):
         numpy.random.set_state(state["numpy"])
 

@@ -47,7 +47,7 @@ class Layout(NamedTuple):
 
 def after_write(old: torch.Tensor, written: torch.Tensor, seen: Layout, target: Layout) -> torch.Tensor:
     """What a tensor holds once `written` is stored through another view of its memory. A node's target."""
-    places = torch.arange(max(seen.end, target.end))
+    places = torch.arange(max(seen.end, target.end), device=old.device)
     here, there = (places.as_strided(view.shape, view.stride, view.offset) for view in (seen, target))
     memory = old.new_zeros(len(places))
     memory[here] = old

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-_DEVICES = ("cpu", "cuda")
+from fxnan.graph.devices import accelerator_type
 
 
 def current_autocast() -> dict[str, torch.dtype]:
     """The dtype for each kind of device on which it is enabled."""
-    return {device: torch.get_autocast_dtype(device) for device in _DEVICES if torch.is_autocast_enabled(device)}
+    devices = filter(torch.amp.is_autocast_available, ("cpu", accelerator_type() or "cuda"))
+    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
 
 
 @contextlib.contextmanager

@@ -1,68 +1,121 @@
 """Go on past PyTorch's own domain checks, so that a failing example still gives a whole graph."""
 
 import math
+import operator
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 
 from fxnan._torch.ops import Op, effectful_op, qualified_name
+from fxnan.graph.domains import bounds_of, confined, domains_of
+from fxnan.graph.later import Later
 
 TOO_LARGE = "without overflow"
 """Part of PyTorch's complaint about a number that does not fit the dtype."""
 OVERWRITTEN = "modified by an inplace operation"
 """Part of autograd's complaint about a saved tensor."""
 _REFUSAL = re.compile(
-    r"between 0 and 1|^(torch\.)?linalg\.|probability tensor|^Expected (parameter|value argument)|0 <= p"
+    r"between 0 and 1|^(torch\.)?linalg\.|probability tensor|^Expected (parameter|value argument)|0 <= p|p_in >= 0"
+    r"|invalid multinomial distribution|invalid Poisson rate|elements of std >= 0"
 )
 _HALF = torch.finfo(torch.float16)
+_VERDICT = "aten::_linalg_check_errors"
 
 
-def _unit(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.nan_to_num().clamp(0, 1)
+class Refusal(NamedTuple):
+    """A check of PyTorch's that an op's operands have failed, or on an accelerator may have."""
+
+    complaint: str
+    flag: Later | None = None
+    """Whether they have. None if that is certain."""
+    is_fatal: bool = False
+    """It is about an index or an assertion, and a recorded step ends at it."""
+
+    def holds(self) -> bool:
+        return self.flag is None or bool(self.flag.read()[0])
 
 
-# For each op that raises outside its domain: the same call with its operands moved inside.
-_RETRIES: dict[str, Callable[..., Any]] = {
-    "aten::binary_cross_entropy": lambda op, x, y, *rest, **named: op(_unit(x), _unit(y), *rest, **named),
-    "aten::bernoulli": lambda op, p, *rest, **named: op(_unit(p), *rest, **named),
-    "aten::multinomial": lambda op, p, *rest, **named: op(torch.ones_like(p), *rest, **named),
-    "aten::poisson": lambda op, rate, *rest, **named: op(_unit(rate), *rest, **named),
-    "aten::normal": lambda op, mean, std, *rest, **named: op(mean, _unit(torch.as_tensor(std)), *rest, **named),
-    "aten::_linalg_check_errors": lambda op, *rest, **named: None,
-}
+def made_safe(op: Op, args: Sequence[Any]) -> tuple[Sequence[Any], list[Refusal]]:
+    """Operands on which the op's kernel cannot assert, and the checks that the given ones may fail. It never waits."""
+    args, refusals = confine_values(op, args)
+    for index, low, high, ignored in bounds_of(op, args):
+        wide = index if index.dtype == torch.int64 else index.long()
+        inside = wide.clamp(low, high) if ignored is None else torch.where(wide == ignored, wide, wide.clamp(low, high))
+        complaint = f"an index is out of range: it must be from {low} to {high}"
+        refusals.append(Refusal(complaint, Later((inside != wide).any()), is_fatal=True))
+        args = _replaced(args, index, inside.to(index.dtype))
+    if qualified_name(op) == "aten::_assert_async" and args[0].device.type not in ("cpu", "meta"):
+        refusals.append(Refusal(args[1] if len(args) > 1 else "an assertion failed", Later(args[0] == 0), True))
+        args = torch.ones_like(args[0]), *args[1:]
+    return args, refusals
 
 
-def run_past_check(op: Op, args: Any, kwargs: Any) -> tuple[Any, str | None]:
-    """The op's result, and PyTorch's complaint if a domain check had to be stepped over."""
+def _replaced(args: Sequence[Any], old: torch.Tensor, new: torch.Tensor) -> Any:
+    return fx.node.map_aggregate(tuple(args), lambda each: new if each is old else each)
+
+
+def confine_values(op: Op, args: Sequence[Any]) -> tuple[Sequence[Any], list[Refusal]]:
+    """As `made_safe`, for probabilities and the like alone."""
+    refusals = []
+    for domain in domains_of(op):
+        if (x := args[domain.position]).numel() and x.is_floating_point() and not x.is_meta:
+            inside, is_outside = confined(operator.call, domain, x, x)
+            refusal = Refusal(domain.complaint, Later(is_outside))
+            if not x.is_cpu or refusal.holds():
+                args = *args[: domain.position], inside, *args[domain.position + 1 :]
+                refusals.append(refusal)
+    return args, refusals
+
+
+def run_past_check(op: Op, args: Any, kwargs: Any, *, waits: bool = True) -> tuple[Any, list[Refusal]]:
+    """The op's result, and the domain checks that had to be stepped over.
+
+    If it `waits`, an accelerator gives what the CPU does. Otherwise the refusals are undecided, and a bad index is
+    moved into range.
+    """
     if (inner := effectful_op(op, args)) is not None:
-        result, complaint = run_past_check(inner, args[2:], kwargs) if has_check(inner) else (None, None)
-        return (args[0], result), complaint  # any other effect, such as printing, is not repeated
-    name = qualified_name(op)
+        result, refusals = run_past_check(inner, args[2:], kwargs, waits=waits) if has_check(inner) else (None, [])
+        return (args[0], result), refusals  # any other effect, such as printing, is not repeated
+    args, refusals = made_safe(op, args)
+    if waits and (fatal := next((each for each in refusals if each.is_fatal and each.holds()), None)) is not None:
+        raise RuntimeError(fatal.complaint)
+    result, late = _run(op, args, kwargs)
+    return result, [each for each in (*refusals, *late) if not each.is_fatal and (not waits or each.holds())]
+
+
+def _run(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[Refusal]]:
+    """Past the checks that the host makes."""
     try:
         result = op(*args, **kwargs)
     except RuntimeError as error:
         if "ZeroDivisionError" in str(error) and isinstance(args[1], torch.Tensor):
-            return op(args[0], args[1].masked_fill(args[1] == 0, 1), **kwargs), "integer division by zero"
+            return op(args[0], args[1].masked_fill(args[1] == 0, 1), **kwargs), [Refusal("integer division by zero")]
         if TOO_LARGE in str(error) and any(isinstance(arg, float) and abs(arg) > _HALF.max for arg in args):
             fitting = [min(max(arg, _HALF.min), _HALF.max) if isinstance(arg, float) else arg for arg in args]
-            return op(*fitting, **kwargs), str(error)
-        if name not in _RETRIES:
+            return op(*fitting, **kwargs), [Refusal(str(error))]
+        if qualified_name(op) != _VERDICT:
             raise
-        try:
-            return _RETRIES[name](op, *args, **kwargs), str(error)
-        except (RuntimeError, TypeError):  # the values were not the trouble
-            raise error from None
-    if name == "aten::_is_all_true" and not result.is_meta and not result:  # torch.distributions validates with it
-        return torch.ones_like(result), "an argument breaks the constraint of its distribution"
-    return result, None
+        return None, [Refusal(str(error))]
+    if qualified_name(op) != "aten::_is_all_true" or result.is_meta:  # torch.distributions validates with it
+        return result, []
+    return torch.ones_like(result), [Refusal("an argument breaks the constraint of its distribution", Later(~result))]
 
 
-def bce_or_nan(x: torch.Tensor, y: torch.Tensor, *rest: Any, **named: Any) -> Any:
-    """What Inductor gives where PyTorch's own kernel raises, so that the step can end and be skipped."""
-    result, complaint = run_past_check(torch.ops.aten.binary_cross_entropy.default, (x, y, *rest), named)
-    return result if complaint is None else result.fill_(math.nan)
+def spoiled_if(result: torch.Tensor, refusals: Sequence[Refusal]) -> torch.Tensor:
+    """NaN, which is what Inductor's BCE gives where PyTorch's own refuses, so that the step can end and be skipped."""
+    for refusal in refusals:
+        assert refusal.flag is not None
+        result.masked_fill_(refusal.flag.as_it_is().to(result.device), math.nan)
+    return result
+
+
+def bce_or_nan(*args: Any, **kwargs: Any) -> Any:
+    op = torch.ops.aten.binary_cross_entropy.default
+    inside, refusals = confine_values(op, args)
+    return spoiled_if(op(*inside, **kwargs), refusals)
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -71,4 +124,5 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def has_check(op: Any, args: Any = ()) -> bool:
-    return qualified_name(effectful_op(op, args) or op) in _RETRIES
+    op = effectful_op(op, args) or op
+    return bool(domains_of(op)) or qualified_name(op) == _VERDICT

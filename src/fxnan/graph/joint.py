@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from fxnan._torch import provenance
-from fxnan._torch.ops import effectful_op, short_name
+from fxnan._torch.ops import effectful_op, may_write, short_name, written_tensors
 from fxnan.findings import TORCH_FOLDER, Frame, Site
+from fxnan.graph.cuda import may_use_tf32
 from fxnan.graph.sites import is_plumbing
 from fxnan.graph.step import Info, Role, Sink, Source, Spec, Step, called_as, info, set_info
 
@@ -37,6 +38,8 @@ def step_of(joint: fx.Graph, names: Names) -> Step:
         if is_backward or (node.op == "placeholder" and provenance.describe_placeholder(node)[0]):
             from_gradients.add(node)
         set_info(copy, _describe(node, forward_ops if is_backward else None))
+        info(copy).tf32 = may_use_tf32(node.target, map(provenance.example_of, node.all_input_nodes))
+        _by_position(node, copy)
         if node.op == "get_attr":
             copy.meta["constant"] = constant = operator.attrgetter(str(node.target))(joint.owning_module)
             if isinstance(constant, torch.Tensor):
@@ -51,6 +54,25 @@ def step_of(joint: fx.Graph, names: Names) -> Step:
             info(node).site, info(node).op = info(user).site, info(user).op
     step.sinks = [Sink(copies[sink.node], sink.role, sink.name) for sink in sinks_of(joint, names)]
     return step
+
+
+def _by_position(node: fx.Node, copy: fx.Node) -> None:
+    """A user's Triton kernel gives its results in a dict. In the copy they are a tuple, like any other op's."""
+    if isinstance(results := provenance.example_of(node), dict):
+        copy.target, info(copy).op = _InOrder(node.target, list(results)), "triton_kernel"
+        info(copy).result = _result(list(results.values()))
+    elif node.target is operator.getitem and isinstance(whole := copy.all_input_nodes[0].target, _InOrder):
+        copy.args, info(copy).op = (copy.args[0], whole.keys.index(node.args[1])), "triton_kernel"
+
+
+class _InOrder:
+    __name__ = "triton_kernel"
+
+    def __init__(self, op: Any, keys: list[Any]) -> None:
+        self._op, self.keys = op, keys
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return list(map(self._op(*args, **kwargs).__getitem__, self.keys))
 
 
 def sinks_of(graph: fx.Graph, names: Names) -> list[Sink]:
@@ -70,6 +92,15 @@ def mutations(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
     """Each input that the graph overwrites, with the node that it stores there."""
     copies: Any = [node.args[:2] for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)]
     return [(old, new) for old, new in copies if old.op == "placeholder"]
+
+
+def overwritten_inputs(graph: fx.Graph) -> list[int]:
+    """Their positions. Some norms write to their statistics although they claim not to, and so have no `copy_`."""
+    inputs, written = graph.find_nodes(op="placeholder"), {old for old, _ in mutations(graph)}
+    for node in (node for node in graph.nodes if may_write(node.target)):
+        tensors = written_tensors(node.target, *fx.node.map_arg((node.args, node.kwargs), provenance.example_of))
+        written.update(each for each in node.all_input_nodes if any(provenance.example_of(each) is t for t in tensors))
+    return [position for position, node in enumerate(inputs) if node in written]
 
 
 def site_of(node: fx.Node) -> Site:

@@ -63,7 +63,7 @@ class Modules:
                     self.tensors.setdefault(id(buffer), ("buffer", full_name))
 
     def _is_ours(self) -> bool:
-        """The hooks are global, so they also see other threads. On CUDA, backward has a thread of its own."""
+        """The hooks are global, so they also see other threads. Deeply nested backward passes get a new one."""
         return threading.get_ident() == self._thread or running_node() is not None
 
     def _enter(self, module: nn.Module, args: Any) -> None:

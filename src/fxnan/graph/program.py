@@ -33,6 +33,15 @@ class Program:
     """Values that the model's weights of these names have for the length of a run."""
     seed: int | None = None
     """Of the random numbers in a run. None draws them from where the caller's generators stand."""
+    as_cuda: bool = False
+    """Its tensors are not on CUDA, and it runs as if they were."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where most of its work is done."""
+        weights = () if self.owner is None else self.owner.parameters()
+        devices = (each.device for each in (*self.inputs.values(), *weights))
+        return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
 
     @property
     def owner(self) -> nn.Module | None:

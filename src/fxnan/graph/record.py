@@ -12,7 +12,9 @@ from fxnan._torch.ops import outside_modes
 from fxnan.errors import InputError
 from fxnan.findings import Site
 from fxnan.graph.checks import OVERWRITTEN
+from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.graph.program import Program
+from fxnan.graph.raw import RawWrites
 from fxnan.graph.recorder import Autograd, Observer, Place, Recorder
 from fxnan.graph.run import Result, Run
 from fxnan.graph.sites import stack_inside
@@ -37,7 +39,10 @@ def record(
 class _Recording:
     def __init__(self, program: Program, keep_whole: Callable[[Any], bool], observer: Observer) -> None:
         self._run = Run(program)
-        self._recorder = Recorder(self._locate, self._identify, keep_whole, observer, program.inputs, Autograd())
+        self._recorder = Recorder(
+            self._locate, self._identify, keep_whole, observer, program.inputs, Autograd(), as_cuda=program.as_cuda
+        )
+        self._raw = self._recorder.raw = RawWrites(self._recorder.add_raw_write)
         self._step = self._recorder.step
         self._inputs = {id(tensor): name for name, tensor in self._run.program.inputs.items()}
 
@@ -45,13 +50,15 @@ class _Recording:
         saved = self._following_saved_tensors() if follow_saved else contextlib.nullcontext()
         with self._run.isolated():
             try:
-                with self._recorder, _PythonReads(self._recorder), saved:
+                with self._recorder, _PythonReads(self._recorder, self._raw), saved:
                     self._run.step(self._add_sink)
             except InputError:
                 raise
             except Exception as error:
+                raise_if_out_of_memory(error)
                 self._step.error = error
             self._add_written_sources()
+        self._step.notes += self._run.notes
         self._step.graph.output([sink.node for sink in self._step.sinks])
         return self._step
 
@@ -71,6 +78,7 @@ class _Recording:
 
     def _add_sink(self, result: Result) -> None:
         with outside_modes():
+            self._raw.before(None, [result.tensor])
             self._step.sinks.append(Sink(self._recorder.aliases.node_of(result.tensor), result.role, result.name))
 
     def _add_written_sources(self) -> None:
@@ -107,21 +115,25 @@ class _Recording:
 
 
 class _PythonReads(TorchFunctionMode):
-    """Sees the conversions to Python values for which the dispatcher has no op."""
+    """Sees what Python takes from a tensor without an op of the dispatcher's: its values, or its address."""
 
     _CONVERSIONS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
+    _ADDRESSES = frozenset({torch.Tensor.data_ptr, torch.Tensor.__dlpack__, torch.Tensor.numpy, torch.Tensor.__array__})
     _TESTS = frozenset({torch.Tensor.__bool__, torch.Tensor.item})
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, raw: RawWrites) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._raw = recorder, raw
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in self._CONVERSIONS:
             with outside_modes():
+                self._raw.before(None, args[:1])
                 self._recorder.read(args[0], function.__name__.strip("_"))
                 if args[0].is_meta:
                     args = self._recorder.stand_in(args[0]), *args[1:]
+        if function in self._ADDRESSES:
+            self._raw.expose(args[0], self._recorder.describe(""))
         reads, kwargs = self._recorder.step.reads, kwargs or {}
         count = len(reads)
         result = function(*args, **kwargs)

@@ -1,7 +1,7 @@
 """A dispatch mode that writes every op, forward and backward, into an FX graph."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,7 +12,10 @@ from fxnan.errors import InputError
 from fxnan.findings import Site, Unchecked
 from fxnan.graph import meta
 from fxnan.graph.aliases import Aliases, after_write, tensors_in
-from fxnan.graph.checks import run_past_check
+from fxnan.graph.checks import Refusal, run_past_check
+from fxnan.graph.cuda import may_use_tf32
+from fxnan.graph.devices import raise_if_out_of_memory
+from fxnan.graph.raw import RawWrites, raw_kernel
 from fxnan.graph.references import REFERENCES, check_agreement
 from fxnan.graph.step import Info, Source, Spec, Step, called_as, info, set_info
 
@@ -60,11 +63,14 @@ class Autograd:
 class Observer(Protocol):
     """Sees the real values while a graph is recorded or replayed."""
 
+    waits: bool
+    """Whether each op may wait for an accelerator. If not, a refusal is still undecided when it is reported."""
+
     def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None: ...
 
     def ran(self, node: fx.Node, args: Any, kwargs: Any, result: Any) -> None: ...
 
-    def refused(self, node: fx.Node, args: Any, complaint: str) -> None: ...
+    def refused(self, node: fx.Node, args: Any, refusals: Sequence[Refusal]) -> None: ...
 
 
 class Recorder(ops.DispatchMode):
@@ -78,6 +84,8 @@ class Recorder(ops.DispatchMode):
         observer: Observer,
         examples: Mapping[str, torch.Tensor],
         engine: Autograd,
+        *,
+        as_cuda: bool = False,
     ) -> None:
         """`examples` are the inputs as the user gave them, which can have values where the step's copies have none."""
         super().__init__()
@@ -85,6 +93,8 @@ class Recorder(ops.DispatchMode):
         self.aliases = Aliases(self._add_source, self._add_update)
         self.place = Info(Site(), "", "forward", None)
         """The description of the op that is running, or that ran last."""
+        self.raw: RawWrites | None = None
+        """Set it to follow kernels outside PyTorch, which waits for the device and copies some tensors."""
         self._locate = locate
         self._identify = identify
         self._keep_whole = keep_whole
@@ -92,7 +102,7 @@ class Recorder(ops.DispatchMode):
         self._examples = examples
         self._decomposing = False
         self._forward_nodes: dict[int, fx.Node] = {}
-        self._engine = engine
+        self._engine, self._as_cuda = engine, as_cuda
         self._last: tuple[fx.Node, range] | None = None
 
     def __torch_dispatch__(self, op: ops.Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,10 +117,14 @@ class Recorder(ops.DispatchMode):
                 return ops.run_composite(op, args, kwargs)
         if self._decomposing:
             return self._record(op, args, kwargs)[1]
+        if self.raw is not None:
+            self.raw.before(op, tensors_in((args, kwargs)))
         is_verdict = op is aten._linalg_check_errors.default  # on the factorisation just before it
         self.place = self.describe(self.place.op if is_verdict else ops.short_name(op))
         node, result = self._record(op, args, kwargs)
         self._claim_autograd_nodes(node, self._engine.differentiates(args))
+        if self.raw is not None:
+            self.raw.after(op, (args, kwargs), ops.written_tensors(op, args, kwargs), result, self.place)
         return result
 
     def describe(self, op: str) -> Info:
@@ -144,6 +158,14 @@ class Recorder(ops.DispatchMode):
         with ops.outside_modes():
             return meta.stand_in(tensor, node, self.step, self._examples)
 
+    def add_raw_write(self, tensor: torch.Tensor, seen: list[torch.Tensor], place: Info) -> None:
+        """Note that a kernel outside PyTorch has written to the tensor."""
+        outer, self.place = self.place, Info(place.site, raw_kernel.__name__, place.phase, None)
+        operands = [each for each in seen if autograd.storage_of(each) != autograd.storage_of(tensor)]
+        nodes = tuple(map(self.aliases.node_of, operands))
+        self.aliases.bind(tensor, self._add(raw_kernel, nodes, {}, operands, tensor), written=True)
+        self.place = outer
+
     def took_branch(self, holds: bool) -> None:
         """Note that the last op gave Python a truth value."""
         assert self._last is not None
@@ -158,9 +180,8 @@ class Recorder(ops.DispatchMode):
             operands = _replace_tensors(args, lambda t: t.clone() if any(t is w for w in written) else t)
         try:
             needs_values = torch.Tag.data_dependent_output in op.tags and args[0].is_meta
-            result, complaint = run_past_check(
-                op, _replace_tensors(args, self.stand_in) if needs_values else args, kwargs
-            )
+            given = _replace_tensors(args, self.stand_in) if needs_values else args
+            result, refusals = run_past_check(op, given, kwargs, waits=self._observer.waits)
         except Exception:
             self.step.suspects = [self.aliases.node_of(tensor) for tensor in tensors_in(args)]
             raise
@@ -182,8 +203,9 @@ class Recorder(ops.DispatchMode):
         for output, holder in zip(outputs, nodes, strict=True):
             if isinstance(output, torch.Tensor):
                 self.aliases.bind(output, holder, written=any(output is w for w in written))
-        if complaint is not None:
-            self._observer.refused(node, operands, complaint)
+        if refusals:
+            with ops.outside_modes():
+                self._observer.refused(node, operands, refusals)
         if isinstance(result, bool | int | float | complex) and torch.Tag.data_dependent_output in op.tags:
             self.read(args[0], "item")
         for selector in ops.sized_by(op, args):
@@ -201,6 +223,7 @@ class Recorder(ops.DispatchMode):
             with self:
                 result = decomposition(*args, **kwargs)
         except Exception as error:
+            raise_if_out_of_memory(error)
             if reference is not None:
                 name = ops.qualified_name(op)
                 raise InputError(f"the rule for {name} raised {type(error).__name__}: {error}") from error
@@ -215,6 +238,7 @@ class Recorder(ops.DispatchMode):
     def _add(self, target: Any, args: Any, kwargs: Any, values: Any, result: Any, named: Any = None) -> fx.Node:
         node = self.step.graph.create_node("call_function", target, tuple(args), kwargs)
         self._label(node, result)
+        info(node).tf32 = may_use_tf32(target, values, as_cuda=self._as_cuda)
         with ops.outside_modes():
             self._observer.ran(node, values, named or {}, result)
         return node

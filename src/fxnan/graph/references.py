@@ -23,6 +23,6 @@ def check_agreement(name: str, parts: list[Any], outputs: list[Any]) -> None:
     for part, output in zip(parts, outputs, strict=True):
         if isinstance(output, torch.Tensor) and output.numel() and not output.is_meta and not output.is_complex():
             both = part.isfinite() & output.isfinite()
-            ours, theirs = (torch.where(both, each, 0).double() for each in (part, output))
+            ours, theirs = (torch.where(both, each, 0).cpu().double() for each in (part, output))
             if (error := float((ours - theirs).abs().max())) > _TOLERANCE * (float(theirs.abs().max()) + _TOLERANCE):
                 raise InputError(f"the rule for {name} does not compute what the op does: they differ by {error:.3g}")

@@ -4,21 +4,28 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from fxnan._torch.autograd import eager_only, walk_graph, without_autocast
-from fxnan._torch.ops import meta_masks_keep_everything, outside_modes
+from fxnan._torch.autograd import eager_only, on_this_thread, walk_graph, without_autocast
+from fxnan._torch.flex import flex_attention_by, op_by_op
+from fxnan._torch.ops import Op, meta_masks_keep_everything, outside_modes
 from fxnan.errors import InputError
+from fxnan.graph.checks import Refusal, made_safe
+from fxnan.graph.cuda import as_on_cuda
+from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.graph.modules import Modules
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
 from fxnan.graph.step import SinkRole, Source
-from fxnan.graph.tensors import dense, peak_of
+from fxnan.graph.tensors import dense, peaks_of
 from fxnan.graph.undo import Undo, seed_everything
 
 _SEED = 0
+_RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
 
 
 class Result(NamedTuple):
@@ -42,7 +49,10 @@ class Run:
             self.program = program.with_inputs(copy)
         self.is_updating = False
         self.undo = Undo()
-        self.modules = Modules(program, self.undo.keep_module)
+        self.notes: set[str] = set()
+        """How the run differs from training, in words."""
+        self._modules_to_adapt: list[nn.Module] | None = []
+        self.modules = Modules(program, self._take_in)
         self.tangents: dict[int, Source] = {}
 
     @contextlib.contextmanager
@@ -51,8 +61,11 @@ class Run:
             eager_only,
             torch.inference_mode(False),
             torch.enable_grad(),
+            on_this_thread(),
             torch.autograd.set_detect_anomaly(False),
             _without_autocast_cache(),
+            flex_attention_by(op_by_op, on_any_device=True),
+            as_on_cuda(self.program.device) if self.program.as_cuda else contextlib.nullcontext(),
             meta_masks_keep_everything() if self.program.is_meta else contextlib.nullcontext(),
             self.undo.restoring(),
             self.modules.following(),
@@ -62,12 +75,27 @@ class Run:
             yield
 
     def _set_stage(self) -> None:
-        """`Undo` takes both back. The weights' own memory is not written."""
+        """`Undo` takes it all back. The weights' own memory is not written."""
+        waiting, self._modules_to_adapt = self._modules_to_adapt, None
+        for module in waiting or ():
+            self._adapt(module)
         if self.program.seed is not None:
             seed_everything(self.program.seed)
         for name, value in self.program.state.items():
             assert self.program.owner is not None
             self.program.owner.get_parameter(name).data = value.detach().clone()
+
+    def _take_in(self, module: nn.Module) -> None:
+        """A module is changed only while `Undo` is sure to put it back."""
+        self.undo.keep_module(module)
+        self._adapt(module) if self._modules_to_adapt is None else self._modules_to_adapt.append(module)
+
+    def _adapt(self, module: nn.Module) -> None:
+        if type(module).forward in _RECURRENT and not module.training:  # cuDNN has no backward pass in eval mode
+            vars(module).update(training=True, dropout=0.0)
+        if type(module).forward is nn.SyncBatchNorm.forward and module.training:  # the other ranks are not running this
+            vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)  # type: ignore[arg-type]
+            self.notes.add("SyncBatchNorm takes its statistics from this rank's batch alone")
 
     def step(self, emit: Callable[[Result], None]) -> None:
         """Call `emit` on each output, gradient and rebound buffer as soon as it exists."""
@@ -152,28 +180,48 @@ def _without_autocast_cache() -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
+class _Unrecorded:
+    """A step in which no kernel can assert. What would have asserted counts as an error, as it is one on the CPU."""
+
+    def __init__(self, program: Program) -> None:
+        self.run, self.results = Run(program), list[Result]()
+        self._refusals: list[Refusal] = []
+        self.run.undo.launch = self._launch
+
+    def step(self) -> bool:
+        """False if it raised."""
+        try:
+            self.run.step(self.results.append)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return False
+        return True
+
+    def was_refused(self) -> bool:
+        return any(each.holds() for each in self._refusals)
+
+    def _launch(self, op: Op, args: Any, kwargs: Any) -> Any:
+        args, refusals = made_safe(op, args)
+        self._refusals += refusals
+        return op(*args, **kwargs)
+
+
 def runs_clean(program: Program) -> bool:
     """Whether a step, run without recording, raises nothing and leaves only finite values."""
-    run = Run(program)
-    results: list[Result] = []
-    with run.isolated():
-        try:
-            run.step(results.append)
-        except Exception:
+    plain = _Unrecorded(program)
+    with plain.run.isolated():
+        if not plain.step():
             return False
         with outside_modes():
-            tensors = [result.tensor for result in results] + run.undo.written()
-            return all(math.isfinite(peak_of(tensor)) for tensor in tensors)
+            peaks = peaks_of([result.tensor for result in plain.results] + plain.run.undo.written())
+            return all(map(math.isfinite, peaks)) and not plain.was_refused()
 
 
 def outputs_of(program: Program) -> dict[str, torch.Tensor] | None:
     """What the forward pass gives, or None if it raises."""
-    run = Run(replace(program, forward_only=True))
-    results: list[Result] = []
-    with run.isolated():
-        try:
-            run.step(results.append)
-        except Exception:
+    plain = _Unrecorded(replace(program, forward_only=True))
+    with plain.run.isolated():
+        if not plain.step() or plain.was_refused():
             return None
         with outside_modes():
-            return {each.name: dense(each.tensor).clone() for each in results if each.role != "buffer"}
+            return {each.name: dense(each.tensor).clone() for each in plain.results if each.role != "buffer"}

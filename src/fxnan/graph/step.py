@@ -34,6 +34,8 @@ class Info:
     """For a tensor that Python tested: whether it was true."""
     whole: tuple[fx.Node, ...] = ()
     """For the result of a decomposed op: that op's operands. Its kernel may pass on a NaN that the pieces drop."""
+    tf32: bool = False
+    """CUDA may round the factors of this product to 10 bits."""
 
     @property
     def float_dtype(self) -> torch.dtype:
@@ -120,6 +122,8 @@ class Step:
     reads: list[tuple[fx.Node, Unchecked]] = field(default_factory=list)
     """Tensors that became Python values, and so constants of the graph."""
     conflicts: list[Conflict] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """How the run differed from training, for a report's assumptions."""
     error: Exception | None = None
     """What ended the step early."""
     suspects: list[fx.Node] = field(default_factory=list)

@@ -15,6 +15,7 @@ from fxnan._torch.autograd import Storage, base_of, set_version, storage_of, ver
 from fxnan._torch.modules import state_tables
 from fxnan._torch.ops import DispatchMode, Op, outside_modes, written_tensors
 from fxnan.graph.aliases import Layout, tensors_in
+from fxnan.graph.devices import generator_restorers, seed_generators
 
 
 class Undo(DispatchMode):
@@ -24,6 +25,8 @@ class Undo(DispatchMode):
         super().__init__()
         self.outside: dict[int, torch.Tensor] = {}
         """The tensors from before the step that it has used."""
+        self.launch: Callable[[Op, Any, Any], Any] = lambda op, args, kwargs: op(*args, **kwargs)
+        """Runs each op. A second dispatch mode for that would be slow."""
         self._made: set[Storage] = set()
         self._known: set[Storage] = set()
         self._copied: set[tuple[Storage, Layout]] = set()
@@ -40,7 +43,7 @@ class Undo(DispatchMode):
             if key[0] not in self._made and key not in self._copied:
                 self._copied.add(key)
                 self._data.append((tensor.detach(), tensor.clone()))
-        result = op(*args, **kwargs)
+        result = self.launch(op, args, kwargs)
         for tensor in tensors_in(result):
             if (storage := storage_of(tensor)) not in self._known:
                 self._made.add(storage)
@@ -122,19 +125,15 @@ class Undo(DispatchMode):
         self._actions.append(container.clear)
 
     def _keep_random_state(self) -> None:
-        self._keep(torch.set_rng_state, torch.get_rng_state())
+        self._actions += generator_restorers()
         self._keep(random.setstate, random.getstate())
-        if torch.cuda.is_initialized():
-            self._keep(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         if numpy := sys.modules.get("numpy"):
             self._keep(numpy.random.set_state, numpy.random.get_state())
 
 
 def seed_everything(seed: int) -> None:
-    """Seed just the generators that `Undo` puts back: `torch.manual_seed` would also reach a GPU that starts later."""
-    torch.default_generator.manual_seed(seed)
+    """Seed just the generators that `Undo` puts back."""
+    seed_generators(seed)
     random.seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)

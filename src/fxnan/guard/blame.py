@@ -7,8 +7,8 @@ from fxnan import kinds
 from fxnan._torch.tensors import local
 from fxnan.findings import Event, Frame
 from fxnan.graph.tensors import first_index
-from fxnan.hazards.birth import summarise
 from fxnan.hazards.causes import number_text
+from fxnan.hazards.scans import Extent
 from fxnan.ranges.floats import dtype_name, nearest
 
 
@@ -19,7 +19,8 @@ def spoiled_by(
     values, title = local(weight.detach()), type(optimizer).__name__
     index, fix = first_index(~values.isfinite()), kinds.UPDATE.fix
     whose = f"weight `{name}`" if name else "a weight"
-    cause = f"{title}.step() wrote {number_text(float(values[index].real))} into {whose} at {list(index)}"
+    value = float(values[index].real)
+    cause = f"{title}.step() wrote {number_text(value)} into {whose} at {list(index)}"
     gradient = weight.grad if is_prompt else None
     if gradient is not None and not local(gradient).isfinite().all():
         cause += ", from a gradient that was finite when backward() ended, and is not now"
@@ -44,7 +45,7 @@ def spoiled_by(
         op=title,
         cause=cause,
         fix=fix,
-        operands=(summarise(values, index),),
+        operands=(Extent(values).operand(value),),
         index=index,
         source=name or None,
     )

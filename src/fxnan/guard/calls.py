@@ -3,29 +3,31 @@
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node
 
+from fxnan._torch.distributed import is_sharded
 from fxnan._torch.frames import Stack
 from fxnan._torch.modules import unwrapped, users_path
 from fxnan._torch.tensors import are_surely_finite, local
 from fxnan.capture.scene import Scene
 from fxnan.findings import Frame
+from fxnan.graph.aliases import Layout
 from fxnan.graph.joint import Names
 from fxnan.graph.sites import caller_among
 from fxnan.guard.buffers import Saved
 from fxnan.guard.entry import Entry
-from fxnan.guard.flags import FlagLayout, Sentinel
+from fxnan.guard.flags import FlagLayout, Flags, Sentinel
+from fxnan.guard.links import Half, Link, Outline, can_let_go, link_to, note_origin
 from fxnan.guard.plan import Plan, Suspect
 from fxnan.guard.policy import Policy
 from fxnan.guard.screen import Screen
 
-Half = Literal["forward", "backward"]
 _clock = itertools.count()
 _NO_STACK = Stack()
 
@@ -51,10 +53,15 @@ class Readings:
 
     layout: FlagLayout
     time: int
-    flags: list[torch.Tensor]
+    flags: Flags
     storages: dict[int, weakref.ref[torch.UntypedStorage]]
     """Of the outputs that were handed on, to recognise them among another call's inputs."""
     screen: Screen | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether reading does not wait."""
+        return self.flags.is_ready and (self.screen is None or self.screen.is_ready)
 
 
 class Call:
@@ -70,7 +77,7 @@ class Call:
         self.key = key
         """The same for the calls of one graph by one module."""
         self.given: dict[Half, tuple[Sequence[str], Sequence[Any]]] = {}
-        """The inputs and the incoming gradients, with their placeholders' names."""
+        """The inputs and the incoming gradients, or what stands for them, with their placeholders' names."""
         self.saved: Saved | None = None
         self.readings: dict[Half, Readings] = {}
         self.outputs: list[weakref.ref[torch.Tensor] | None] = []
@@ -103,9 +110,22 @@ class Call:
     @property
     def inputs(self) -> dict[str, Any]:
         """The inputs and incoming gradients by placeholder name, as they were before the graph ran."""
+        return self.inputs_of("backward")
+
+    def inputs_of(self, half: Half) -> dict[str, Any]:
+        """As `inputs`, without the gradients for the forward half."""
         old = {id(buffer): value for buffer, value in self.saved.pairs()} if self.saved else {}
-        pairs = (pair for names, values in self.given.values() for pair in zip(names, values, strict=True))
-        return {name: old.get(id(value), value) for name, value in pairs}
+        halves = (given for its_half, given in self.given.items() if its_half in ("forward", half))
+        return {name: old.get(id(value), value) for given in halves for name, value in zip(*given, strict=True)}
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return all(each.flags.is_on_cpu for each in self.readings.values())
+
+    @property
+    def has_outline(self) -> bool:
+        """Whether a replay knows only the size of some incoming gradient's rows."""
+        return any(isinstance(each, Outline) for each in self.inputs.values())
 
     @property
     def alarms(self) -> list[Sentinel]:
@@ -130,17 +150,47 @@ class Call:
 
     def note(self, half: Half, layout: FlagLayout, inputs: Any, outputs: Sequence[Any]) -> Sequence[Any]:
         """Keep what a half has to show, and give its outputs without the flags."""
-        readings = self.readings[half] = Readings(layout, next(_clock), list(outputs[layout.count :]), {})
+        readings = self.readings[half] = Readings(layout, next(_clock), Flags(layout, outputs[layout.count :]), {})
         for at in layout.handed_on if self.entry is None else layout.handed_on + layout.scalars:
             readings.storages[at] = _storage_reference(outputs[at])
-        for at in range(len(layout.sentinels)):
-            if not readings.flags[at].is_cpu:  # a CUDA graph reuses its memory
-                readings.flags[at] = readings.flags[at].clone()
+            if can_let_go(outputs[at]) and self._can_be_run_again():
+                note_origin(outputs[at], self, half, layout.keys[at])
         if layout.written or layout.gradients:
             tensors = [*map(inputs.__getitem__, layout.written), *map(outputs.__getitem__, layout.gradients)]
             if not (layout.is_plain and are_surely_finite(tensors)):
                 readings.screen = Screen(tensors)
         return outputs[: layout.count]
+
+    def _can_be_run_again(self) -> bool:
+        """FSDP takes the weights away."""
+        is_whole = self.plan.step is not None and self.plan.is_self_contained
+        return is_whole and not (self.stack.is_distributed and any(map(is_sharded, self.stack.modules)))
+
+    def link_inputs(self) -> None:
+        """After forward, let go of the inputs that other graphs made. Backward will pass through those too."""
+        links = {}
+        for at, node in self.upstream.items():
+            link = link_to(self.args[at], "forward") if node is not None and can_let_go(self.args[at]) else None
+            if link is not None and link.call is not self and link.call.has_node:
+                links[link.storage, link.layout] = link
+        if links and "forward" in self.given:
+
+            def linked(value: Any) -> Any:
+                return links.get((_storage_reference(value), Layout.of(value)), value) if can_let_go(value) else value
+
+            names, values = self.given["forward"]
+            self.args, self.given["forward"] = list(map(linked, self.args)), (names, list(map(linked, values)))
+
+    def receive(self, names: Sequence[str], gradients: Iterable[Any]) -> None:
+        """Before backward, note the incoming gradients."""
+
+        def stand_in(gradient: torch.Tensor) -> Any:
+            link = link_to(gradient, "backward")
+            if link is not None and link.call.time > self.time:
+                return link
+            return Outline(gradient) if Outline.suits(gradient) else gradient
+
+        self.given["backward"] = names, [stand_in(each) if can_let_go(each) else each for each in gradients]
 
     def takes(self, other: "Call", alarm: Sentinel) -> bool:
         """Whether the value on which `other` raised the alarm is one of this call's inputs or incoming gradients."""
@@ -148,31 +198,25 @@ class Call:
         storage = None if alarm.position is None else other.readings[half].storages.get(alarm.position)
         if other is self or storage is None or half not in self.given:
             return False
-        given = (_storage_reference(each) if isinstance(each, torch.Tensor) else each for each in self.given[half][1])
+        given = map(_named_by_storage, self.given[half][1])
         return (half == "backward" or self.time > other.time) and any(each is storage for each in given)
 
     def let_go(self) -> None:
         """Free the inputs and incoming gradients while backward goes on, if it is known already that all is well."""
-        is_known = all(each.is_cpu for half in self.readings.values() for each in half.flags)
+        is_known = all(each.is_ready for each in self.readings.values())
         if is_known and not self.read():
             self.args = [
                 None if role == "input" else each for (role, _), each in zip(self.subject.names, self.args, strict=True)
             ]
             for half, (names, values) in self.given.items():
-                self.given[half] = (
-                    names,
-                    [_storage_reference(each) if torch.is_tensor(each) else each for each in values],
-                )
+                self.given[half] = names, list(map(_named_by_storage, values))
 
     def read(self) -> bool:
         """Say whether there is an alarm. Only the first read of a step has an accelerator to wait for."""
         self.raised = []
         for readings in self.readings.values():
             layout = readings.layout
-            for sentinels, flags in zip(layout.sentinels, readings.flags):  # noqa: B905 (the suspects' flags follow)
-                bits = [flags.item()] if len(sentinels) == 1 else flags.tolist()
-                if True in bits:
-                    self.raised += itertools.compress(sentinels, bits)
+            self.raised += readings.flags.raised()
             if readings.screen is not None and (spoiled := readings.screen.read()):
                 tests = [*layout.written.values(), *layout.gradients.values()]
                 self.raised += (tests[at]["NaN" if math.isnan(spoiled[at]) else "inf"] for at in sorted(spoiled))
@@ -181,8 +225,7 @@ class Call:
     @property
     def fired(self) -> list[Suspect]:
         """The suspects that made or passed on Inf or NaN, in the order in which they ran."""
-        halves = ((each.layout.suspects, each.flags[len(each.layout.sentinels) :]) for each in self.readings.values())
-        return [suspect for half in halves for suspect, flag in zip(*half, strict=True) if flag.item()]
+        return [suspect for each in self.readings.values() for suspect in each.flags.fired()]
 
     def release(self) -> None:
         """A user who keeps the loss keeps this call, and must not keep the batch with it."""
@@ -193,6 +236,12 @@ class Call:
 def _storage_reference(tensor: torch.Tensor) -> weakref.ref[torch.UntypedStorage]:
     """Python gives the same object for the same memory, so it still tells two tensors apart when both are gone."""
     return weakref.ref(local(tensor).untyped_storage())
+
+
+def _named_by_storage(value: Any) -> Any:
+    if isinstance(value, Link | Outline):
+        return value.storage
+    return _storage_reference(value) if isinstance(value, torch.Tensor) else value
 
 
 def half_of(alarm: Sentinel) -> Half:

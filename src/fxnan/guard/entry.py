@@ -11,6 +11,7 @@ from torch import nn
 from fxnan._torch import frames
 from fxnan._torch.modules import unwrapped
 from fxnan.graph.autocast import current_autocast, under_autocast
+from fxnan.graph.later import Later
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import argument_names
 
@@ -24,7 +25,7 @@ class Entry:
         self.has_ended = False
         self.returned: set[tuple[int, str]] | None = None
         """The time of each call whose output is part of the result, with that output's name. None if unknown."""
-        self.made: dict[str, tuple[torch.Tensor, bool]] = {}
+        self.made: dict[str, tuple[Later, bool]] = {}
         """For each part of the result that uncompiled code made: its largest value, and whether it is a loss."""
         self._autocast: dict[str, torch.dtype] = {}
         self.trains = False

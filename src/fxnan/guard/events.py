@@ -1,12 +1,15 @@
 """Put a fault into words, as the event that names the guilty line."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 
 from fxnan import kinds
 from fxnan._torch.modules import uncompiled
+from fxnan.errors import GuardWarning
 from fxnan.findings import Event, Frame, Phase, Site, Spoiled
 from fxnan.fixes.advice import advice
+from fxnan.graph.devices import is_out_of_memory
 from fxnan.graph.program import positional_names
 from fxnan.graph.step import SinkRole, Source, info
 from fxnan.guard.calls import Call, half_of
@@ -14,7 +17,8 @@ from fxnan.guard.flags import Sentinel
 from fxnan.hazards.causes import reach, seen_cause
 from fxnan.hazards.faults import Fault
 
-_NOT_REPLAYED = "; a replay did not fail, as happens when a fault depends on random numbers or on fused rounding"
+NOT_REPLAYED = "; a replay did not fail, as happens when a fault depends on random numbers or on fused rounding"
+_OUTLINED = "; the replay knew only the largest magnitude in each row of the incoming gradient"
 _SPOILED: dict[SinkRole, Spoiled] = {
     "loss": "loss",
     "output": "outputs",
@@ -22,6 +26,12 @@ _SPOILED: dict[SinkRole, Spoiled] = {
     "buffer": "buffers",
     "weight": "weights",
 }
+
+
+def failed_replay(error: Exception) -> str:
+    """Warn that a replay raised, and give the words with which the event's cause says so."""
+    warnings.warn(f"fxnan could not replay the step: {error!r}", GuardWarning, stacklevel=1)
+    return "; the replay ran out of memory" if is_out_of_memory(error) else "; the step could not be replayed"
 
 
 def event_of(fault: Fault, samples: tuple[int, ...] = ()) -> Event:
@@ -33,7 +43,7 @@ def event_of(fault: Fault, samples: tuple[int, ...] = ()) -> Event:
         kind=fault.kind.name,
         phase=place.phase,
         op=place.op,
-        cause=seen_cause(fault) if seen else "this op's guard saw Inf or NaN" + _NOT_REPLAYED,
+        cause=seen_cause(fault) if seen else "this op's guard saw Inf or NaN",
         fix=advice(fault),
         operands=seen.operands if seen else (),
         index=seen.index if seen else None,
@@ -44,25 +54,35 @@ def event_of(fault: Fault, samples: tuple[int, ...] = ()) -> Event:
     )
 
 
-def event_in(call: Call, fault: Fault, samples: tuple[int, ...] = ()) -> Event:
+def event_in(call: Call, fault: Fault) -> Event:
     """For a fault in a compiled graph, whose names and stacks are relative to the frame that Dynamo compiled."""
     if fault.source is not None:
         fault = replace(fault, source=replace(fault.source, name=_full_name(call, fault.source)))
-    event = event_of(fault, samples)
+    event = event_of(fault)
+    if (
+        event.replayed
+        and call.has_outline
+        and (event.phase == "backward" or (fault.source and fault.source.role == "gradient"))
+    ):
+        event = replace(event, cause=event.cause + _OUTLINED)
     if fault.source is not None and fault.source.role == "gradient":
         return replace(event, stack=call.caller, module="", phase="backward")
     return replace(event, stack=_whole_stack(call, event), module=_joined(call.prefix, event.module))
 
 
-def event_from_flags(call: Call, alarms: list[Sentinel]) -> Event:
-    """Blame the first guard that fired and can reach an alarm; failing that, name what left the graph."""
+def event_from_flags(call: Call, alarms: list[Sentinel], excuse: str) -> Event:
+    """Blame the first guard that fired and can reach an alarm; failing that, name what left the graph.
+
+    The `excuse` ends the cause, and says why no replay showed more.
+    """
     alarmed = {alarm.key for alarm in alarms}
     for suspect in call.fired:
         if any(sink.key in alarmed for sink in suspect.fault.reaches):
-            return event_in(call, suspect.fault)
+            event = event_in(call, suspect.fault)
+            return replace(event, cause=event.cause + excuse)
     first = alarms[0]
     cause = "Inf or NaN leaves the graph at this line, and may have been born before it"
-    cause += _NOT_REPLAYED if call.plan.step is not None else ""
+    cause = ("an operand is outside the domain of the op on this line" if first.test == "domain" else cause) + excuse
     event = unexplained(_whole_stack(call, first.site), half_of(first), cause, "run fxnan.analyze on this batch")
     return replace(event, module=_joined(call.prefix, first.site.module))
 

@@ -1,29 +1,29 @@
 """Add guards to one half of a partitioned graph, as reductions into flags that stay on the device."""
 
-import math
+import itertools
 import operator
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import torch
 from torch import fx
 
-from fxnan._torch.provenance import append_outputs, call_on_fakes, example_of, is_surely_positive
+from fxnan._torch.provenance import append_outputs, call_before, example_of, is_backward
 from fxnan.findings import Site
+from fxnan.graph.domains import confined, domains_of
 from fxnan.graph.joint import ORIGINAL, Names, mutations, sinks_of, site_of
+from fxnan.graph.later import Later
 from fxnan.graph.step import Sink, SinkRole
 from fxnan.guard.plan import Plan, Suspect
-from fxnan.ranges.floats import compute_dtype, format_of
+from fxnan.guard.reductions import Test, gathered, row_flags, whole_flags
 
-aten = torch.ops.aten
 _PLAIN = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-Test = Literal["any", "NaN", "inf", "+inf", "-inf"]
 
 
 @dataclass(frozen=True, eq=False)
 class Sentinel:
-    """A check on something that leaves the graph. Only these raise an alarm."""
+    """A check on something that leaves the graph, or that a kernel would refuse. Only these raise an alarm."""
 
     role: SinkRole
     name: str
@@ -46,10 +46,12 @@ class FlagLayout:
     all at once: a kernel for each would be slow to compile, and on an accelerator slow to launch.
     """
 
-    sentinels: list[list[Sentinel]] = field(default_factory=list)
-    """What the flags mean in the first of the appended outputs, of which each device has one."""
+    sentinels: list[Sentinel] = field(default_factory=list)
+    """Those on the CPU. If there are any, the first of the appended outputs has an element for each."""
     suspects: list[Suspect] = field(default_factory=list)
-    """One for each further output. These flags are read only after an alarm, so no kernel gathers them."""
+    """Those on the CPU, with a further output each. They are read only after an alarm, so no kernel gathers them."""
+    rows: list[list[Sequence[Sentinel | Suspect]]] = field(default_factory=list)
+    """For each accelerator, and each of its outputs, which come last: what each bit means, the lowest first."""
     written: dict[int, dict[Test, Sentinel]] = field(default_factory=dict)
     """The inputs that the graph overwrites, by position."""
     gradients: dict[int, dict[Test, Sentinel]] = field(default_factory=dict)
@@ -60,8 +62,50 @@ class FlagLayout:
     """The outputs that other code may take in."""
     scalars: list[int] = field(default_factory=list)
     """Further such outputs. From a graph that is a whole function, they are losses, and nothing excuses them."""
+    keys: dict[int, tuple[SinkRole, str]] = field(default_factory=dict)
+    """Of the sinks of those two."""
     count: int = 0
     """Of the graph's own outputs."""
+
+
+class Flags:
+    """The appended outputs of one run."""
+
+    __slots__ = ("_layout", "_on_cpu", "_rows")
+
+    def __init__(self, layout: FlagLayout, outputs: Sequence[torch.Tensor]) -> None:
+        start = bool(layout.sentinels) + len(layout.suspects)
+        self._layout, self._on_cpu = layout, outputs[:start]
+        self._rows: list[tuple[Later, list[int]]] = []
+        for meanings in layout.rows:
+            own, start = outputs[start : start + len(meanings)], start + len(meanings)
+            # It is a copy even of one, since a CUDA graph writes to the same memory when it runs again.
+            self._rows.append((Later(torch.cat(list(own))), [each.numel() for each in own]))
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return not self._rows
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether reading does not wait."""
+        return all(later.is_ready for later, _ in self._rows)
+
+    def raised(self) -> list[Sentinel]:
+        sentinels = self._layout.sentinels
+        found = list(itertools.compress(sentinels, self._on_cpu[0].tolist())) if sentinels else []
+        return [*found, *(each for each in self._set() if isinstance(each, Sentinel))] if self._rows else found
+
+    def fired(self) -> list[Suspect]:
+        """In the order in which they ran."""
+        found = itertools.compress(self._layout.suspects, self._on_cpu[bool(self._layout.sentinels) :])
+        return [*found, *(each for each in self._set() if isinstance(each, Suspect))]
+
+    def _set(self) -> Iterator[Sentinel | Suspect]:
+        for (later, sizes), meanings in zip(self._rows, self._layout.rows, strict=True):
+            if (data := later.on_host()).any():
+                for rows, bits in zip(data.split(sizes), meanings, strict=True):
+                    yield from (each for bit, each in enumerate(bits) if (rows & 2**bit).any())
 
 
 def add_flags(module: fx.GraphModule, plan: Plan, names: Names, done: set[str]) -> FlagLayout:
@@ -71,30 +115,41 @@ def add_flags(module: fx.GraphModule, plan: Plan, names: Names, done: set[str]) 
     """
     graph, layout = module.graph, FlagLayout()
     suspects, sentinels = list(_suspects(graph, plan, done)), list(_sentinels(graph, names, layout))
-    by_device: dict[torch.device, dict[Sentinel, fx.Node]] = {}
-    for node, each in sentinels:
-        flags = _flags(node, [sentinel.test for sentinel in each])
-        by_device.setdefault(example_of(node).device, {}).update(zip(each, flags, strict=True))
-    with graph.inserting_before(graph.output_node()):
-        outputs = [_gathered(graph, list(flags.values())) for flags in by_device.values()]
-    layout.sentinels = [list(flags) for flags in by_device.values()]
-
     # A kernel on the CPU would keep the graph from becoming a CUDA graph.
-    is_accelerated = any(example_of(node).device.type != "cpu" for node in graph.nodes if _holds_floats(node))
+    is_accelerated = any(not _is_on_cpu(node) for node in graph.nodes if _holds_floats(node))
+    rows: dict[torch.device, dict[fx.Node, Sequence[Sentinel | Suspect]]] = defaultdict(dict)
+    for flag, sentinel in list(_confine(graph)):
+        rows[example_of(flag).device][flag] = [sentinel]
+    on_cpu = []
+    for node, each in sentinels:
+        tests = [sentinel.test for sentinel in each]
+        if _is_on_cpu(node):
+            on_cpu += whole_flags(node, tests)
+            layout.sentinels += each
+        else:
+            rows[example_of(node).device][row_flags(node, tests)] = each
+    outputs = [gathered(on_cpu)] if on_cpu else []
     for node, suspect in suspects:
-        if not (is_accelerated and example_of(node).device.type == "cpu"):
-            outputs += _flags(node, [suspect.test])
+        if not _is_on_cpu(node):
+            rows[example_of(node).device][row_flags(node, [suspect.test])] = [suspect]
+        elif not is_accelerated:
+            outputs += whole_flags(node, [suspect.test])
             layout.suspects.append(suspect)
-    layout.count = append_outputs(module, outputs)
+    layout.rows = [list(flags.values()) for flags in rows.values()]
+    layout.count = append_outputs(module, [*outputs, *itertools.chain(*rows.values())])
     return layout
 
 
-def _gathered(graph: fx.Graph, flags: list[fx.Node]) -> fx.Node:
-    if len(flags) == 1:
-        return flags[0]
-    return call_on_fakes(
-        graph, aten.cat.default, [call_on_fakes(graph, aten.view.default, flag, [1]) for flag in flags]
-    )
+def _confine(graph: fx.Graph) -> Iterator[tuple[fx.Node, Sentinel]]:
+    """Keep from an accelerator's kernels the values on which they would assert, and flag those."""
+    for node in graph.nodes:
+        for domain in domains_of(node.target):
+            x = node.args[domain.position]
+            if isinstance(x, fx.Node) and _holds_floats(x) and not _is_on_cpu(x):
+                inside, is_outside = confined(call_before(node, example_of(x)), domain, x, example_of(x))
+                node.update_arg(domain.position, inside)
+                role: SinkRole = "gradient" if is_backward(node) else "loss"
+                yield row_flags(is_outside, ["domain"]), Sentinel(role, "", "domain", site_of(node), None)
 
 
 def _suspects(graph: fx.Graph, plan: Plan, done: set[str]) -> Iterator[tuple[fx.Node, Suspect]]:
@@ -122,6 +177,7 @@ def _sentinels(graph: fx.Graph, names: Names, layout: FlagLayout) -> Iterator[tu
             position = None if sink.role == "buffer" else positions[sink.node]
             if position is not None:
                 (layout.scalars if sink.role == "loss" else layout.handed_on).append(position)
+                layout.keys[position] = sink.key
             # An output may hold a mask, so each of its infinities has a flag that can be ignored.
             tests: tuple[Test, ...] = ("any",) if sink.role in ("loss", "gradient") else ("NaN", "+inf", "-inf")
             yield sink.node, [Sentinel(sink.role, sink.name, test, site_of(sink.node), position) for test in tests]
@@ -142,40 +198,5 @@ def _holds_floats(node: fx.Node) -> bool:
     return example.is_floating_point() or example.is_complex()
 
 
-def _next_op(node: fx.Node) -> fx.Node:
-    """Where a check goes: right behind its value, so that it fuses and keeps nothing alive."""
-    following = node.next
-    while following.op == "placeholder":
-        following = following.next
-    return following
-
-
-def _flags(x: fx.Node, tests: list[Test]) -> list[fx.Node]:
-    graph, place = x.graph, _next_op(x)
-
-    def call(op: object, *args: object) -> fx.Node:
-        with graph.inserting_before(place):
-            return call_on_fakes(graph, op, *args)
-
-    if example_of(x).is_complex():
-        x = call(aten.view_as_real.default, x)
-    dtype, limit = example_of(x).dtype, math.inf
-    if dtype != compute_dtype(dtype):
-        # A fused kernel holds the value in float32, so compare with the least that rounds to inf when stored.
-        limits = format_of(dtype)
-        limit = limits.largest + math.ldexp(limits.ulp, math.frexp(limits.largest)[1] - 2)
-        x = call(torch.ops.prims.convert_element_type.default, x, torch.float32)
-
-    # A maximum is a quicker reduction than `any` and passes NaN on, but an empty tensor has none.
-    highest = lowest = x
-    if len(tests) > 1 and all(is_surely_positive(size) for size in example_of(x).shape):
-        highest, lowest = call(aten.amax.default, x), call(aten.amin.default, x)
-
-    def failing(test: Test) -> fx.Node:
-        if test == "any":
-            return call(aten.logical_not.default, call(aten.lt.Scalar, call(aten.abs.default, x), limit))
-        if test == "NaN":
-            return call(aten.isnan.default, highest)
-        return call(aten.ge.Scalar, highest, limit) if test == "+inf" else call(aten.le.Scalar, lowest, -limit)
-
-    return [call(aten.any.default, failing(test)) for test in tests]
+def _is_on_cpu(node: fx.Node) -> bool:
+    return bool(example_of(node).device.type == "cpu")

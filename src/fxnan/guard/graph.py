@@ -12,7 +12,7 @@ from fxnan._torch import autograd, frames, provenance
 from fxnan._torch.tensors import fake_mode
 from fxnan.errors import GuardWarning
 from fxnan.graph.checks import bce_or_nan, has_check
-from fxnan.graph.joint import mutations, step_of
+from fxnan.graph.joint import overwritten_inputs, step_of
 from fxnan.guard import monitor
 from fxnan.guard.boundary import this_thread
 from fxnan.guard.buffers import Saved
@@ -57,7 +57,7 @@ class GuardedGraph:
             warnings.warn(message, GuardWarning, stacklevel=1)
         placeholders = module.graph.find_nodes(op="placeholder")
         names = [node.name for node in placeholders]
-        overwritten = [placeholders.index(old) for old, _ in mutations(module.graph)]
+        overwritten = overwritten_inputs(module.graph)
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.binary_cross_entropy.default):
             node.target = bce_or_nan
         can_refuse = any(has_check(node.target, node.args) for node in module.graph.nodes if node.op == "call_function")
@@ -85,6 +85,8 @@ class GuardedGraph:
                 outputs = compiled(*args)
             finally:
                 running.call = None
+            if call.upstream:
+                call.link_inputs()
             if call.entry is not None:
                 call.outputs = [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in outputs]
             monitor.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
@@ -120,7 +122,7 @@ def _backward(compiled: Boxed, tangents: list[int], names: list[str], layout: Fl
     def run(args: list[Any]) -> Sequence[Any]:
         if (call := monitor.call_of_running_backward()) is None:
             return compiled(args)[: layout.count]
-        call.given["backward"] = names, list(map(args.__getitem__, tangents))
+        call.receive(names, map(args.__getitem__, tangents))
         written = {at: args[at] for at in layout.written} if layout.written else ()
         gradients = call.note("backward", layout, written, compiled(args))
         if call.upstream and not autograd.graph_is_retained():

@@ -9,6 +9,7 @@ from torch.autograd.graph import Node
 from fxnan._torch import autograd
 from fxnan._torch.frames import BackwardStart
 from fxnan._torch.tensors import local
+from fxnan.graph.later import Later
 from fxnan.graph.step import SinkRole
 from fxnan.guard.calls import Call
 from fxnan.guard.ends import Ends
@@ -35,7 +36,7 @@ class Outside:
         if any(role == "loss" for role, _ in self.spoiled()):
             return False
         for entry, call in self._entries.values():
-            call.plan.masks |= {(name, "made") for name, (largest, _) in entry.made.items() if largest == math.inf}
+            call.plan.masks |= {(name, "made") for name, (top, _) in entry.made.items() if top.read() == [math.inf]}
         return all(role == "gradient" for role, _ in self.spoiled())
 
 
@@ -63,12 +64,12 @@ def note_result(entry: Entry, result: dict[str, torch.Tensor]) -> None:
         if is_readable and tensor.is_floating_point() and tensor.itemsize > 1 and local(tensor).numel():
             # Of more than one number, -inf is taken for a mask.
             values = local(tensor.detach())
-            entry.made[name] = (values.amax(), False) if tensor.dim() else (values.abs(), True)
+            entry.made[name] = (Later(values.amax()), False) if tensor.dim() else (Later(values.abs()), True)
 
 
 def _spoiled_results(entry: Entry, call: Call) -> Iterable[tuple[SinkRole, str]]:
     for name, (largest, is_loss) in entry.made.items():
-        value = largest.item()
+        value = largest.read()[0]
         if math.isnan(value) or (value == math.inf and (is_loss or (name, "made") not in call.plan.masks)):
             yield "loss" if is_loss else "output", name
 

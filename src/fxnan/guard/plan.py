@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fxnan import kinds
-from fxnan._torch.ops import outside_modes
+from fxnan._torch.ops import is_collective, outside_modes
 from fxnan.graph.joint import ORIGINAL
 from fxnan.graph.step import Source, Spec, Step, info
 from fxnan.hazards.causes import possible_cause, subject_of
@@ -37,12 +37,14 @@ class Plan:
     """By the node's name in the joint graph."""
     masks: set[tuple[str, str]] = field(default_factory=set)
     """The name of each output or buffer that may hold a deliberate infinity, with the test that it would fail."""
+    is_self_contained: bool = False
+    """Whether a replay can compute the graph's results without the other ranks."""
 
 
 def plan_guards(step: Step) -> Plan:
     with outside_modes():
         ranges = interpret(step.graph, {node: _unknown(node, source) for node, source in step.sources.items()})
-    plan = Plan(step)
+    plan = Plan(step, is_self_contained=not any(is_collective(node.target) for node in step.graph.nodes))
     unruled = [Fault(node, kinds.UNEXPLAINED, reaches=tuple(step.sinks)) for node in ranges.without_rule]
     for fault in (*escaping_faults(step, ranges), *unruled):
         # Any float16 product can overflow. A flag on each would cost, and a replay finds those without one.

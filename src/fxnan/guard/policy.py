@@ -43,6 +43,10 @@ class Policy:
         """A trainer's callback adds the step."""
         return event
 
+    def _obstacle(self) -> str:
+        """Why no step can be skipped. A trainer's callback may know of a reason."""
+        return ""
+
     def _log(self, event: Event) -> None:
         """A trainer's callback has a logger."""
 
@@ -66,15 +70,24 @@ def choose(policy: Policy, event: Event) -> Action:
 
 
 def announce(
-    event: Event, action: Action, policy: Policy, skipped: int = 0, scene: Scene | None = None, *, is_own: bool = True
+    event: Event,
+    action: Action,
+    policy: Policy,
+    skipped: int = 0,
+    scene: Scene | None = None,
+    *,
+    is_own: bool = True,
+    obstacle: str = "",
 ) -> None:
     """`skipped` counts the steps in a row that have been skipped, this one included; 0 outside training.
 
-    A fault that is not this rank's own is captured by the rank that has the batch.
+    A fault that is not this rank's own is captured by the rank that has the batch. An `obstacle` makes a skip raise.
     """
     outcome = ""
     if action == "skip" and "weights" in event.spoiled:
         action, outcome = "raise", "skipping cannot mend a weight: load a checkpoint"
+    elif action == "skip" and obstacle:
+        action, outcome = "raise", obstacle
     elif action == "skip" and skipped > policy.max_skips:
         action, outcome = (
             "raise",

@@ -49,7 +49,8 @@ class Ranks:
         """The one collective of a healthy step."""
         if not self._groups:
             return holds
-        count = torch.full((1,), int(holds), dtype=torch.int32, device=next(self.modules[0].parameters()).device)
+        device = distributed.device_for_collectives(self.modules[0])
+        count = torch.full((1,), int(holds), dtype=torch.int32, device=device)
         for group in self._groups:
             dist.all_reduce(count, dist.ReduceOp.MAX, group)
         return bool(count.item())

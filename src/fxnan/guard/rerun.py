@@ -1,5 +1,6 @@
 """After a fault between graphs, run the whole compiled function again, uncompiled and under the recorder."""
 
+from functools import partial
 from typing import Any
 
 from fxnan._torch.distributed import is_distributed
@@ -41,7 +42,7 @@ def rerun(entry: Entry, caller: tuple[Frame, ...]) -> Event | None:
 
 
 def first_event(program: Program) -> Event | None:
-    step, tracer = record(program, has_rule, Tracer)
+    step, tracer = record(program, has_rule, partial(Tracer, waits=False))
     if not (faults := tracer.faults(step)):
         return None
     return event_of(faults[0], samples_of(faults[0], step, tracer.shapes.get, batch_size(program.inputs.values())))

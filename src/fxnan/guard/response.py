@@ -10,7 +10,7 @@ from fxnan._torch import frames
 from fxnan.capture.scene import Scene
 from fxnan.findings import Event
 from fxnan.graph.sites import caller_of
-from fxnan.guard import events, updates, windows
+from fxnan.guard import deepspeed, events, updates, windows
 from fxnan.guard.buffers import Copy, restore
 from fxnan.guard.policy import ACTIONS, Action, Policy, announce, choose
 from fxnan.guard.ranks import Ranks
@@ -91,7 +91,10 @@ class Response:
             if self.ranks.are_uneven and not spoiled_gradients(self.ranks.weights):
                 action = "warn"  # the other ranks have seen nothing, and will take the step
             skipped = self._protect(action)
-        announce(event, action, self.policy, skipped, self._scene(), is_own=event.rank in (None, self.ranks.own))
+        is_own, obstacle = event.rank in (None, self.ranks.own), self.policy._obstacle()
+        if action == "skip" and deepspeed.engine_behind(self.start.roots) is not None:
+            obstacle = deepspeed.CANNOT_SKIP
+        announce(event, action, self.policy, skipped, self._scene(), is_own=is_own, obstacle=obstacle)
 
     def _scene(self) -> Scene | None:
         return None if self.policy.capture_dir is None else self.scene()

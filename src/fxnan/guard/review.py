@@ -12,8 +12,9 @@ from fxnan.findings import Event, Frame
 from fxnan.graph.sites import caller_of
 from fxnan.graph.step import SinkRole
 from fxnan.guard import events, updates
-from fxnan.guard.calls import Call, Half
+from fxnan.guard.calls import Call
 from fxnan.guard.flags import Sentinel
+from fxnan.guard.links import Half
 from fxnan.guard.outside import Outside
 from fxnan.guard.policy import Policy, announce
 from fxnan.guard.ranks import ALONE, Ranks
@@ -113,7 +114,7 @@ class Review:
             verdict = Verdict(events.unexplained(self._caller(), "forward", cause, "run fxnan.analyze on this batch"))
         if verdict.event is None:
             return verdict
-        sinks = [alarm.key for call, alarms in escapes.items() for alarm in alarms if call.is_alarm(alarm)]
+        sinks = [alarm.key for call, alarms in escapes.items() for alarm in alarms if _is_damage(call, alarm)]
         names = self.counted[0].weight_names if self.counted else {}
         for role, each in self.outside.spoiled():  # `reach` leaves out a name that is a number
             sinks.append((role, each if isinstance(each, str) else names.get(id(each), str(id(each)))))
@@ -159,6 +160,10 @@ class Review:
         """Those to whose gradients this `backward()` adds."""
         own = [weight for call in self.counted if "backward" in call.readings for weight in call.weights]
         return [each for each in _unique([*own, *self.outside.leaves, *self.ranks.weights]) if each.is_leaf]
+
+
+def _is_damage(call: Call, alarm: Sentinel) -> bool:
+    return call.is_alarm(alarm) and alarm.test != "domain"
 
 
 def _unique(weights: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch.amp import GradScaler
 
 from fxnan._torch.autograd import is_a_multiple
+from fxnan.guard import deepspeed
 
 _last_scales: "weakref.WeakKeyDictionary[GradScaler, float]" = weakref.WeakKeyDictionary()
 _active: "weakref.WeakSet[GradScaler]" = weakref.WeakSet()
@@ -15,6 +16,8 @@ _active: "weakref.WeakSet[GradScaler]" = weakref.WeakSet()
 
 def loss_scale(roots: Sequence[torch.Tensor]) -> float:
     """The scale of the loss, or 1. Nothing leads from a loss to its scaler, so this searches: call it after a fault."""
+    if (engine := deepspeed.engine_behind(roots)) is not None:
+        return deepspeed.scale_of(engine)
     if not any(map(is_a_multiple, roots)):
         return 1.0
     found = (each for each in gc.get_referrers(*_family(GradScaler)) if issubclass(type(each), GradScaler))

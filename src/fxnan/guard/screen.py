@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fxnan._torch.tensors import flattened, local, peaks
-from fxnan.graph.tensors import peak_of
+from fxnan.graph.later import Later
+from fxnan.graph.tensors import dense, peak_of
 
 _FEW = 2**19  # up to so many elements, one copy of them all is quicker than a call for each tensor
 
@@ -29,15 +30,15 @@ class Screen:
             if tensor.itemsize == 1:  # a mask, or float8, which few kernels read
                 if not tensor.is_floating_point():
                     continue
-                tensor = tensor.bfloat16()
+                tensor = dense(tensor)
             if (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() and not tensor.is_meta:
                 groups.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
-        self._pending: list[tuple[list[int], torch.Tensor]] = []
+        self._pending: list[tuple[list[int], Later]] = []
         for (device, _), group in groups.items():
             if device.type == "cpu":
                 self._look_now(group)
             else:
-                self._pending.append((list(group), peaks(list(group.values()))))
+                self._pending.append((list(group), Later(peaks(list(group.values())))))
 
     def _look_now(self, group: dict[int, torch.Tensor]) -> None:
         """A sum is the quickest pass. It can overflow on finite data, so a bad one is confirmed."""
@@ -49,11 +50,16 @@ class Screen:
             if not cmath.isfinite(total) and not math.isfinite(peak := peak_of(tensor)):
                 self._found[position] = peak
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether reading does not wait."""
+        return all(later.is_ready for _, later in self._pending)
+
     def read(self) -> dict[int, float]:
         """The position of each spoiled tensor, with NaN if it holds one, and otherwise inf."""
         while self._pending:
-            positions, tensor = self._pending.pop()
-            found = zip(positions, tensor.tolist(), strict=True)
+            positions, later = self._pending.pop()
+            found = zip(positions, later.read(), strict=True)
             self._found.update((position, peak) for position, peak in found if not math.isfinite(peak))
         return self._found
 

@@ -1,24 +1,24 @@
 """Follow an alarm back through the calls of a step, and through the code between them, to the value's birth."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from fxnan._torch.autograd import storage_of
 from fxnan._torch.ops import is_random
-from fxnan.errors import GuardWarning
+from fxnan._torch.tensors import local
 from fxnan.findings import Event, Frame
+from fxnan.graph.devices import is_out_of_memory
 from fxnan.graph.joint import ORIGINAL
 from fxnan.graph.sites import caller_among
-from fxnan.graph.step import Step
+from fxnan.graph.step import Spec, Step
 from fxnan.guard import events
-from fxnan.guard.calls import Call, Half, half_of
+from fxnan.guard.calls import Call, half_of
 from fxnan.guard.flags import Sentinel
-from fxnan.guard.replay import replay
+from fxnan.guard.links import Half, Link
+from fxnan.guard.replay import Inputs, replay
 from fxnan.guard.rerun import can_rerun, rerun
 from fxnan.guard.screen import Screen
 from fxnan.hazards.faults import Fault, may_leave
@@ -34,12 +34,18 @@ class Lead(NamedTuple):
     event: Event
     call: Call
     fault: Fault | None = None
+    samples: Callable[[], tuple[int, ...]] = tuple
+    """They cost a wait and perhaps a replay, and most leads only point to another."""
+
+    def in_full(self) -> Event:
+        return replace(self.event, samples=self.samples())
 
 
 class Trail:
     def __init__(self, calls: Sequence[Call], backward_caller: tuple[Frame, ...] = ()) -> None:
         self._calls, self._backward_caller = calls, backward_caller
-        self._tracers: dict[Call, Tracer] = {}
+        self._inputs = Inputs()
+        self._tracers: dict[Call, Tracer | Exception] = {}
 
     def first_event(self, alarms: Alarms, half: Half) -> Event | None:
         """Explain the earliest alarm of this half of the step. None if they are all a mask's infinities."""
@@ -52,63 +58,90 @@ class Trail:
 
     def singularity(self, scale: float) -> Event | None:
         """A fault in the gradients that does not go away with the loss scale."""
-        for call, alarms in in_time({call: call.alarms for call in self._calls}, "backward").items():
-            if call.plan.step is not None and (call.fired or Screen(_arguments(call)).read()):
-                incoming = zip(*call.given["backward"], strict=True)
-                inputs = call.inputs | {name: each.nan_to_num(0, 0, 0) / scale for name, each in incoming}
-                if (lead := _replayed(call, alarms, inputs, replay(call.plan.step, inputs))) is not None:
-                    return self._followed_back(lead)
+        alarmed = {call: each for call, each in self._alarmed("backward").items() if call.plan.step is not None}
+        screens = {call: Screen(_arguments(call)) for call in alarmed}
+        suspects = [call for call in alarmed if call.fired or screens[call].read() or self._is_fed_an_alarm(call)]
+        replays = (self._without_scale(call, scale) for call in suspects)
+        for call, inputs, tracer in replays if all(call.is_on_cpu for call in suspects) else list(replays):
+            if (lead := _replayed(call, alarmed[call], inputs, tracer)) is not None:
+                return self._followed_back(lead)
         return None
+
+    def _is_fed_an_alarm(self, call: Call) -> bool:
+        return any(call.takes(other, alarm) for other, alarms in self._alarmed("forward").items() for alarm in alarms)
+
+    def _without_scale(self, call: Call, scale: float) -> tuple[Call, dict[str, Any], Tracer]:
+        inputs, incoming = self._inputs.of(call), call.given["backward"][0]
+        inputs |= {name: inputs[name].nan_to_num(0, 0, 0) / scale for name in incoming if name in inputs}
+        assert call.plan.step is not None
+        return call, inputs, replay(call.plan.step, inputs)
+
+    def _alarmed(self, half: Half) -> Alarms:
+        return in_time({call: call.alarms for call in self._calls}, half)
 
     def _first_lead(self, alarms: Alarms) -> Lead | None:
         return next(filter(None, (self._lead(call, each) for call, each in alarms.items())), None)
 
+    def _tracer(self, call: Call, half: Half) -> Tracer:
+        """On an accelerator, each call to which the trail may lead is replayed before any is read."""
+        others = [] if call in self._tracers or call.is_on_cpu else _before(call, half, self._calls)
+        for each in (call, *others):
+            if each not in self._tracers and each.plan.step is not None:
+                try:
+                    self._tracers[each] = replay(each.plan.step, self._inputs.of(each))
+                except Exception as error:  # its frames would keep the tensors
+                    self._tracers[each] = error.with_traceback(None)
+        if isinstance(tracer := self._tracers[call], Exception):
+            raise tracer
+        return tracer
+
     def _lead(self, call: Call, alarms: list[Sentinel]) -> Lead | None:
         """None if the alarms are only a mask's infinities, which are then ignored from here on."""
         if (step := call.plan.step) is None:
-            return Lead(events.event_from_flags(call, alarms), call)
+            return Lead(events.event_from_flags(call, alarms, ""), call)
         try:
-            inputs = call.inputs
-            if call not in self._tracers:
-                self._tracers[call] = replay(step, inputs)
-            lead = _replayed(call, alarms, inputs, self._tracers[call])
+            tracer = self._tracer(call, half_of(alarms[0]))
+            lead = _replayed(call, alarms, self._inputs.of(call), tracer)
         except Exception as error:  # whatever went wrong, the fault must still be reported
-            warnings.warn(f"fxnan could not replay the step: {error!r}", GuardWarning, stacklevel=1)
-            return Lead(events.event_from_flags(call, alarms), call)
+            return Lead(events.event_from_flags(call, alarms, events.failed_replay(error)), call)
         if lead is not None:
             return lead
-        origins = self._tracers[call].origins
-        masks = {sink.name for sink in step.sinks if sink.node in origins and may_leave(sink, deliberate=True)}
+        masks = {sink.name for sink in step.sinks if sink.node in tracer.origins and may_leave(sink, deliberate=True)}
         call.plan.masks |= {(alarm.name, alarm.test) for alarm in alarms if alarm.name in masks and "inf" in alarm.test}
         rest = [alarm for alarm in alarms if call.is_alarm(alarm)]
-        return Lead(events.event_from_flags(call, rest), call) if rest else None
+        return Lead(events.event_from_flags(call, rest, events.NOT_REPLAYED), call) if rest else None
 
     def _followed_back(self, lead: Lead) -> Event:
+        while isinstance(found := self._behind(lead), Lead):
+            lead = found
+        return found
+
+    def _behind(self, lead: Lead) -> Lead | Event:
         """A bad input may be an earlier graph's output, and a bad gradient a later graph's."""
-        event, call, fault = lead
+        event, call, fault, _ = lead
         source = None if fault is None else fault.source
         if fault is not None and (source is None or source.role in ("weight", "constant")):
-            return event
+            return lead.in_full()
         half: Half = "backward" if event.phase == "backward" else "forward"
         before = _before(call, half, self._calls)
         if source is not None and source.role == "buffer":
             writers = {c: [a for a in each if a.role == "buffer"] for c, each in before.items() if c.key == call.key}
-            return self.first_event(writers, half) or event
+            return self.first_event(writers, half) or lead.in_full()
         feeders = {
             other: taken for other, each in before.items() if (taken := [a for a in each if call.takes(other, a)])
         }
         if (origin := self._first_lead(feeders)) is not None:
-            return self._followed_back(origin)
+            return origin
         if fault is None or (half == "forward" and _as_an_argument(call, fault) is not None):
-            return event
+            return lead.in_full()
         if (found := self.rerun([call, *before])) is not None:
             return found
         handed_on = {other: on for other, each in before.items() if (on := [a for a in each if a.position is not None])}
         if (origin := self._first_lead(handed_on)) is not None:
-            return self._followed_back(origin)
+            return origin
         if half == "forward":
-            return events.from_between_graphs(event)
-        return replace(event, stack=self._backward_caller or event.stack)
+            return events.from_between_graphs(lead.in_full())
+        return replace(lead.in_full(), stack=self._backward_caller or event.stack)
 
     def rerun(self, calls: Iterable[Call]) -> Event | None:
         """The fault that shows when the functions of these calls run again, uncompiled."""
@@ -116,7 +149,9 @@ class Trail:
             if entry is not None and can_rerun(entry):
                 try:
                     event = rerun(entry, caller_among(call.stack.positions[call.stack.depth :]))
-                except Exception:  # the user's code need not be fit to run twice
+                except Exception as error:  # the user's code need not be fit to run twice
+                    if is_out_of_memory(error):
+                        events.failed_replay(error)
                     continue
                 if event is not None:
                     return event
@@ -131,9 +166,9 @@ def in_time(alarms: Alarms, half: Half) -> Alarms:
 
 def explain_error(call: Call) -> Event | None:
     """The event behind an exception from a forward graph, if one of PyTorch's domain checks raised it."""
-    step, inputs = call.plan.step, call.inputs
+    step, inputs = call.plan.step, Inputs().of(call)
     lead = None if step is None else _replayed(call, [], inputs, replay(step, inputs))
-    return None if lead is None else lead.event
+    return None if lead is None else lead.in_full()
 
 
 def _before(call: Call, half: Half, calls: Sequence[Call]) -> Alarms:
@@ -150,26 +185,36 @@ def _replayed(call: Call, alarms: list[Sentinel], inputs: dict[str, Any], tracer
     if not (faults := tracer.faults(step, sinks)):
         return None
     fault = next((fault for fault in faults if fault.reaches), faults[0])
-    size = batch_size(call.entry.inputs.values() if call.entry else _arguments(call))
-    samples = samples_of(fault, step, tracer.shapes.get, size)
-    if samples and _draws(step, fault.node):  # other dropout masks than the step's may fail in other samples
-        second = replay(step, inputs, draws=1)
-        again = [each for each in second.faults(step, sinks) if each.node is fault.node]
-        samples = samples if again and samples_of(again[0], step, second.shapes.get, size) == samples else ()
-    return Lead(events.event_in(call, _as_an_argument(call, fault) or fault, samples), call, fault)
+
+    def samples() -> tuple[int, ...]:
+        size = batch_size(call.entry.inputs.values() if call.entry else _argument_specs(call))
+        found = samples_of(fault, step, tracer.shapes.get, size)
+        if found and _draws(step, fault.node):  # other dropout masks than the step's may fail in other samples
+            second = replay(step, inputs, draws=1)
+            again = [each for each in second.faults(step, sinks) if each.node is fault.node]
+            return found if again and samples_of(again[0], step, second.shapes.get, size) == found else ()
+        return found
+
+    return Lead(events.event_in(call, _as_an_argument(call, fault) or fault), call, fault, samples)
 
 
-def _arguments(call: Call) -> list[torch.Tensor]:
+def _argument_specs(call: Call) -> list[Spec]:
+    values = _arguments(call)
+    return [Spec(each.layout.shape, each.layout.dtype) if isinstance(each, Link) else Spec.of(each) for each in values]
+
+
+def _arguments(call: Call) -> list[torch.Tensor | Link]:
     pairs = zip(call.subject.names, call.args, strict=False)
-    return [value for (role, _), value in pairs if role == "input" and isinstance(value, torch.Tensor)]
+    return [value for (role, _), value in pairs if role == "input" and isinstance(value, torch.Tensor | Link)]
 
 
 def _as_an_argument(call: Call, fault: Fault) -> Fault | None:
     """The fault with the user's name for the input in which it arrived. None if the user did not pass that input."""
     if call.entry is None or fault.source is None or fault.source.role != "input":
         return fault
-    storage = storage_of(call.inputs[fault.node.meta[ORIGINAL]])
-    name = next((name for name, tensor in call.entry.inputs.items() if storage_of(tensor) == storage), None)
+    given = call.inputs[fault.node.meta[ORIGINAL]]
+    storage = given.storage() if isinstance(given, Link) else local(given).untyped_storage()
+    name = next((name for name, each in call.entry.inputs.items() if local(each).untyped_storage() is storage), None)
     return None if name is None else replace(fault, source=replace(fault.source, name=name))
 
 

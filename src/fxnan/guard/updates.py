@@ -34,8 +34,15 @@ class _Owner:
     weight: weakref.ref[torch.Tensor]
     name: str
     policy: Policy
-    was_finite: bool
-    """A weight that holds a mask, or that a fault has reached, is not the optimizer's doing."""
+    first_look: tuple[Screen, int]
+    """At the weight as it was first seen, with its position there."""
+    is_excused: bool = False
+
+    @property
+    def was_finite(self) -> bool:
+        """A weight that holds a mask, or that a fault has reached, is not the optimizer's doing."""
+        screen, position = self.first_look
+        return not (self.is_excused or position in screen.read())
 
 
 @dataclass
@@ -53,7 +60,8 @@ class _History:
 
 
 # Wrong settings show in an optimizer's first steps, so those are checked at once. To check every step would double
-# the guard's cost; a later fault is noticed by the step that reads the weight.
+# the guard's cost; a later fault is noticed by the step that reads the weight. On an accelerator each check is a
+# wait, so there only the first step has one.
 _CHECKED_STEPS = 10
 _owners: dict[int, _Owner] = {}
 _histories: "weakref.WeakKeyDictionary[Optimizer, _History]" = weakref.WeakKeyDictionary()
@@ -89,10 +97,10 @@ def _claim(call: Call, leaves: Sequence[torch.Tensor], ranks: Ranks) -> None:
     new = [
         each for key, each in weights.items() if key not in _owners or _owners[key].policy is not call.subject.policy
     ]
-    spoiled = Screen([None if is_freed(local(weight)) else weight for weight in new]).read()
+    screen = Screen([None if is_freed(local(weight)) else weight for weight in new])
     for position, weight in enumerate(new):
         reference = weakref.ref(weight, functools.partial(_owners.pop, id(weight)))
-        _owners[id(weight)] = _Owner(reference, names.get(id(weight), ""), call.subject.policy, position not in spoiled)
+        _owners[id(weight)] = _Owner(reference, names.get(id(weight), ""), call.subject.policy, (screen, position))
 
 
 def fault_among(weights: Sequence[torch.Tensor]) -> Event | None:
@@ -107,8 +115,8 @@ def fault_among(weights: Sequence[torch.Tensor]) -> Event | None:
 def _fault_of(
     optimizer: Optimizer, weights: Sequence[torch.Tensor], positions: list[frames.Position], *, is_prompt: bool
 ) -> Event | None:
-    weights = [weight for weight in weights if _owners[id(weight)].was_finite]
-    if not (spoiled := [weights[position] for position in sorted(Screen(weights).read())]):
+    suspects = (weights[position] for position in sorted(Screen(weights).read()))
+    if not (spoiled := [weight for weight in suspects if _owners[id(weight)].was_finite]):
         return None
     names = [_owners[id(weight)].name for weight in spoiled]
     event = spoiled_by(optimizer, spoiled[0], names[0], sites.users(sites.caller_among(positions)), is_prompt=is_prompt)
@@ -129,7 +137,7 @@ def intercept(optimizer: Optimizer) -> None:
         _histories.setdefault(optimizer, _History()).is_excused = True
     if "warn" in verdicts and "skip" not in verdicts:
         for weight in spoiled_gradients([weight for weight in weights if id(weight) in _owners]):
-            _owners[id(weight)].was_finite = False
+            _owners[id(weight)].is_excused = True
     overflow = next((verdict for verdict in verdicts if isinstance(verdict, windows.Overflow)), None)
     if "skip" in verdicts:
         _drop(weights)
@@ -181,8 +189,8 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _check_now(optimizer: Optimizer, history: _History) -> None:
-    history.checked += 1
     weights = [weight for weight in weights_of(optimizer) if id(weight) in _owners]
+    history.checked += 1 if all(weight.is_cpu for weight in weights) else _CHECKED_STEPS
     if any(local(weight) is not weight for weight in weights):
         return  # each rank would see its own shard, and they would not agree
     history.versions = {}

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxnan._torch import autograd
 from fxnan._torch.tensors import local
+from fxnan.graph.later import Later
 from fxnan.guard.buffers import Copy
 from fxnan.guard.policy import Policy
 from fxnan.guard.screen import spoiled_gradients
@@ -40,9 +41,8 @@ class _Gradient(NamedTuple):
     was_zero: bool
     version: int
 
-    def was_cleared(self) -> bool:
-        if (weight := self.weight()) is None or not _is_clear(weight):
-            return False
+    def is_new(self, weight: torch.Tensor) -> bool:
+        """For a gradient that is clear now: whether it has been cleared since."""
         return weight.grad is None or not self.was_zero or autograd.version_of(weight.grad) != self.version
 
 
@@ -59,6 +59,7 @@ class Window:
 
     def add(self, weights: Weights) -> None:
         self._backward = autograd.running_backward()
+        clear = set(map(id, _clear(weights)))
         for weight in weights:
             if id(weight) not in self.weights:
                 self.weights[id(weight)] = weakref.ref(weight)
@@ -66,7 +67,7 @@ class Window:
             self._gradients.pop(id(weight), None)
             if weight.grad is not None:
                 version = autograd.version_of(weight.grad)
-                self._gradients[id(weight)] = _Gradient(self.weights[id(weight)], _is_clear(weight), version)
+                self._gradients[id(weight)] = _Gradient(self.weights[id(weight)], id(weight) in clear, version)
 
     def holds_any(self, weights: Weights) -> bool:
         return any((known := self.weights.get(id(weight))) is not None and known() is weight for weight in weights)
@@ -78,14 +79,18 @@ class Window:
             if self not in _windows or self._backward == autograd.running_backward():
                 return
             self._backward = autograd.running_backward()
-            if self.has_ended or any(each.was_cleared() for each in self._gradients.values()):
+            if self.has_ended or self._was_cleared():
                 self.close()
+
+    def _was_cleared(self) -> bool:
+        clear = _clear(_alive(each.weight for each in self._gradients.values()))
+        return any(self._gradients[id(weight)].is_new(weight) for weight in clear)
 
     def close(self) -> None:
         _windows.remove(self)
         for hook in self._hooks:
             hook.remove()
-        for weight in filter(_is_clear, _alive(self.weights.values())):
+        for weight in _clear(_alive(self.weights.values())):
             _tainted.pop(weight, None)
 
 
@@ -224,5 +229,7 @@ def _alive(references: Iterable[weakref.ref[torch.Tensor]]) -> list[torch.Tensor
     return [weight for reference in references if (weight := reference()) is not None]
 
 
-def _is_clear(weight: torch.Tensor) -> bool:
-    return weight.grad is None or not local(weight.grad).any()
+def _clear(weights: Weights) -> list[torch.Tensor]:
+    """Those whose gradient is None or all zeros."""
+    tests = [None if weight.grad is None else Later(local(weight.grad).any()) for weight in weights]
+    return [weight for weight, test in zip(weights, tests, strict=True) if test is None or not test.read()[0]]

@@ -27,7 +27,8 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, node: fx.Node, bad: torch.Tensor) -> "Spread":
-        return cls(node, tuple(bad.movedim(dim, 0).reshape(size, -1).any(1) for dim, size in enumerate(bad.shape)))
+        others = ([each for each in range(bad.dim()) if each != dim] for dim in range(bad.dim()))
+        return cls(node, tuple(bad.any(dims) if dims else bad for dims in others))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import fx
 
 from fxnan._torch.ops import qualified_name
 from fxnan.graph.step import Spec, Step
-from fxnan.hazards.birth import is_pointwise
 from fxnan.hazards.faults import Fault
+from fxnan.hazards.scans import is_pointwise
 
 Shape = tuple[int, ...]
 _RESHAPES = {f"aten::{name}" for name in "view _unsafe_view reshape squeeze unsqueeze".split()}
@@ -67,7 +67,7 @@ def samples_of(
             break
     if (axis := axes.get(spread.node)) is None:
         return ()
-    return tuple(sorted({at // axis.period % size for at in spread.along[axis.dim].nonzero().flatten().tolist()}))
+    return tuple(sorted({at // axis.period % size for at in spread.along[axis.dim].cpu().nonzero().flatten().tolist()}))
 
 
 def _leading(node: fx.Node) -> list[fx.Node]:

@@ -1,8 +1,7 @@
 """One batch of a compiled model. Its loss and gradients are checked, and after a fault it runs again uncompiled."""
 
-import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MethodType
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxnan._torch.autograd import version_of
 from fxnan._torch.distributed import reduces_next_backward
 from fxnan._torch.frames import BackwardStart
 from fxnan._torch.modules import uncompiled, unwrapped, users_path
@@ -17,6 +17,7 @@ from fxnan.capture.scene import Scene, drawing_from
 from fxnan.errors import NonFiniteError
 from fxnan.findings import Event, Phase
 from fxnan.graph.checks import is_refusal
+from fxnan.graph.devices import is_out_of_memory
 from fxnan.graph.program import Program
 from fxnan.graph.run import runs_clean
 from fxnan.graph.sites import caller
@@ -25,19 +26,29 @@ from fxnan.guard.buffers import Saved, statistics_of
 from fxnan.guard.policy import Policy, announce
 from fxnan.guard.ranks import replicated
 from fxnan.guard.rerun import alone, first_event
-from fxnan.watching.steps import Backward, Spoiled
+from fxnan.watching.explainer import Spoiled
+from fxnan.watching.steps import Backward
 
 
 class Untaped:
     """Explains what it can without having seen the step."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, expected: Mapping[int, int] | None = None) -> None:
+        """`expected` has the version that each gradient, by id, has if only the trainer has written to it."""
         self._model: nn.Module = unwrapped(model)
+        self._expected = expected or {}
         self._names: dict[int, str] = {}
 
     def explain(self, spoiled: Spoiled, scale: float) -> Event | None:
         cause = "the gradients were finite when backward() ended, and are not when the optimizer steps"
         return events.unexplained(caller(), "update", cause, "look at the code that clips or changes them in between")
+
+    def has_doubts(self) -> bool:
+        return False
+
+    def may_have_changed(self, weights: Sequence[torch.Tensor]) -> bool:
+        gradients = (weight.grad for weight in weights if weight.grad is not None)
+        return any(version_of(each) > self._expected.get(id(each), -1) for each in gradients)
 
     def name_of(self, tensor: torch.Tensor) -> str:
         if not self._names:
@@ -88,7 +99,10 @@ class CompiledBatch(Untaped):
         replicas = [] if self._replicas is None else [(self._replicas, reduces_next_backward(self._replicas))]
         start, scale = BackwardStart([loss], True, sys._getframe()), scaler.get_scale if scaler else lambda: 1.0
         backward = Backward(start, self._weights, self._is_fresh, self._statistics, self._saved, replicas, scale)
-        backward.conclude(self._policy, self, is_suspect=bool(self._heard))
+        backward.conclude(self._policy, self)
+
+    def has_doubts(self) -> bool:
+        return bool(self._heard)
 
     def explain(self, spoiled: Spoiled, scale: float) -> Event | None:
         if (event := self._run_again() or next(iter(self._heard), None)) is not None or scale > 1:
@@ -105,7 +119,10 @@ class CompiledBatch(Untaped):
         if self._program is None:
             return None
         program = replace(self._program, caller=caller())
-        # The user's code need not be fit to run twice.
-        with contextlib.suppress(Exception), drawing_from(self._scene.random), alone():
-            return None if runs_clean(program) else first_event(program)
-        return None
+        try:
+            with drawing_from(self._scene.random), alone():
+                return None if runs_clean(program) else first_event(program)
+        except Exception as error:  # the user's code need not be fit to run twice
+            if is_out_of_memory(error):
+                events.failed_replay(error)
+            return None

@@ -15,6 +15,7 @@ from fxnan.findings import Event
 from fxnan.integrations.compiled import CompiledBatch
 from fxnan.integrations.supervisor import Supervisor, replacing, summary
 from fxnan.watching.session import Session
+from fxnan.watching.updates import judge_updates
 
 __all__ = ["FxnanCallback"]
 
@@ -40,6 +41,9 @@ class FxnanCallback(Supervisor, _Callback):  # type: ignore[misc]
         self._trainer: Any = None
         self._batch: Session | CompiledBatch | None = None
         self._loss: torch.Tensor | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin(under_deepspeed=any(each.__name__ == "DeepSpeedStrategy" for each in type(trainer.strategy).mro()))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._close()
@@ -68,6 +72,7 @@ class FxnanCallback(Supervisor, _Callback):  # type: ignore[misc]
         loss, self._loss = self._loss, None
         if isinstance(self._batch, CompiledBatch) and loss is not None:
             self._batch.after_backward(loss, getattr(trainer.precision_plugin, "scaler", None))
+            self._note_gradients(pl_module, clips=False)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if isinstance(self._batch, CompiledBatch):
@@ -79,6 +84,11 @@ class FxnanCallback(Supervisor, _Callback):  # type: ignore[misc]
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._close()  # a module can end the epoch from its own on_train_batch_start
+        self._trainer = trainer
+        try:
+            judge_updates()
+        finally:
+            self._trainer = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         """To raise here would keep Lightning from closing its loggers, so PyTorch's own error gets a note."""

@@ -9,16 +9,17 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from fxnan._torch.autograd import version_of
 from fxnan._torch.modules import is_compiled, unwrapped
 from fxnan.capture.scene import Scene
-from fxnan.errors import GuardWarning
+from fxnan.errors import GuardWarning, InputError
 from fxnan.findings import Event
-from fxnan.guard import updates
+from fxnan.guard import deepspeed, updates
 from fxnan.guard.policy import Policy
 from fxnan.integrations.compiled import CompiledBatch, Untaped
 from fxnan.report.text import plain, where
 from fxnan.watching.session import Session
-from fxnan.watching.steps import Update
+from fxnan.watching.updates import Update
 
 
 @dataclass(kw_only=True, eq=False)
@@ -28,20 +29,35 @@ class Supervisor(Policy):
         self._position: tuple[int, int | None] = 0, None
         """The global step, and the micro-batch within it."""
         self._update: Update | None = None
+        self._versions: dict[int, int] = {}
+        self._under_deepspeed = False
+
+    def _begin(self, *, under_deepspeed: bool) -> None:
+        self._under_deepspeed = under_deepspeed
+        if under_deepspeed and self.on_fault == "skip":
+            raise InputError(f"{deepspeed.CANNOT_SKIP}; use on_fault='raise' or 'warn'")
+
+    def _obstacle(self) -> str:
+        return deepspeed.CANNOT_SKIP if self._under_deepspeed else ""
+
+    def _note_gradients(self, model: nn.Module, *, clips: bool) -> None:
+        """They have just been checked. A trainer that `clips` will write to each once more."""
+        gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
+        self._versions = {id(each): version_of(each) + clips for each in gradients}
 
     def _checker(
         self, model: nn.Module, scene: Scene, batch: dict[str, Any], *, can_rerun: bool = True
     ) -> Session | CompiledBatch:
         """A context for one batch. `model` is as the trainer calls it, and `batch` has the names for a message."""
         updates.follow_steps()
-        if can_rerun and is_compiled(model):
+        if can_rerun and is_compiled(model) and not self._under_deepspeed:  # which would step before the check
             return CompiledBatch(self, model, scene)
         session = Session(self, None, unwrapped(model))
         session.record.note_batch(scene, batch)
         return session
 
     def _before_update(self, optimizer: Optimizer, model: nn.Module) -> None:
-        self._update = Update(optimizer, self, Untaped(model))
+        self._update = Update(optimizer, self, Untaped(model, self._versions))
         self._update.check_gradients()
 
     def _after_update(self) -> None:

@@ -15,6 +15,7 @@ from fxnan.findings import Event
 from fxnan.graph.sites import frames
 from fxnan.integrations.compiled import CompiledBatch
 from fxnan.integrations.supervisor import Supervisor, replacing, summary
+from fxnan.watching.updates import judge_updates
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -40,12 +41,16 @@ class FxnanCallback(Supervisor, TrainerCallback):  # type: ignore[misc]
         if trainer is None:
             raise InputError("FxnanCallback must be run by a Trainer: pass it as Trainer(..., callbacks=[callback])")
         _unwrap(trainer)  # after an error there is no on_train_end
+        self._begin(under_deepspeed=trainer.is_deepspeed_enabled or trainer.accelerator.distributed_type == "DEEPSPEED")
         self._trainer, self._micro_batch = trainer, 0
         vars(trainer)["training_step"] = _Wrapped(self, trainer, trainer.training_step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         _unwrap(self._trainer)
-        del self._trainer
+        try:
+            judge_updates()
+        finally:
+            del self._trainer
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._micro_batch = 0
@@ -66,12 +71,14 @@ class FxnanCallback(Supervisor, TrainerCallback):  # type: ignore[misc]
         batch = dict(inputs) if isinstance(inputs, Mapping) else {"inputs": inputs}
         scene = Scene(model, (), batch, autocast={} if dtype is None else {trainer.args.device.type: dtype})
         with self._checker(model, scene, batch) as checker:
-            if not isinstance(checker, CompiledBatch):
-                return step()
-            with replacing(trainer, "compute_loss", functools.partial(_noting, checker, trainer.compute_loss)):
+            if isinstance(checker, CompiledBatch):
+                with replacing(trainer, "compute_loss", functools.partial(_noting, checker, trainer.compute_loss)):
+                    loss = step()
+                checker.after_backward(loss, trainer.accelerator.scaler)
+            else:
                 loss = step()
-            checker.after_backward(loss, trainer.accelerator.scaler)
-            return loss
+        self._note_gradients(model, clips=True)
+        return loss
 
     def _send(self, event: Event) -> None:
         logging.getLogger(Trainer.__module__).warning("fxnan: %s", summary(event))

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
+
 from fxnan import kinds
-from fxnan.ranges.floats import compute_dtype, format_of, next_above, next_below
+from fxnan.ranges.floats import TF32_ULP, compute_dtype, format_of, next_above, next_below
 from fxnan.ranges.range import (
     EMPTY,
     INF,
@@ -145,6 +147,21 @@ def loosened(x: Range, ulps: float = _LIBRARY_ULPS, *, rounds_once: bool = False
         near = 0.0 if near < limits.normal else max(near * (1 - slack) - grain, 0.0)
         far = far * (1 + slack) + (grain * _LIBRARY_ULPS if far else 0.0)
         result = join(result, between(near, far) if sign > 0 else between(-far, -near))
+    return x.with_finite(result)
+
+
+def in_tf32(x: Range) -> Range:
+    """Rounding keeps order, so a bound that TF32 holds exactly still holds."""
+
+    def rounded(size: float, to_whole: Callable[[float], int]) -> float:
+        gap = math.ldexp(TF32_ULP, math.frexp(max(size, format_of(torch.float32).normal))[1] - 1)
+        return to_whole(size / gap) * gap if math.isfinite(size) else size
+
+    result = EMPTY
+    for low, high in x.parts():
+        near, far = sorted((abs(low), abs(high)))
+        near, far = rounded(near, math.floor), rounded(far, math.ceil)
+        result = join(result, between(near, far) if low + high > 0 else between(-far, -near))
     return x.with_finite(result)
 
 

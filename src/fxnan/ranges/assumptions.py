@@ -6,10 +6,10 @@ import torch
 from torch import fx
 
 from fxnan._torch.ops import changes_in_place, qualified_name, short_name
+from fxnan.graph.raw import UNINITIALISED
 from fxnan.graph.step import Step
 from fxnan.ranges.inputs import InputRange
 from fxnan.ranges.registry import RULES
-from fxnan.ranges.rules.factories import UNINITIALISED
 from fxnan.ranges.sources import FLOOR, GROWTH, places_in_batch_norms
 
 _REACH = f"max({FLOOR:g}, {GROWTH:g} * its largest magnitude now)"
@@ -56,6 +56,7 @@ def _about_state(step: Step, trains: bool) -> Iterator[str]:
 
 
 def _about_path(step: Step) -> Iterator[str]:
+    yield from step.notes
     roles = {source.role for source in step.sources.values()}
     if "gradient" in roles:
         yield "the gradients that arrive at the outputs are finite (pass loss_fn= to analyse the loss too)"

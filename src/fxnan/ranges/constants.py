@@ -23,6 +23,8 @@ def fold(out: Value, specs: tuple[Spec | None, ...]) -> list[Any] | None:
     operands = out.operands()
     if not specs or out.node is None or any(v.constant is None and _fill(v) is None for v in operands):
         return None
+    if out.factor_error and not all(map(_is_exact_in_tf32, operands)):
+        return None
     if RULES[out.op].pointwise and all(operand.constant is None for operand in operands):
         return None  # every element is the same, and the rule has said what
     if max(torch.Size(each.shape).numel() for each in (*operands, *specs) if each is not None) > MOST_ELEMENTS:
@@ -47,6 +49,13 @@ def fold(out: Value, specs: tuple[Spec | None, ...]) -> list[Any] | None:
     results = list(result) if isinstance(result, list | tuple) else [result]
     as_recorded = [Spec.of(t) if isinstance(t, torch.Tensor) else None for t in results] == list(specs)
     return results if as_recorded and not _depends_on_strides(out, results) else None
+
+
+def _is_exact_in_tf32(value: Value) -> bool:
+    """float16 has as many bits of fraction."""
+    numbers = torch.tensor(_fill(value), device="cpu") if value.constant is None else value.constant
+    fractions = numbers.float().frexp().mantissa
+    return torch.equal(fractions.half().float(), fractions)
 
 
 def _depends_on_strides(out: Value, results: list[Any]) -> bool:

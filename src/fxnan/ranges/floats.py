@@ -9,6 +9,8 @@ import torch
 HALF_LIMIT = 65504.0
 CLOSE_TO_OVERFLOW = HALF_LIMIT / 4
 """Weights are assumed to grow fourfold, so a float16 value beyond this is one layer's growth from the limit."""
+TF32_ULP = 2.0**-10
+"""TF32 has the exponents of float32 and 10 bits of fraction. A kernel may round to it, or cut."""
 
 
 class Format(NamedTuple):

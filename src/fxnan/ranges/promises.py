@@ -133,7 +133,8 @@ def _boxes(boxes: Boxes, subject: _Subject) -> Promise:
     example, low, high = subject.example, boxes.low, boxes.high
     subject.require(example.shape[-1:] == (4,), f"has shape {list(example.shape)}, with no last dimension of 4")
     subject.require((example >= low) & (example <= high), "has a corner outside the range")
-    sides = example[..., 2:].double() - example[..., :2].double()
+    corners = (example if example.is_meta else example.cpu()).double()  # some devices have no float64
+    sides = corners[..., 2:] - corners[..., :2]
     subject.require(sides >= boxes.side, f"has a box with a side below {boxes.side:g}")
     rounding = 2 * format_of(example.dtype).ulp * max(abs(low), abs(high))
     side = min(boxes.side + rounding if example.is_floating_point() else math.ceil(boxes.side), high - low)

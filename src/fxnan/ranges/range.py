@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxnan import kinds
-from fxnan.graph.tensors import dense
+from fxnan.graph.tensors import real_parts
 from fxnan.ranges.floats import format_of, nearest
 
 INF = math.inf
@@ -206,9 +206,11 @@ def meet(x: Range, fact: Range) -> Range:
 
 def range_of(tensor: torch.Tensor, blame: Blame = ON_PURPOSE) -> Range:
     """The values of a real tensor, with `blame` for those that are not finite."""
-    tensor = dense(tensor)
-    values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    values = values if values.dtype in (torch.float32, torch.float64) else values.double()
+    values = real_parts(tensor)
+    if not values.is_floating_point():
+        values = values.cpu().double()  # some devices have no float64
+    elif values.itemsize < 4:
+        values = values.float()
     special = EMPTY
     if not bool((is_finite := values.isfinite()).all()):
         seen = (values.isnan(), values == INF, values == -INF)

@@ -28,6 +28,8 @@ class Rule:
     """It also holds for complex tensors. So does every rule that only moves elements."""
     repeatable: bool = True
     """The result follows from the operands' values, unless PyTorch tags the op as random."""
+    scratch: tuple[int, ...] = ()
+    """The results that only its own gradient reads, and that hold Inf or unwritten memory in a healthy step."""
     family: str = ""
     """The module of fxnan that registered it, or "" for a user's rule."""
 
@@ -75,6 +77,11 @@ def pointwise(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
 def on_complex(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
     """Register a `rule` for calls with a complex operand or result."""
     return rule(*(qualified_name(target) + COMPLEX for target in targets), **traits)
+
+
+def scratch_of(target: Any) -> tuple[int, ...]:
+    found = RULES.get(qualified_name(target))
+    return () if found is None else found.scratch
 
 
 def has_rule(target: Any) -> bool:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from fxnan.graph.step import info
+from fxnan.ranges.floats import TF32_ULP
 from fxnan.ranges.range import EMPTY, Range
 
 
@@ -64,6 +66,11 @@ class Value:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def factor_error(self) -> float:
+        """The relative error with which the op may read each factor of its products."""
+        return TF32_ULP if self.node is not None and info(self.node).tf32 else 0.0
+
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
@@ -72,5 +79,6 @@ class Value:
 
 
 def values_in(arguments: Any) -> list[Value]:
-    flat = (item for each in arguments for item in (each if isinstance(each, list | tuple) else (each,)))
+    lists = (tuple(each.values()) if isinstance(each, dict) else each for each in arguments)
+    flat = (item for each in lists for item in (each if isinstance(each, list | tuple) else (each,)))
     return [item for item in flat if isinstance(item, Value)]

@@ -80,6 +80,11 @@ def _run_of(finding: Finding, program: Program) -> Program:
         "state": dict(witness.state),
     }
     run = replace(program, **given, seed=witness.seed or 0)
+    if program.as_cuda and runs_clean(run := replace(run, as_cuda=False)):
+        raise InputError(
+            f"the witness for {finding.file}:{finding.line} fails only as CUDA would run it, and a written test runs "
+            "where the model is; analyse the model on a GPU to write this one"
+        )
     if runs_clean(run):
         raise InputError(
             f"the witness for {finding.file}:{finding.line} no longer fails: the model has changed since the analysis, "

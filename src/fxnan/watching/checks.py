@@ -10,10 +10,10 @@ import torch
 from fxnan import kinds
 from fxnan._torch.ops import is_view, qualified_name, short_name
 from fxnan.findings import Event, Phase
-from fxnan.graph.tensors import peak_of
+from fxnan.graph.raw import UNINITIALISED
+from fxnan.graph.tensors import peaks_of
 from fxnan.guard import events
 from fxnan.hazards.causes import number_text
-from fxnan.ranges.rules.factories import UNINITIALISED
 from fxnan.watching.places import Places
 from fxnan.watching.suspects import read_extremes
 from fxnan.watching.tape import Entry, Memory, Tape, View
@@ -35,9 +35,9 @@ class Checks:
 
     def event(self, values: Iterable[View | torch.Tensor], *, only_earlier: bool = False) -> Event | None:
         """At the first failed check on the way to the values that has no passed one after it."""
-        carried = {
-            view: entry for view, entry in self._follow(self._earlier, {}).values() if self._arrived_spoiled(view)
-        }
+        left = list(self._follow(self._earlier, {}).values())
+        peaks = peaks_of([self._as_it_arrived(view) for view, _ in left])
+        carried = {view: entry for (view, entry), peak in zip(left, peaks, strict=True) if not math.isfinite(peak)}
         origins = self._follow(self._tape, {view.memory: (view, entry) for view, entry in carried.items()})
         found = {origins[each.memory][1] for each in values if isinstance(each, View) and each.memory in origins}
         first = next((entry for entry in self.failed if entry in found), None)
@@ -56,10 +56,10 @@ class Checks:
                     origins[view.memory] = view, origin
         return origins
 
-    def _arrived_spoiled(self, view: View) -> bool:
+    def _as_it_arrived(self, view: View) -> torch.Tensor | None:
         """A value that was masked on the earlier tape must not take the blame through a buffer."""
         old = self._tape.overwritten.get(view.memory)
-        return not math.isfinite(peak_of(view.on(view.memory() if old is None else old)))
+        return view.on(view.memory() if old is None else old)
 
     def _event_at(self, entry: Entry) -> Event:
         site, value = self._places.site_of(entry), number_text(self.failed[entry])

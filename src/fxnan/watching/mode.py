@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 from fxnan._torch import autograd, frames, ops
-from fxnan.graph.checks import bce_or_nan
+from fxnan.graph.checks import confine_values, spoiled_if
+from fxnan.graph.domains import domains_of
+from fxnan.graph.raw import UNINITIALISED
 from fxnan.guard.updates import call_closure
-from fxnan.ranges.rules.factories import UNINITIALISED
+from fxnan.ranges.registry import scratch_of
 from fxnan.watching.suspects import can_fail, extremes_of
 from fxnan.watching.tape import LONGEST_TAPE, Entry, Tape, View, view_of
 
@@ -30,8 +32,6 @@ class Listener(Protocol):
 class _Traits:
     """What is the same at every call of an op."""
 
-    __slots__ = ("can_fail", "is_blank", "is_ignored", "is_random", "is_transfer", "is_view", "may_write", "run")
-
     def __init__(self, op: Any) -> None:
         name = ops.qualified_name(op)
         # `set_` takes memory that no op made, so the tensor is a source when it is first read.
@@ -39,7 +39,7 @@ class _Traits:
         self.is_ignored = name in ("aten::set", "aten::detach") or name.startswith("profiler::")
         self.run = ops.kernel_of(op)
         self.is_view, self.may_write, self.is_random = ops.is_view(op), ops.may_write(op), ops.is_random(op)
-        self.is_blank = name in UNINITIALISED
+        self.is_blank, self.has_domain, self.scratch = name in UNINITIALISED, bool(domains_of(op)), scratch_of(op)
         # These only move data between ranks, into buffers that are not full yet when they return.
         self.is_transfer = ops.is_collective(op) or name.startswith("fsdp::")
         self.can_fail: dict[torch.dtype | None, bool] = {}
@@ -80,7 +80,7 @@ class Taping(ops.DispatchMode):
 
         tape = self.tape
         named = {key: tape.operand(value) for key, value in kwargs.items()} if kwargs else _NONE
-        entry = Entry(op, list(map(tape.operand, args)), named, self.positions(sys._getframe(1)), self.module)
+        entry = Entry(op, list(map(tape.operand, args)), named, self.positions(sys._getframe().f_back), self.module)
         entry.has_gradients = torch.is_grad_enabled()
         if backward >= 0 and (node := autograd.running_node()) is not None:
             entry.running = autograd.sequence_number(node)
@@ -99,7 +99,7 @@ class Taping(ops.DispatchMode):
             entry.rewind = _rewinder(args, kwargs)
         tape.entries.append(entry)
 
-        result = bce_or_nan(*args, **kwargs) if op is _BCE and self._passes_bce else traits.run(*args, **kwargs)
+        result = self._run_confined(entry, args, kwargs) if traits.has_domain else traits.run(*args, **kwargs)
 
         results = tape.result(result)
         entry.results = results if type(results) is list else [results]
@@ -109,10 +109,33 @@ class Taping(ops.DispatchMode):
             if (is_suspect := traits.can_fail.get(dtype)) is None:
                 is_suspect = traits.can_fail[dtype] = can_fail(op, args, kwargs, result)
             if is_suspect:
-                entry.extremes = extremes_of(result)
+                entry.extremes = extremes_of(result, traits.scratch)
             elif traits.is_blank and type(first) is View and 0 not in first.shape:
                 tape.blank[first.memory] = entry
         return result
+
+    def run_opaque(self, op: Callable[..., Any], operands: Sequence[Any], run: Callable[[], Any]) -> Any:
+        """Put on the tape a kernel that the dispatcher does not see. A replay cannot run it, so it is checked."""
+        if self.is_paused:
+            return run()
+        entry = Entry(op, self.tape.operand(operands), _NONE, self.positions(sys._getframe()), self.module)
+        if (node := autograd.running_node()) is not None:
+            entry.running = autograd.sequence_number(node)
+        first, result = autograd.next_sequence_number(), run()
+        entry.has_gradients, self._next_number = torch.is_grad_enabled(), autograd.next_sequence_number()
+        entry.numbers, entry.extremes = range(first, self._next_number), extremes_of(result)
+        entry.results = self.tape.result(result if isinstance(result, tuple) else [result])
+        self.tape.entries.append(entry)
+        return result
+
+    def _run_confined(self, entry: Entry, args: Any, kwargs: Any) -> Any:
+        """The CPU's kernel may raise. An accelerator's would assert, so it gets other values, and the tape a note."""
+        is_bce = entry.op is _BCE
+        if args[domains_of(entry.op)[0].position].is_cpu and not (is_bce and self._passes_bce):
+            return entry.op(*args, **kwargs)
+        args, refusals = confine_values(entry.op, args)
+        self.tape.refusals += ((entry, each) for each in refusals)
+        return spoiled_if(entry.op(*args, **kwargs), refusals) if is_bce else entry.op(*args, **kwargs)
 
     def positions(self, frame: FrameType | None) -> list[frames.Position]:
         """From the frame out to the block, or to the autograd engine."""
@@ -136,7 +159,7 @@ class Taping(ops.DispatchMode):
                 maker.extremes = extremes_of(view.on(view.memory()))
 
     def _is_optimizers_own(self) -> bool:
-        for frame in frames.outward(sys._getframe(2)):
+        for frame in frames.outward(sys._getframe()):
             if frame.f_code is call_closure.__code__ or frame.f_code is frames.ENGINE:
                 return False
             if frames.is_optimizer_step(frame.f_code):

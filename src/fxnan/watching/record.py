@@ -1,6 +1,6 @@
 """All that is known of the step that is being watched, and what it says once something has escaped."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch.autograd import version_of
-from fxnan._torch.frames import Position
+from fxnan._torch.frames import Position, is_clipping
 from fxnan._torch.ops import is_view
 from fxnan._torch.tensors import local
 from fxnan.capture.scene import Scene
@@ -19,11 +19,11 @@ from fxnan.graph.sites import caller_of
 from fxnan.graph.step import SinkRole
 from fxnan.guard.screen import Screen
 from fxnan.guard.updates import weights_of
+from fxnan.watching.explainer import Spoiled
 from fxnan.watching.modules import KnownNames, Modules, OldBuffers, Output, RootCall
 from fxnan.watching.places import Places
 from fxnan.watching.results import escaped_results
 from fxnan.watching.shots import Shot
-from fxnan.watching.steps import Spoiled
 from fxnan.watching.suspects import extremes_of
 from fxnan.watching.tape import LONGEST_TAPE, Entry, Tape, View, view_of
 from fxnan.watching.trail import Escape, Trail
@@ -128,12 +128,34 @@ class Record:
         return self._trail
 
     def explain(self, spoiled: Spoiled, scale: float) -> Event | None:
-        return self.trail().event([self._escape(role, each) for role, each in spoiled], scale=scale)
+        return self.event_of_refusal() or self.trail().event([self._escape(*each) for each in spoiled], scale=scale)
+
+    def has_doubts(self) -> bool:
+        """Whether the step has gone past a domain check that failed."""
+        self.tape.refusals = [(entry, refusal) for entry, refusal in self.tape.refusals if refusal.holds()]
+        return bool(self.tape.refusals)
+
+    def event_of_refusal(self) -> Event | None:
+        """For the first such check. It is given once."""
+        if not self.has_doubts():
+            return None
+        (entry, refusal), self.tape.refusals = self.tape.refusals[0], []
+        return self.trail().event_of_refusal(entry, refusal.complaint)
+
+    def may_have_changed(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether an op outside backward, and outside PyTorch's own clipping, has made or written a gradient."""
+        views = (view_of(local(each.grad)) for each in weights if each.grad is not None)
+        gradients = {view.memory for view in views if view is not None}
+        own = (each for each in self.tape.entries if each.running is None and not is_view(each.op))
+        writers = (each for each in own if any(view.memory in gradients for view in each.outputs))
+        return not all(is_clipping(each.positions) for each in writers)
 
     def event_in_results(self, *, with_survivors: bool) -> Event | None:
         """For a stretch without a `backward()`: what modules gave, and what was written to buffers and weights."""
         if not any(entry.results for entry in self.tape.entries):
             return None
+        if (event := self.event_of_refusal()) is not None:
+            return event
         escapes = escaped_results(self.tape, self.modules.roots, self.trail().checks, with_survivors=with_survivors)
         written: list[tuple[SinkRole, torch.Tensor]] = []
         if not self.backwards:

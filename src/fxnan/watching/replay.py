@@ -1,5 +1,6 @@
 """Run a tape again under the recorder, on its own memory, so that the trace back can see the values."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,13 +11,14 @@ from fxnan._torch import ops
 from fxnan._torch.autograd import Storage, has_no_memory, storage_of, without_autocast
 from fxnan._torch.tensors import local
 from fxnan.findings import Site
+from fxnan.graph.devices import raise_if_out_of_memory
+from fxnan.graph.raw import UNINITIALISED
 from fxnan.graph.recorder import Autograd, Place, Recorder
 from fxnan.graph.sites import stack_of
 from fxnan.graph.step import Role, Source
-from fxnan.graph.tensors import dense
+from fxnan.graph.tensors import dense, peaks_of
 from fxnan.hazards.trace import Tracer
 from fxnan.ranges.registry import has_rule
-from fxnan.ranges.rules.factories import UNINITIALISED
 from fxnan.watching.tape import Entry, Memory, Tape, View
 
 
@@ -46,7 +48,7 @@ class Replay:
     def __init__(
         self, tape: Tape, site_of: Callable[[Entry], Site], names: Mapping[Memory | None, tuple[Role, str]]
     ) -> None:
-        self.tracer, self._engine = Tracer(), _AsNoted()
+        self.tracer, self._engine = Tracer(waits=False), _AsNoted()
         self._recorder = Recorder(self._locate, self._identify, has_rule, self.tracer, {}, self._engine)
         self.step = self._recorder.step
         self.entries: dict[fx.Node, Entry] = {}
@@ -64,18 +66,21 @@ class Replay:
     def run(self, wanted: Iterable[View | torch.Tensor], *, scale: float = 1.0, refused: Entry | None = None) -> None:
         """Keeps the `wanted` results for `node_of`. Backward starts from 1 / `scale`.
 
-        Of the ops that raised, only `refused` is run: the user has caught the errors of any others.
+        Of the ops that raised, only `refused` is run, and the replay ends there. The user has caught the other errors.
         """
         entries = self._tape.entries
+        entries = entries if refused is None else entries[: entries.index(refused) + 1]
         last_use = {view.memory: entry for entry in entries for view in (*entry.operands, *entry.outputs)}
         kept = {view.memory for view in wanted if isinstance(view, View)}
         with torch.no_grad(), without_autocast():
+            self._final = self._finite_without_a_copy()
             for entry in entries:
                 self._engine.entry = entry
                 try:
                     if entry.results is not None or entry is refused:
                         self._run(entry, scale)
-                except Exception:  # what depends on this op is unknown too, and the rest may still explain the fault
+                except Exception as error:  # what depends on this op is unknown too, and the rest may still explain it
+                    raise_if_out_of_memory(error)
                     self._storages.update(dict.fromkeys(self._changed_by(entry)))
                 self._claim_nodes(entry)
                 for view in (*entry.operands, *entry.outputs):
@@ -89,6 +94,8 @@ class Replay:
             return None
 
     def _run(self, entry: Entry, scale: float) -> None:
+        if torch.Tag.data_dependent_output in getattr(entry.op, "tags", ()):  # it gave Python a number, and would wait
+            return None
         if entry.op == torch.ops.aten.lift_fresh.default:
             self._roles.update((view.memory, "constant") for view in entry.operands if not view.shape)
         self._blank.difference_update(view.memory for view, _ in entry.writes)
@@ -161,12 +168,17 @@ class Replay:
         if (old := self._tape.overwritten[view.memory]) is not None or present is None:
             return None if old is None else old.clone()
         storage: torch.UntypedStorage = present.clone()
-        values = torch.empty(0, dtype=view.dtype, device=storage.device).set_(storage)
-        if values.isfinite().all():
-            self._final.add(view.memory)
-        else:
-            values.nan_to_num_(0, 0, 0)
+        if view.memory not in self._final:
+            _whole(storage, view.dtype).nan_to_num_(0, 0, 0)
         return storage
+
+    def _finite_without_a_copy(self) -> set[Memory]:
+        lost = {memory for memory, old in self._tape.overwritten.items() if old is None and memory() is not None}
+        dtypes = {
+            view.memory: view.dtype for each in self._tape.entries for view, _ in each.writes if view.memory in lost
+        }
+        peaks = peaks_of([_whole(memory(), dtype) for memory, dtype in dtypes.items()])
+        return {memory for memory, peak in zip(dtypes, peaks, strict=True) if math.isfinite(peak)}
 
     def _claim_nodes(self, entry: Entry) -> None:
         for node in reversed(self.step.graph.nodes):
@@ -186,6 +198,10 @@ class Replay:
         if memory is not None and memory not in self._tape.sources:
             self.strays.append(source)
         return source
+
+
+def _whole(storage: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
 def _only_writes(entry: Entry) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from fxnan._torch.ops import is_view, qualified_name
-from fxnan.ranges.rules.factories import UNINITIALISED
+from fxnan.graph.raw import UNINITIALISED
 from fxnan.watching.checks import Checks
 from fxnan.watching.modules import RootCall
 from fxnan.watching.suspects import extremes_of, read_extremes

@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -17,6 +18,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_distributed, reduces_next_backward
+from fxnan._torch.flex import flex_attention_by
 from fxnan._torch.ops import outside_modes
 from fxnan.errors import FxnanError, GuardWarning
 from fxnan.graph.checks import OVERWRITTEN, TOO_LARGE, is_refusal
@@ -26,11 +28,13 @@ from fxnan.guard.ranks import replicated
 from fxnan.guard.scaling import loss_scale
 from fxnan.report.text import render_event
 from fxnan.watching.backwards import Backwards, Running
+from fxnan.watching.fused import taped_flex_attention
 from fxnan.watching.inplace import event_for_overwrite
 from fxnan.watching.mode import Taping
 from fxnan.watching.modules import Modules
 from fxnan.watching.record import Record
-from fxnan.watching.steps import Backward, Update
+from fxnan.watching.steps import Backward
+from fxnan.watching.updates import Update, judge_updates
 
 _ABOUT_NAN = re.compile(r"\b(nans?|infs?)\b|finit", re.IGNORECASE)
 _MOST_BACKWARDS = 4  # on one tape, which keeps each one's batch
@@ -61,6 +65,8 @@ class Session:
         self._backwards = Backwards(self._thread, self.record, self._after_backward)
         self._update: Update | None = None
         self._has_trained = model is not None
+        self._steps: Counter[int] = Counter()
+        """Of each optimizer, by id."""
 
     def __enter__(self) -> "Session":
         updates.follow_steps()
@@ -68,6 +74,8 @@ class Session:
         with contextlib.ExitStack() as exits:
             exits.enter_context(unwatched())
             exits.enter_context(autograd.eager_only)
+            exits.enter_context(autograd.on_this_thread())
+            exits.enter_context(flex_attention_by(functools.partial(taped_flex_attention, self._mode)))
             exits.enter_context(register_module_forward_pre_hook(self._before_module))
             exits.enter_context(register_module_forward_hook(self._after_module, always_call=True))
             exits.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -82,6 +90,8 @@ class Session:
         try:
             with unwatched():
                 if error is None:
+                    if any(count > 1 for count in self._steps.values()):  # a whole loop ends here
+                        judge_updates()
                     self._judge_results(with_survivors=not self._has_trained)
                 elif isinstance(error, Exception) and not isinstance(error, FxnanError):
                     self._explain_error(error)
@@ -107,7 +117,7 @@ class Session:
         self._mode.tape = self.record.turn_over()
 
     def _is_ours(self) -> bool:
-        """The hooks are global, so they also hear other threads. On an accelerator, backward has its own."""
+        """The hooks are global, so they also hear other threads. Backward can have one of its own."""
         is_in_backward = self._backwards.running is not None and autograd.running_backward() >= 0
         is_own = is_in_backward or threading.get_ident() == self._thread
         return is_own and not self._mode.is_paused
@@ -171,12 +181,13 @@ class Session:
         with self._aside():
             self._update = Update(optimizer, self._policy, self.record)
             if self.record.tape.entries or not self._has_trained:  # or else they are as backward() left them
-                self._update.check_gradients()
+                self._update.check_gradients(are_unseen=not self._has_trained)
             self.record.note_update(optimizer, positions)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._is_ours() and (update := self._update) is not None:
             self._update = None
+            self._steps[id(optimizer)] += 1
             with self._aside():
                 update.check_weights()
             if self.record.tape.entries and not self.record.has_gradients():  # clipping has put the gradients on it
@@ -185,6 +196,7 @@ class Session:
     def _judge_results(self, *, with_survivors: bool) -> None:
         record = self.record
         if (event := record.event_in_results(with_survivors=with_survivors)) is not None:
+            judge_updates()
             action = choose(self._policy, event)
             if action != "warn":
                 record.restore_buffers()

@@ -1,5 +1,6 @@
 """Ask the rules of the analysis which ops can make Inf or NaN of finite operands. The others need no check."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ from torch import fx
 from fxnan._torch.ops import is_view, outside_modes, qualified_name
 from fxnan.findings import Site
 from fxnan.graph.aliases import tensors_in
+from fxnan.graph.later import Later
+from fxnan.graph.raw import UNINITIALISED
 from fxnan.graph.step import Info, Spec, set_info
+from fxnan.graph.tensors import dense
 from fxnan.ranges.interpreter import interpret
 from fxnan.ranges.registry import RULES
-from fxnan.ranges.rules.factories import UNINITIALISED
 from fxnan.ranges.sources import any_finite
 from fxnan.ranges.value import Value
 
@@ -68,23 +71,19 @@ def _has_hazard(op: Any, args: Any, kwargs: Any, result: Any, *, numbers_vary: b
     return any(not (hazard.deliberate or hazard.kind.magnitude) for hazard in interpret(graph, sources).hazards)
 
 
-def extremes_of(result: Any) -> tuple[torch.Tensor, ...]:
-    """The least and the greatest element of each dense result, which are NaN if any element is."""
+def extremes_of(result: Any, scratch: Container[int] = ()) -> tuple[torch.Tensor, ...]:
+    """The least and the greatest element of each dense result but the `scratch`, which are NaN if any element is."""
     found: list[torch.Tensor] = []
-    for each in tensors_in(result):
+    for each in tensors_in([each for at, each in enumerate(result) if at not in scratch] if scratch else result):
         if each.layout is torch.strided and not (each.is_nested or each.is_meta) and each.numel():
             if each.is_complex():
                 found += each.abs().aminmax()
-            elif each.is_floating_point() and each.itemsize > 1:
-                found += each.aminmax() if each.is_contiguous() else (each.amin(), each.amax())
+            elif each.is_floating_point() and (values := each if each.itemsize > 1 else dense(each)).itemsize > 1:
+                found += values.aminmax() if values.is_contiguous() else (values.amin(), values.amax())
     return tuple(found)
 
 
 def read_extremes(groups: list[tuple[torch.Tensor, ...]]) -> list[list[float]]:
-    """Waits once for each device and dtype."""
-    stacks: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-    for group in groups:
-        for each in group:
-            stacks.setdefault((each.device, each.dtype), []).append(each)
-    values = {key: iter(torch.stack(stack).tolist()) for key, stack in stacks.items()}
-    return [[next(values[each.device, each.dtype]) for each in group] for group in groups]
+    """With one wait for them all."""
+    pending = [list(map(Later, group)) for group in groups]
+    return [[each.read()[0] for each in group] for group in pending]

@@ -10,6 +10,7 @@ from torch import nn
 
 from fxnan._torch.frames import Position
 from fxnan._torch.tensors import negative_view
+from fxnan.graph.checks import Refusal
 
 Memory = weakref.ref[torch.UntypedStorage]
 """Names a tensor's data without keeping it. It equals no other, also when both are gone."""
@@ -113,6 +114,8 @@ class Tape:
         """The old contents of each source that was written to. None if they were not worth a copy."""
         self.blank: dict[Memory, Entry] = {}
         """Memory that was allocated and that no op has written to, with the op that allocated it."""
+        self.refusals: list[tuple[Entry, Refusal]] = []
+        """The domain checks that were stepped over, or on an accelerator may have been, and not yet judged."""
         self._kept = self._copied = 0
 
     def operand(self, value: Any) -> Any:

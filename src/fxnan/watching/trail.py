@@ -1,14 +1,13 @@
 """Follow what escaped from a watched step back to its birth: by a replay or, failing that, by the ops' checks."""
 
-import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from fxnan import kinds
 from fxnan._torch.ops import short_name
-from fxnan.errors import GuardWarning
 from fxnan.findings import Event, Phase
 from fxnan.graph.step import Sink, SinkRole
 from fxnan.guard import events
@@ -40,7 +39,7 @@ class Trail:
 
     def event(self, escapes: Sequence[Escape], *, scale: float = 1.0) -> Event | None:
         """None if they are a mask's infinities, or if they go away without the loss scale."""
-        event = None
+        event, excuse = None, ""
         try:
             replay = self._replay([each.value for each in escapes], scale=scale)
             origins = replay.tracer.origins
@@ -56,18 +55,30 @@ class Trail:
                     event = self.checks.event((each.value for each in escapes), only_earlier=True)
                 event = event or self._event_of(fault, replay)
         except Exception as error:  # whatever went wrong, the fault must still be reported
-            warnings.warn(f"fxnan could not replay the step: {error!r}", GuardWarning, stacklevel=1)
+            excuse = events.failed_replay(error)
         if event is None and scale > 1:
             return None
         event = event or self.checks.event(each.value for each in escapes) or self._unexplained(escapes)
+        event = replace(event, cause=event.cause + excuse)
         return events.with_damage(event, [(each.role, each.name or str(at)) for at, each in enumerate(escapes)])
 
     def event_behind_error(self) -> Event | None:
         """For the error that has ended the step, if one of PyTorch's domain checks raised it."""
-        last = self._tape.entries[-1] if self._tape.entries else None
-        replay = self._replay([], refused=last)
+        replay = self._replay([], refused=self._tape.entries[-1] if self._tape.entries else None)
         fault = replay.tracer.last_refusal
         return None if fault is None else self._event_of(fault, replay)
+
+    def event_of_refusal(self, entry: Entry, complaint: str) -> Event:
+        """For a domain check that the step went past."""
+        try:
+            replay, excuse = self._replay([], refused=entry), events.NOT_REPLAYED
+            if (fault := replay.tracer.last_refusal) is not None:
+                return self._event_of(fault, replay)
+        except Exception as error:  # whatever went wrong, the fault must still be reported
+            excuse = events.failed_replay(error)
+        site, kind = self.places.site_of(entry), kinds.FAILED_CHECK
+        event = events.unexplained(site.stack, "forward", f"a check of PyTorch's failed: {complaint}{excuse}", kind.fix)
+        return replace(event, kind=kind.name, op=short_name(entry.op), module=site.module)
 
     def _replay(self, wanted: list[View | torch.Tensor], *, scale: float = 1.0, refused: Entry | None = None) -> Replay:
         replay = Replay(self._tape, self.places.site_of, self.places.names.tensors)
@@ -75,9 +86,8 @@ class Trail:
         return replay
 
     def _faults(self, replay: Replay, sinks: list[Sink], *, is_scaled: bool) -> list[Fault]:
-        """One that reaches nothing made a domain check fail. The user has caught that error, unless it was a BCE's."""
-        has_failed_bce = any(short_name(entry.op) == "binary_cross_entropy" for entry in self.checks.failed)
-        faults = [fault for fault in replay.tracer.faults(replay.step, sinks) if fault.reaches or has_failed_bce]
+        """One that reaches nothing made a domain check fail, and the user has caught that error."""
+        faults = [fault for fault in replay.tracer.faults(replay.step, sinks) if fault.reaches]
         # A gradient that the replay could not compute is still scaled.
         return [each for each in faults if not is_scaled or each.source is None or _is_read_by_forward(each, replay)]
 

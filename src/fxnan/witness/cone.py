@@ -13,7 +13,8 @@ from torch import fx
 
 from fxnan._torch import ops
 from fxnan.graph.aliases import tensors_in
-from fxnan.graph.checks import run_past_check
+from fxnan.graph.checks import Refusal, run_past_check
+from fxnan.graph.raw import raw_kernel
 from fxnan.graph.recorder import flat
 from fxnan.graph.step import Source, Spec, Step, ancestors, info
 from fxnan.witness.space import Point, Space, Variable
@@ -24,16 +25,20 @@ _BY_STRIDES = ("aten::view", "aten::_unsafe_view")
 class Keeper:
     """An observer that keeps what has to stay as it was for the path to hold: random draws, and what decided a size."""
 
+    waits = True
+
     def __init__(self) -> None:
         self.kept: dict[fx.Node, Any] = {}
 
     def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None:
         pass
 
-    def refused(self, node: fx.Node, args: Any, complaint: str) -> None:
+    def refused(self, node: fx.Node, args: Any, refusals: Sequence[Refusal]) -> None:
         pass
 
     def ran(self, node: fx.Node, args: Any, kwargs: Any, result: Any) -> None:
+        if node.target is raw_kernel:
+            self.kept[node] = _copied(result)
         if not isinstance(node.target, ops.Op):
             return
         results, selectors = list(tensors_in(result)), ops.sized_by(node.target, args)

@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.witness.cone import Function
 from fxnan.witness.goals import Goal
 from fxnan.witness.patterns import faint_scales
@@ -69,7 +70,8 @@ class Descent:
             yield point | {each: each.clipped(torch.where(zeroed[each], faint[each], point[each])) for each in zeroed}
 
     def _distances(self, point: Point) -> torch.Tensor:
-        return self._goal.distance(*(value.double() for value in self._function(point)))
+        """On the CPU, since some devices have no float64."""
+        return self._goal.distance(*(value.cpu().double() for value in self._function(point)))
 
     def _choose(self, generator: torch.Generator) -> bool:
         """Among the elements that have not failed yet."""
@@ -90,7 +92,8 @@ class Descent:
         try:
             with torch.no_grad():
                 score = float(self._distance(point))
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError) as error:
+            raise_if_out_of_memory(error)
             return math.inf
         return math.inf if math.isnan(score) else score
 

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxnan._torch.autograd import without_autocast
+from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.graph.names import Names
 from fxnan.graph.program import Program
 from fxnan.graph.record import record
@@ -125,7 +126,8 @@ class Guide:
             try:
                 with self._as_recorded():
                     candidate = next(stream)
-            except (StopIteration, RuntimeError, IndexError):  # an op has no gradient, or the start is off the path
+            except (StopIteration, RuntimeError, IndexError) as error:  # no gradient, or a start off the path
+                raise_if_out_of_memory(error)
                 yield None
                 return
             yield candidate

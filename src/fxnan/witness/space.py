@@ -76,7 +76,7 @@ class Variable:
         if value.is_complex():
             return any(torch.equal(value, level) for _, level in self.levels)
         low, high = self.limits
-        wide = value if value.is_floating_point() else value.double()
+        wide = value if value.is_floating_point() else value.cpu().double()
         inside = (wide >= low) & (wide <= high)
         if self.given is not None and self.given.range.neg_inf:
             inside |= wide.isneginf()

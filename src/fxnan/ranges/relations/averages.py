@@ -14,9 +14,12 @@ from fxnan.ranges.relations.symbols import EVERY, is_single
 from fxnan.ranges.value import Value
 
 
-def mix(weights: Value, dims: set[int], values: Range) -> Range:
-    """A bound on the sum along `dims` of `weights` times `values`; all reals if the weights are not shares."""
-    return _mix(row_in(weights, dims), values, math.prod(weights.shape[dim] for dim in dims))
+def mix(weights: Value, dims: set[int], values: Range, error: float = 0.0) -> Range:
+    """A bound on the sum along `dims` of `weights` times `values`; all reals if the weights are not shares.
+
+    The weights are read with a relative `error`.
+    """
+    return _mix(row_in(weights, dims), values, math.prod(weights.shape[dim] for dim in dims), error)
 
 
 def weighted_sum(terms: Value, dims: set[int]) -> Range:
@@ -28,7 +31,7 @@ def weighted_sum(terms: Value, dims: set[int]) -> Range:
     return min(mixes, key=lambda each: each.magnitude)
 
 
-def _mix(row: Element, values: Range, count: int) -> Range:
+def _mix(row: Element, values: Range, count: int, error: float = 0.0) -> Range:
     dtype = row.value.dtype
     if row.op in CASTS and dtype.is_floating_point:
         row = row.operand(0)
@@ -40,7 +43,7 @@ def _mix(row: Element, values: Range, count: int) -> Range:
     # Each weight is rounded, and the least of them may vanish.
     coarsest = max(dtype, row.value.dtype, key=lambda each: format_of(each).ulp)
     limits = format_of(coarsest)
-    slack = 4 * limits.ulp + count * (limits.least + 2 * format_of(compute_dtype(coarsest)).ulp)
+    slack = 1.01 * error + 4 * limits.ulp + count * (limits.least + 2 * format_of(compute_dtype(coarsest)).ulp)
     hull = join(values, ZERO) if row.op == "aten::_safe_softmax" else values
     margin = slack * hull.magnitude + count * limits.least
     low = hull.low * (1 - slack) - count * limits.least if hull.low >= 0 else hull.low - margin
@@ -83,6 +86,7 @@ def least_variance(first: Element, second: Element) -> float:
     dtypes = {each.value.dtype for each in (first, second, element(first.value.args[0]))}
     own, exact = max(format_of(each).ulp for each in dtypes), format_of(compute_dtype(first.value.dtype)).ulp
     slack = 2 * (terms + 2) * exact + 3 * own + max(weight - 1, 0.0)
+    slack += 2.02 * first.value.factor_error + 4.04 * mean.value.factor_error
     return -slack * max(weight, 1.0) * x.range.magnitude * x.range.magnitude - 4 * max(
         format_of(d).least for d in dtypes
     )

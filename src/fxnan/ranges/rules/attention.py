@@ -74,6 +74,10 @@ def log_softmax_backward(out: Value, gradient: Value, log_shares: Value, dim: in
 
 
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+_FORWARD = [f"aten::_scaled_dot_product_{kernel}" for kernel in (*_KERNELS, "fused_attention_overrideable")]
+_INNER = [f"aten::_{kernel}" for kernel in _KERNELS[1:]]
+"""What the libraries for packed sequences call."""
+_LOGSUMEXP = 1
 
 
 def _without_mask(x: Value) -> Range:
@@ -81,18 +85,20 @@ def _without_mask(x: Value) -> Range:
     return x.range._replace(neg_inf=NOBODY)
 
 
-@rule(*(f"aten::_scaled_dot_product_{kernel}" for kernel in _KERNELS), unbounded=True)
+@rule(*_FORWARD, *(f"{kernel}_forward" for kernel in _INNER), unbounded=True, scratch=(_LOGSUMEXP,))
 def attention(out: Value, query: Value, key: Value, value: Value, *args: Any, **kwargs: Any) -> tuple[Range, ...]:
+    """On CUDA the logsumexp is padded with +inf, or with memory that nothing wrote."""
     masks = map(_without_mask, out.operands()[3:])
     dropout = next((arg for arg in (*args, kwargs.get("dropout_p")) if isinstance(arg, float)), 0.0)
     hull = join(value.range, ZERO)
     scale = 1 / (1 - dropout) if dropout < 1 else 0.0
     mixed = loosened(between(hull.low * scale, hull.high * scale)._replace(dtype=out.dtype), 2**17)
     rest = spoiled_by(between(-INF, INF), query.range, key.range, *masks)
+    mixed = REALS if value.dtype.itemsize == 1 else mixed  # in float8 the values have scales of their own
     return spoiled_by(mixed, value.range, rest), rest, *[between(0.0, INF)] * 7
 
 
-@rule(*(f"aten::_scaled_dot_product_{kernel}_backward" for kernel in _KERNELS), unbounded=True)
+@rule(*(f"{kernel}_backward" for kernel in (*_FORWARD, *_INNER)), unbounded=True)
 def attention_backward(out: Value, *args: Any, **kwargs: Any) -> Range:
     operands = out.operands()
     return spoiled_by(REALS, *(x.range for x in operands[:4]), *map(_without_mask, operands[4:]))

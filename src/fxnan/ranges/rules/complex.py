@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fxnan import kinds
+from fxnan.graph.raw import UNINITIALISED
 from fxnan.graph.recorder import kernel_result
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by, truth
@@ -11,7 +12,6 @@ from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.range import EMPTY, INF, NOBODY, UNIT, ZERO, Blame, Range, between, exactly, fault, join
 from fxnan.ranges.registry import COMPLEX, aten, on_complex, rule
 from fxnan.ranges.relations import views
-from fxnan.ranges.rules.factories import UNINITIALISED
 from fxnan.ranges.rules.movement import number
 from fxnan.ranges.rules.reductions import count
 from fxnan.ranges.value import Value

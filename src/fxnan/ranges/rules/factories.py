@@ -2,16 +2,12 @@
 
 from typing import Any
 
+from fxnan.graph.raw import UNINITIALISED
 from fxnan.ranges.arithmetic import spoiled_by
 from fxnan.ranges.range import EMPTY, ONE, REALS, ZERO, Range, between, join
 from fxnan.ranges.registry import aten, prims, rule
 from fxnan.ranges.rules.movement import number, positions
 from fxnan.ranges.value import Value
-
-UNINITIALISED = tuple(
-    f"aten::{name}"
-    for name in ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
-)
 
 
 @rule(*UNINITIALISED, saturates=True, repeatable=False)

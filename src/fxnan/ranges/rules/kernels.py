@@ -11,6 +11,8 @@ from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.rules.movement import positions
 from fxnan.ranges.value import Value
 
+_RELU, _GRU = 0, 3  # among cuDNN's modes
+
 
 @rule(aten.mkldnn_rnn_layer, repeatable=False)  # its workspace is partly uninitialised
 def lstm_layer(out: Value, x: Value, *args: Any) -> tuple[Range, ...]:
@@ -24,15 +26,37 @@ def lstm_layer(out: Value, x: Value, *args: Any) -> tuple[Range, ...]:
     )
 
 
-_WITHOUT_POLE = """mkldnn_rnn_layer_backward _thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl
-_thnn_fused_gru_cell _thnn_fused_gru_cell_backward _cudnn_rnn _cudnn_rnn_backward _grouped_mm _scaled_mm _trilinear
-addbmm _fused_sgd"""
+@rule(aten._cudnn_rnn, unbounded=True, repeatable=False)
+def cudnn_rnn(out: Value, *args: Any) -> tuple[Range, ...]:
+    """The output, the last hidden state, the last cell, the workspace and the weights."""
+    start, mode, projection = args[4].range, args[6], args[8]
+    size = 1.001 * max(1.0, start.magnitude * (mode == _GRU))
+    hidden = from_operands(out, REALS if mode == _RELU or projection else between(-size, size))
+    return hidden, hidden, from_operands(out), between(0.0, 255.0), from_operands(out)
+
+
+@rule(aten._thnn_fused_lstm_cell, unbounded=True)
+def lstm_cell(out: Value, *args: Any) -> tuple[Range, ...]:
+    """The hidden state, the cell and the gates."""
+    return from_operands(out, between(-1.001, 1.001)), from_operands(out), from_operands(out)
+
+
+@rule(aten._cudnn_init_dropout_state, saturates=True, repeatable=False)
+def dropout_state(out: Value, *args: Any, **kwargs: Any) -> Range:
+    return between(0.0, 255.0)
+
+
+_WITHOUT_POLE = """mkldnn_rnn_layer_backward _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell
+_thnn_fused_gru_cell_backward _cudnn_rnn_backward _cudnn_rnn_flatten_weight miopen_rnn miopen_rnn_backward _grouped_mm
+_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 _trilinear addbmm _fused_sgd _masked_scale
+cudnn_convolution cudnn_convolution_transpose _conv_depthwise2d conv_depthwise3d convolution_backward_overrideable
+cudnn_affine_grid_generator cudnn_affine_grid_generator_backward"""
 _VISION = "ps_roi_align roi_pool ps_roi_pool deform_conv2d"
 
 
 @rule(*(f"aten::{name}" for name in _WITHOUT_POLE.split()), unbounded=True)
 @rule(*(f"torchvision::{way}" for op in _VISION.split() for way in (op, f"_{op}_backward")), unbounded=True)
-@rule("torchvision::_roi_align_backward", unbounded=True)
+@rule("torchvision::_roi_align_backward", "flex_lib::zeros_and_scatter", unbounded=True)
 def sums_of_products(out: Value, *args: Any, **kwargs: Any) -> Range:
     """Ops with no pole and no exponential that can overflow: finite operands give a finite result."""
     return from_operands(out)

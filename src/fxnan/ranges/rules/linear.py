@@ -20,7 +20,9 @@ from fxnan.ranges.value import Value
 _BICUBIC = 2
 
 
-def _dot(a: Range, b: Range, count: int) -> Range:
+def _dot(out: Value, a: Range, b: Range, count: int) -> Range:
+    if out.factor_error:
+        a, b = ranges.in_tf32(a), ranges.in_tf32(b)
     products = ranges.mul(a, b)
     if a.dtype.is_floating_point and not (a.magnitude <= 1 and b.magnitude <= 1 and products.zero):
         products = loosened(products, 1)
@@ -28,13 +30,13 @@ def _dot(a: Range, b: Range, count: int) -> Range:
     return ranges.total(products, count).plus(nan=padding)
 
 
-def _with_known_factor(result: Range, known: torch.Tensor, dim: int, other: Range) -> Range:
+def _with_known_factor(out: Value, result: Range, known: torch.Tensor, dim: int, other: Range) -> Range:
     """Each sum is extreme where the other factor is at the end of its range that the known one's sign favours."""
     if not (known.numel() and known.is_floating_point() and other.magnitude < 1e200 and result.is_finite):
         return result
     positive, negative = (known.clamp(*ends).sum(dim, dtype=torch.float64) for ends in ((0, None), (None, 0)))
     limits = format_of(compute_dtype(known.dtype))
-    slack = (known.shape[dim] + 2) * limits.ulp
+    slack = (known.shape[dim] + 2) * limits.ulp + 2.01 * out.factor_error
     error = slack * (positive - negative) * other.magnitude + known.shape[dim] * limits.normal
     low, high = positive * other.low + negative * other.high, positive * other.high + negative * other.low
     if other.low >= 0 and not negative.any():  # nothing cancels, so the error is relative
@@ -47,18 +49,20 @@ def _with_known_factor(result: Range, known: torch.Tensor, dim: int, other: Rang
 @rule(aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(out: Value, a: Value, b: Value, *args: Any) -> Range:
     count = a.shape[-1]
-    result = _dot(a.range, b.range, count)
+    result = _dot(out, a.range, b.range, count)
     if is_sum_of_squares(out, a, b):
         result = result.within(low=0.0)
-    mixed = mix(a, {len(a.shape) - 1}, b.range)
+    mixed = mix(a, {len(a.shape) - 1}, ranges.in_tf32(b.range) if out.factor_error else b.range, out.factor_error)
     result = result.within(mixed.low, mixed.high)
     for known, other, dim in ((a, b, -1), (b, a, -2 if len(b.shape) > 1 else -1)):
         if known.constant is not None:
-            result = _with_known_factor(result, known.constant, dim, other.range)
+            result = _with_known_factor(out, result, known.constant, dim, other.range)
     rows, columns = length_bound(a, -1), length_bound(b, -2 if len(b.shape) > 1 else -1)
     if rows is None or columns is None:
         return result
-    bound = loosened(exactly(rows * columns)._replace(dtype=out.dtype), count).high  # Cauchy-Schwarz
+    bound = loosened(
+        exactly(rows * columns * (1 + out.factor_error) ** 2)._replace(dtype=out.dtype), count
+    ).high  # Cauchy-Schwarz
     return result.within(-bound, bound)
 
 
@@ -73,7 +77,7 @@ def _with_bias(result: Range, bias: Range, count: int) -> Range:
     return ranges.add(loosened(result, 2), loosened(bias, count))
 
 
-@rule(aten.convolution)
+@rule(aten.convolution, aten._convolution, aten.convolution_overrideable)
 def convolution(
     out: Value,
     x: Value,
@@ -87,9 +91,9 @@ def convolution(
 ) -> Range:
     count = weight.numel // max(weight.shape[1 if transposed else 0], 1)
     padded = join(x.range, ZERO) if transposed or any(padding) else x.range
-    result = _dot(padded, weight.range, count)
+    result = _dot(out, padded, weight.range, count)
     if weight.constant is not None and not transposed:
-        result = _with_known_factor(result, weight.constant.flatten(1), 1, padded)
+        result = _with_known_factor(out, result, weight.constant.flatten(1), 1, padded)
     return result if bias is None else _with_bias(result, bias.range, count)
 
 
@@ -98,8 +102,8 @@ def convolution_backward(out: Value, gradient: Value, x: Value, weight: Value, *
     places = max(gradient.numel // max(gradient.shape[1], 1), x.numel // max(x.shape[1], 1))
     padded = join(gradient.range, ZERO)
     return (
-        _dot(padded, weight.range, weight.numel // max(x.shape[1], 1) * args[-2]),
-        _dot(padded, join(x.range, ZERO), places),
+        _dot(out, padded, weight.range, weight.numel // max(x.shape[1], 1) * args[-2]),
+        _dot(out, padded, join(x.range, ZERO), places),
         ranges.total(padded, places),
     )
 
@@ -133,14 +137,14 @@ def interpolate(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
 
 @rule(*(f"aten::upsample_{mode}_backward" for mode in ("linear1d", "bilinear2d", "trilinear3d")), unbounded=True)
 @rule(aten.upsample_bicubic2d, aten.upsample_bicubic2d_backward, aten._upsample_bilinear2d_aa_backward, unbounded=True)
-@rule(aten.grid_sampler_2d_backward, unbounded=True)
+@rule(aten.grid_sampler_2d_backward, aten.cudnn_grid_sampler_backward, unbounded=True)
 @rule(aten.grid_sampler_3d_backward, aten._upsample_bicubic2d_aa, aten._upsample_bicubic2d_aa_backward, unbounded=True)
 def resample(out: Value, *args: Any, **kwargs: Any) -> Range:
     return from_operands(out)
 
 
-@rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
-def grid_sample(out: Value, x: Value, grid: Value, mode: int, *args: Any) -> Range:
+@rule(aten.grid_sampler_2d, aten.grid_sampler_3d, aten.cudnn_grid_sampler)
+def grid_sample(out: Value, x: Value, grid: Value, mode: int = 0, *args: Any) -> Range:
     """A mix of neighbours and of the zeros outside. Cubic weights have both signs, and sizes that add up to below 2."""
     hull = join(x.range, ZERO)
     mixed = between(-2 * hull.magnitude, 2 * hull.magnitude) if mode == _BICUBIC else between(hull.low, hull.high)

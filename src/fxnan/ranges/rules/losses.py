@@ -149,7 +149,7 @@ def margin_backward(out: Value, *args: Any) -> Range:
     return from_operands(out)
 
 
-@rule(aten._ctc_loss)
+@rule(aten._ctc_loss, scratch=(1,))
 def ctc_loss(out: Value, log_probs: Value, labels: Value, frames: Any, lengths: Any, *args: Any) -> tuple[Range, Range]:
     """A transcript of n equal labels needs 2n - 1 frames."""
     if isinstance(frames, Value):
@@ -162,6 +162,18 @@ def ctc_loss(out: Value, log_probs: Value, labels: Value, frames: Any, lengths: 
     impossible = NOBODY if fits else fault(kinds.NO_ALIGNMENT, available)
     loss = ranges.spoiled_by(between(-size, size), x._replace(neg_inf=NOBODY))
     return loss.plus(pos_inf=impossible | x.neg_inf), ANYTHING
+
+
+@rule(aten._cudnn_ctc_loss, aten.miopen_ctc_loss)
+def ctc_loss_and_gradient(out: Value, *args: Any) -> tuple[Range, Range]:
+    """The gradient is that of each frame's shares, and means nothing for an impossible transcript."""
+    loss, _ = ctc_loss(out, *args)
+    return loss, ranges.spoiled_by(REALS, loss._replace(pos_inf=NOBODY) if args[-1] else loss)
+
+
+@rule(aten._use_cudnn_ctc_loss, aten._use_miopen_ctc_loss, saturates=True)
+def chooses_a_kernel(out: Value, *args: Any) -> Range:
+    return between(0.0, 1.0, 1.0)
 
 
 @rule(aten._ctc_loss_backward, unbounded=True)

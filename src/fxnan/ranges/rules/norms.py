@@ -10,7 +10,7 @@ from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.arithmetic import loosened, spoiled_by
 from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.floats import compute_dtype, format_of, nearest
-from fxnan.ranges.range import EMPTY, NOBODY, ONE, REALS, ZERO, Range, between, exactly, fault
+from fxnan.ranges.range import EMPTY, NOBODY, NON_NEGATIVE, ONE, REALS, ZERO, Range, between, exactly, fault
 from fxnan.ranges.registry import aten, rule
 from fxnan.ranges.rules.reductions import variance
 from fxnan.ranges.value import Value
@@ -105,6 +105,26 @@ def batch_norm_with_or_without_statistics(out: Value, *args: Any) -> tuple[Range
 def batch_norm_in_training(out: Value, *args: Any) -> tuple[Range, ...]:
     x, weight, bias, running_mean, running_var, momentum, eps = args
     return batch_norm(out, x, weight, bias, running_mean, running_var, True, momentum, eps)
+
+
+@rule(aten.batch_norm_stats)
+def own_statistics(out: Value, x: Value, eps: float) -> tuple[Range, ...]:
+    """The first step of `SyncBatchNorm`: this rank's mean and 1/sqrt(variance + eps)."""
+    return _normalise(out, x, x.numel // max(x.shape[1], 1), None, None, eps)[1:]
+
+
+@rule(aten.batch_norm_gather_stats, aten.batch_norm_gather_stats_with_counts, unbounded=True)
+def gathered_statistics(out: Value, x: Value, means: Value, gains: Value, *args: Any) -> tuple[Range, ...]:
+    """The same two for all ranks, and then the running statistics."""
+    running_mean, running_var, _, eps, _ = args
+    _, _, gain = _normalise(out, means, means.shape[0], None, None, eps)
+    kept = [REALS] * bool(running_mean) + [NON_NEGATIVE] * bool(running_var)
+    return tuple(from_operands(out, each).plus(each.nan, each.pos_inf) for each in (REALS, gain, *kept))
+
+
+@rule(aten.batch_norm_elemt, aten.batch_norm_backward_reduce, aten.batch_norm_backward_elemt, unbounded=True)
+def with_given_statistics(out: Value, *args: Any) -> Range:
+    return from_operands(out)
 
 
 def _blend(old: Range, new: Range, momentum: float) -> Range:
