@@ -91,10 +91,42 @@ class VisionTransformer(nn.Module):
         return self.head(self.encoder(tokens)[:, 0])
 
 
+class LlamaBlock(nn.Module):
+    """RMS norms, causal attention with rotary positions, and a gated feed-forward layer."""
+
+    def __init__(self, width, head=128):
+        super().__init__()
+        self.head = head
+        self.first_norm, self.second_norm = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, 4 * width, bias=False) for _ in range(2))
+        self.down = nn.Linear(4 * width, width, bias=False)
+
+    def forward(self, x):
+        normed = self._normed(x) * self.first_norm
+        heads = (each(normed).unflatten(2, (-1, self.head)).transpose(1, 2) for each in (self.query, self.key, self.value))
+        query, key, value = heads
+        mixed = F.scaled_dot_product_attention(self._rotated(query), self._rotated(key), value, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        normed = self._normed(x) * self.second_norm
+        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+
+    def _normed(self, x):
+        return (x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+    def _rotated(self, x):
+        rates = 1e4 ** -torch.linspace(0, 1, self.head // 2, device=x.device)
+        angles = torch.arange(x.shape[2], device=x.device)[:, None] * rates
+        cos, sin, (first, second) = angles.cos().to(x.dtype), angles.sin().to(x.dtype), x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
 def gpt2(**sizes):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    return GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
+    net = GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
+    net.loss_type = "ForCausalLM"  # or it logs that it takes this one, which breaks the graph
+    return net
 
 
 def resnet18_job(batch=8, size=112):
@@ -115,3 +147,12 @@ def vit_job(batch=4, size=224, layers=6):
 
 def mlp_job(batch=128):
     return Forecaster(), (torch.randn(batch, 64), torch.randn(batch))
+
+
+def logits_job(batch=8, length=2048, width=768, vocabulary=128256):
+    """A language model's last layer, whose result leaves the graph when the loss is not compiled."""
+    return nn.Linear(width, vocabulary, bias=False), (torch.randn(batch, length, width, requires_grad=True),)
+
+
+def llama_block_job(batch=4, length=2048, width=2048):
+    return LlamaBlock(width), (torch.randn(batch, length, width, requires_grad=True),)

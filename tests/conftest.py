@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core of its own
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the slow tests too, and the soundness tests in full")
+    parser.addoption("--device", help="run tests/devices on this device: sim, or a real one such as cuda")
+    parser.addoption("--cases", type=Path, help="a folder of cases on which tests/devices compares it with the CPU")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Sim would stay in the process, so tests/test_rigs.py gives these tests one of their own."""
+    return True if collection_path == Path(__file__).with_name("devices") and not config.getoption("--device") else None
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Compile a Dynamo graph with hooks on its joint and partitioned forms. Importing this loads Inductor."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -11,8 +12,12 @@ from torch._functorch import config as autograd_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
+from torch._inductor import memory
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from fxnan._torch.patches import patched
+from fxnan._torch.provenance import example_of, size_hint
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 """A compiled graph. It empties the list of arguments that it is given."""
@@ -32,7 +37,8 @@ def compile_with_inductor(
     def compile_half(half: fx.GraphModule, half_inputs: Any, **settings: Any) -> Any:
         count = len(_outputs(half))
         wrap = hooks.instrument(half, is_backward=settings.get("is_backward", False))
-        compiled: Any = compile_fx_inner(half, half_inputs, **settings)
+        with _order_unmoved_by(_outputs(half)[count:]):
+            compiled: Any = compile_fx_inner(half, half_inputs, **settings)
         context = TracingContext.try_get()
         if context is not None and context.output_strides:
             del context.output_strides[count:]
@@ -71,6 +77,20 @@ def compile_with_aot_eager(module: fx.GraphModule, inputs: Sequence[Any], hooks:
     )
     with _without_autograd_cache():
         return backend(module, inputs)
+
+
+def _order_unmoved_by(flags: Sequence[fx.Node]) -> Any:
+    """Inductor tries several orders of the kernels, and takes the first with the lowest peak. They often tie.
+
+    One byte of flags would decide for another order than the plain graph's, and that one may reuse fewer buffers.
+    """
+    examples = (example_of(flag) for flag in flags)
+    handicaps = itertools.count(0, sum(size_hint(each.numel()) for each in examples if not each.is_cpu))
+
+    def result(original: Any, order: Any, peak: int, method: str) -> Any:
+        return original(order, peak + next(handicaps), method)
+
+    return patched(memory, "PeakMemoryResult", result)
 
 
 def _without_autograd_cache() -> Any:

@@ -19,6 +19,7 @@ from fxnan._torch.ops import Op, outside_modes
 from fxnan._torch.patches import patched
 
 _SPARE, _KEY = "ipu", "AutocastIPU"
+_CUDA = torch.device("cuda", 0)
 _RECURRENT = [f"aten::{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
 _lock = threading.Lock()
 _registered: set[str] = set()
@@ -34,7 +35,7 @@ class _StandIn(torch.Tensor):
 
     @classmethod
     def of(cls, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> "_StandIn":
-        made = cls._make_wrapper_subclass(cls, (1,) * tensor.dim(), dtype=dtype or tensor.dtype, device="cuda:0")
+        made = cls._make_wrapper_subclass(cls, (1,) * tensor.dim(), dtype=dtype or tensor.dtype, device=_CUDA)
         made.real_tensor = tensor
         return made
 
@@ -73,20 +74,20 @@ def _as_cudnn_casts(op: Op, *args: Any) -> Any:
 def _library(namespace: str) -> torch.library.Library:
     library = torch.library.Library(namespace, "IMPL")
     if namespace == "_":
-        library.fallback(torch.library.fallthrough_kernel, _KEY)  # type: ignore[no-untyped-call]
+        library.fallback(torch.library.fallthrough_kernel, _KEY)
     return library
 
 
 def _register() -> None:
     """A library that is imported later can bring more ops."""
     _library("_")
-    names = {*torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"), *_RECURRENT}  # type: ignore[call-arg]
+    names = {*torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"), *_RECURRENT}
     for name in names - _registered:
         namespace, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")
         op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
         kernel = functools.partial(_as_cudnn_casts if name in _RECURRENT else _as_cuda_casts, op)
-        _library(namespace).impl(op, kernel, _KEY)  # type: ignore[no-untyped-call]
+        _library(namespace).impl(op, kernel, _KEY)
         _registered.add(name)
 
 

@@ -51,10 +51,19 @@ def was_compiled() -> bool:
 
 
 def run_compiled(fused: Any, backend: str, *args: Any) -> Any:
-    with torch.compiler.set_stance("default"):
+    """One function serves every call in the program, so it may be compiled more often than one of the user's."""
+    config = torch._dynamo.config
+    with torch.compiler.set_stance("default"), config.patch(recompile_limit=config.accumulated_recompile_limit):
         return _compiled(fused, backend)(*args)
 
 
 @functools.cache
 def _compiled(fused: Any, backend: str) -> Callable[..., Any]:
-    return torch.compile(lambda *args: fused(*args), backend=backend, fullgraph=True)
+    def attend(*args: Any) -> Any:
+        for each in args[:3]:  # the kernel is made for one number and size of heads
+            torch._dynamo.mark_static(each, -3)
+            torch._dynamo.mark_static(each, -1)
+        (out, sums, peaks), options = fused(*args), args[6]
+        return out, sums if options["OUTPUT_LOGSUMEXP"] else None, peaks if options["OUTPUT_MAX"] else None
+
+    return torch.compile(attend, backend=backend, fullgraph=True)

@@ -17,6 +17,7 @@ from fxnan.graph.later import Later
 from fxnan.graph.step import Sink, SinkRole
 from fxnan.guard.plan import Plan, Suspect
 from fxnan.guard.reductions import Test, gathered, row_flags, whole_flags
+from fxnan.ranges.registry import scratch_of
 
 _PLAIN = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -157,7 +158,8 @@ def _suspects(graph: fx.Graph, plan: Plan, done: set[str]) -> Iterator[tuple[fx.
         name = node.meta.get(ORIGINAL)
         if node.op == "call_function" and name in plan.suspects and name not in done:
             done.add(name)
-            results = [user for user in node.users if user.target is operator.getitem] or [node]
+            parts = (user for user in node.users if user.target is operator.getitem)
+            results = [node, *(each for each in parts if each.args[1] not in scratch_of(node.target))]
             yield from ((result, plan.suspects[name]) for result in results if _holds_floats(result))
 
 

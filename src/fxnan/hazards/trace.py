@@ -170,9 +170,10 @@ class Tracer:
             self._close_calls.append(Fault(node, kinds.OVERFLOW, sighting=Sighting(sizes[0], is_close_call=True)))
         if all(map(math.isfinite, sizes)):
             return
+        found: list[Origins | None]
         if node.target is operator.getitem:
             whole, at = node.args
-            found = [self._several[whole][at]] if whole in self._several else [None]  # type: ignore[index,call-overload]
+            found = [self._several[whole][at]] if whole in self._several else [None]  # type: ignore[index]
         else:
             pairs = zip(sizes, scans, strict=True)
             found = [None if scan is None or math.isfinite(size) else self._explain(node, scan) for size, scan in pairs]
