@@ -34,7 +34,9 @@ def launches(graph):
 
 def allocated(graph):
     buffers = re.findall(r"empty_strided_cuda\(\(([\d, ]*)\), \([\d, ]*\), torch\.(\w+)\)", _calls(graph))
-    return sum(math.prod(map(int, re.findall(r"\d+", shape))) * getattr(torch, name).itemsize for shape, name in buffers)
+    return sum(
+        math.prod(map(int, re.findall(r"\d+", shape))) * getattr(torch, name).itemsize for shape, name in buffers
+    )
 
 
 def _calls(graph):
@@ -74,7 +76,9 @@ def main():
             if options.save:
                 for title, graphs in ("plain", plain), ("guarded", guarded):
                     (options.save / f"{job}-{name}-{title}.py").write_text("".join(each.source for each in graphs))
-    print(f"torch {torch.__version__}, {'autocast' if options.autocast else '16-bit weights'}, read from generated code")
+    print(
+        f"torch {torch.__version__}, {'autocast' if options.autocast else '16-bit weights'}, read from generated code"
+    )
     titles = ["model", "dtype", "memory / plain", "launches, forward", "launches, backward", "MB read, added"]
     print(tabulate(rows, titles, tablefmt="github", disable_numparse=True))
     sys.exit(not is_met)

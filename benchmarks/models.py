@@ -104,7 +104,9 @@ class LlamaBlock(nn.Module):
 
     def forward(self, x):
         normed = self._normed(x) * self.first_norm
-        heads = (each(normed).unflatten(2, (-1, self.head)).transpose(1, 2) for each in (self.query, self.key, self.value))
+        heads = (
+            each(normed).unflatten(2, (-1, self.head)).transpose(1, 2) for each in (self.query, self.key, self.value)
+        )
         query, key, value = heads
         mixed = F.scaled_dot_product_attention(self._rotated(query), self._rotated(key), value, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))

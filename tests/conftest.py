@@ -16,8 +16,10 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Sim would stay in the process, so tests/test_rigs.py gives these tests one of their own."""
-    return True if collection_path == Path(__file__).with_name("devices") and not config.getoption("--device") else None
+    """A rig would stay in the process, so tests/test_rigs.py gives these tests processes of their own."""
+    is_wanted = {"devices": config.getoption("--device"), "fake_cuda": "fake-cuda" in os.environ.get("LD_PRELOAD", "")}
+    is_left_out = collection_path.parent == Path(__file__).parent and not is_wanted.get(collection_path.name, True)
+    return is_left_out or None
 
 
 @pytest.fixture(scope="session")

@@ -35,6 +35,9 @@ MODELS = """
 
     def broken():
         return {}["no such key"]
+
+    def on_cuda():
+        return nn.Linear(3, 1).cuda().to("cuda:0"), torch.rand(2, 3, device="cuda")
 """
 
 

@@ -31,6 +31,8 @@ CUSTOM = """
         ("models:bare --input x=2x3", 1, "models.py:16"),
         ("models:Ratio --input x=2x3 --range x=Mask()", 0, "audit passed"),
         ("models:sound --input input=5,3 --range input=-1:1 --autocast bfloat16", 0, "bfloat16 autocast"),
+        ("models:on_cuda --device CUDA --autocast float16", 0, "under CUDA's float16 autocast"),
+        ("models:sound --device tpu", 2, "'tpu' is not known"),
         ("models:sound --input input=5x4", 2, "cannot run on the example (`input`: float32[5, 4])"),
         ("models:faulty --confirm --budget 60", 1, "fix, checked (--diff has it)"),
         ("models:bare", 2, "the factory gives no example"),

@@ -15,8 +15,11 @@ from torch import nn
 import fxnan
 from fxnan.integrations import lightning as for_lightning
 from fxnan.integrations import transformers as for_transformers
+from tests.guard.common import Recording
 
 RATE = 1e-6
+CHECKS = True
+"""Without it, the trainers run with no callback."""
 
 
 def moved(batch, device):
@@ -63,7 +66,7 @@ class _Lit(lightning.LightningModule):
 def under_lightning(model, batches, device, **options):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     strategy = SingleDeviceStrategy(device, _AnyAccelerator())
-    callbacks = [for_lightning.FxnanCallback(**options)]
+    callbacks = [for_lightning.FxnanCallback(**options)] * CHECKS
     trainer = lightning.Trainer(strategy=strategy, max_epochs=1, callbacks=callbacks, **quiet)
     trainer.fit(_Lit(model), torch.utils.data.DataLoader(batches, batch_size=None))
 
@@ -95,7 +98,7 @@ def under_transformers(model, batches, device, **options):
     settings = {"num_train_epochs": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
         arguments = Arguments(folder, optim="sgd", learning_rate=RATE, **settings)
-        callbacks = [for_transformers.FxnanCallback(**options)]
+        callbacks = [for_transformers.FxnanCallback(**options)] * CHECKS
         _InOrder(_Named(model), arguments, train_dataset=data, callbacks=callbacks).train()
 
 
@@ -120,9 +123,15 @@ ENTRIES = {
 
 def event_under(entry, model, batches, device, **options):
     """The event that stops training, or None."""
+    options.setdefault("on_fault", on_fault := Recording("raise"))
+    seen = on_fault.events
     with contextlib.redirect_stdout(None):
         try:
             ENTRIES[entry](model.to(device), batches, torch.device(device), **options)
         except fxnan.NonFiniteError as error:
             return error.event
+        except (RuntimeError, ValueError) as error:  # Lightning keeps PyTorch's own error, and the event is a note
+            if entry.startswith("lightning") and hasattr(error, "__notes__"):
+                return seen[-1]
+            raise
     return None

@@ -65,10 +65,7 @@ def gist(event):
 def test_training(case, entry, each_device):
     def answer(device, name, triggered):
         model, batch = case.build(name, triggered=triggered)
-        try:
-            return gist(event_under(entry, model, [batch], device))
-        except (RuntimeError, ValueError) as error:  # Lightning keeps PyTorch's own error, and the event is a note
-            return type(error)
+        return gist(event_under(entry, model, [batch], device))
 
     for run in ("Buggy", True), ("Buggy", False), ("Fixed", True):
         assert answer(each_device, *run) == answer("cpu", *run), run

@@ -56,7 +56,7 @@ def test_a_fault_is_named_and_skipped_and_the_rest_is_plain_inductor(device, mod
 def test_the_guards_are_triton_kernels_and_forward_does_not_wait():
     step, args = torch.compile(Model().cuda(), backend=fxnan.guarded), batch(device="cuda")
     _, sources = run_and_get_code(lambda: step(*args).backward())
-    assert any("triton_helpers.any" in source for source in sources)
+    assert any("tl.uint8" in source for source in sources)
     assert not any("cpp_fused" in source or ".item()" in source for source in sources)
     torch.cuda.set_sync_debug_mode("error")
     try:

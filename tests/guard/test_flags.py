@@ -39,10 +39,10 @@ def test_flags_stay_on_the_device_and_add_no_sync(device, dtype):
     assert {node.meta["val"].device.type for node in added} == {device}
     assert not any(SYNCING & set(node.target.tags) for node in added)
     flags = [node.meta["val"] for node in module.graph.output_node().args[0][1:]]
-    assert {flag.dtype for flag in flags} == {torch.bool} and sum(flag.numel() for flag in flags) == 3 + len(
-        layout.suspects
-    )
-    assert len(layout.suspects) == 2 + (device == "cpu")  # a CPU kernel for the scalar's flag would break a CUDA graph
+    if device == "cpu":
+        assert [(flag.dtype, flag.numel()) for flag in flags] == [(torch.bool, size) for size in (3, 1, 1, 1)]
+    else:  # a CPU kernel for the scalar's flag would break a CUDA graph
+        assert [(flag.dtype, flag.numel()) for flag in flags] == [(torch.uint8, 16)] * 3 and not layout.suspects
 
 
 class Ops(TorchDispatchMode):

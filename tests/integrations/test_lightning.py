@@ -162,3 +162,13 @@ def test_without_its_framework_the_import_names_the_extra(name):
     hidden = "sys.modules.update(lightning=None, pytorch_lightning=None, transformers=None)"
     code = f"import sys; {hidden}; import fxnan.integrations.{name}"
     assert f"extra [{name}]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+def test_skip_is_refused_at_once_under_deepspeed():
+    class DeepSpeedStrategy(lightning.pytorch.strategies.SingleDeviceStrategy):
+        pass
+
+    module = Module()
+    with pytest.raises(fxnan.InputError, match="cannot skip a step there"):
+        fit(module, [False], FxnanCallback(on_fault="skip"), strategy=DeepSpeedStrategy())
+    assert not module.losses

@@ -70,6 +70,10 @@ def short_name(target: Any) -> str:
     return _FAMILIAR.get(name) or bare.removesuffix("_forward").removesuffix("_ex")
 
 
+def parameter_names(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments] if isinstance(op, OpOverload) else []
+
+
 def effectful_op(target: Any, args: Sequence[Any]) -> Any:
     """The op inside AOTAutograd's `with_effects(token, op, *args)`, which gives `(token, result)`; or None."""
     return args[1] if getattr(target, "__name__", "") == "with_effects" else None

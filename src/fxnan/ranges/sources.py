@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fxnan import kinds
-from fxnan._torch.ops import qualified_name, short_name
+from fxnan._torch.ops import parameter_names, qualified_name, short_name
 from fxnan.graph.step import Source, Spec, Step
 from fxnan.graph.tensors import peak_of
 from fxnan.ranges.inputs import InputRange
@@ -17,7 +17,7 @@ from fxnan.ranges.relations.elementwise import MOST_ELEMENTS
 from fxnan.ranges.value import Basis, Value
 
 FLOOR, GROWTH = 10.0, 4.0
-_RUNNING_MEAN, _RUNNING_VARIANCE = 3, 4  # their places among the arguments of a batch norm
+_RUNNING_MEAN, _RUNNING_VARIANCE = "running_mean", "running_var"
 
 
 def analyse_step(step: Step, inputs: Mapping[str, InputRange], *, trains: bool = True) -> Ranges:
@@ -96,7 +96,9 @@ def _input(spec: Spec, given: InputRange) -> Value:
     return Value(*spec, given.range, basis, bounds=promise.bounds, some=promise.some, gaps=promise.gaps)
 
 
-def places_in_batch_norms(node: fx.Node) -> set[int]:
+def places_in_batch_norms(node: fx.Node) -> set[str]:
+    """The names of the running statistics for which it is given."""
     users = [user for user in node.users if short_name(user.target) == "batch_norm"]
     users = [user for user in users if "backward" not in qualified_name(user.target)]
-    return {place for user in users for place in (_RUNNING_MEAN, _RUNNING_VARIANCE) if user.args[place] is node}
+    given = (pair for user in users for pair in zip(parameter_names(user.target), user.args, strict=False))
+    return {name for name, value in given if value is node} & {_RUNNING_MEAN, _RUNNING_VARIANCE}

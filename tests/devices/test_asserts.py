@@ -1,0 +1,75 @@
+"""On CUDA a kernel that refuses a value asserts, and the process loses its GPU. None may be launched."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxnan
+from tests.devices.entries import ENTRIES, event_under, moved
+from tests.lines import alarms, is_culprit
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_asserts(device):
+    """Sim's kernels raise as the CPU's do, which the caller could catch. So each refusal is written down."""
+    refusals = []
+
+    def noting(op):
+        def kernel(*args, **kwargs):
+            try:
+                return op(*(each.cpu() if torch.is_tensor(each) else each for each in args), **kwargs).to(device)
+            except (RuntimeError, IndexError) as error:
+                refusals.append(error)
+                raise
+
+        return kernel
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in ("binary_cross_entropy", "bernoulli", "multinomial", "gather") if device.type == "sim" else ():
+            library.impl(name, noting(getattr(torch.ops.aten, name).default), "PrivateUse1")
+        yield
+    assert not refusals and torch.ones(1, device=device).item() == 1
+
+
+class Bce(nn.Linear):
+    def forward(self, x):
+        return F.binary_cross_entropy(x + 0 * self.bias, torch.ones_like(x))  # culprit
+
+
+class Bernoulli(nn.Linear):
+    def forward(self, x):
+        return (torch.bernoulli(x) * self.bias).sum()  # culprit
+
+
+class Multinomial(nn.Linear):
+    def forward(self, x):
+        return (torch.multinomial(x, 1) * self.bias).sum()  # culprit
+
+
+class Gather(nn.Linear):
+    def forward(self, x):
+        return x.gather(1, (x * 3).long()).mul(self.bias).sum()
+
+
+def chances(*, bad=False):
+    x = torch.rand(4, 3) * 0.8 + 0.1
+    x[2, 1] -= 2 * bad
+    return (x,)
+
+
+@pytest.mark.parametrize("kind", [Bce, Bernoulli, Multinomial, Gather])
+def test_probes_and_the_search_give_the_cpus_findings(kind, each_device):
+    def findings(device):
+        torch.manual_seed(0)
+        model, example = kind(1, 1).to(device), moved(chances(), device)
+        report = fxnan.analyze(model, example, ranges={"x": (-2, 2)}, confirm=True, budget=30)
+        return {(each.kind, each.severity, each.line, each.witness is None) for each in alarms(report)}
+
+    assert findings(each_device) == findings("cpu") and (kind is Gather or findings("cpu"))
+
+
+@pytest.mark.parametrize("kind", [Bce, Bernoulli, Multinomial])
+@pytest.mark.parametrize("entry", [each for each in ENTRIES if "compiled" not in each])
+def test_the_line_is_named_and_the_kernel_never_sees_the_value(entry, kind, device):
+    assert is_culprit(event_under(entry, kind(1, 1), [chances(), chances(bad=True)], device))
