@@ -17,13 +17,14 @@ from tabulate import tabulate
 
 import fxnan
 from benchmarks.models import gpt2_job, llama_block_job, logits_job, resnet18_job
+from benchmarks.training import GPU_SIZES
 from tests.rigs.generated import generated, inductor
 
 JOBS = {
     "logits": logits_job,
     "llama": llama_block_job,
-    "resnet18": partial(resnet18_job, batch=64, size=224),
-    "gpt2": partial(gpt2_job, batch=8, length=1024, layers=12, width=768, vocabulary=50257),
+    "resnet18": partial(resnet18_job, **GPU_SIZES["resnet18"]),
+    "gpt2": partial(gpt2_job, **GPU_SIZES["gpt2"]),
 }
 MOST_MEMORY, MOST_LAUNCHES = 1.02, 2
 

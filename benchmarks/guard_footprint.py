@@ -36,12 +36,16 @@ def footprint(job, options, backend):
     return Footprint(seconds, counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"], peak_bytes(step))
 
 
+def in_own_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
+
+
 def cold_and_warm(job, options, backend):
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         for _ in range(2):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                yield process.submit(footprint, job, options, backend).result()
+            yield in_own_process(footprint, job, options, backend)
 
 
 def compared(guarded, plain, unit):

@@ -56,6 +56,10 @@ def take_turns(variants, seconds, may_stop=()):
     return {name: each[WARM_UP:] for name, each in times.items()}
 
 
+def median_ratio(times, baseline):
+    return statistics.median(a / b for a, b in zip(times, baseline, strict=True))
+
+
 def ratio(times, baseline):
     """The median ratio within a round, with a 95% bootstrap interval."""
     ratios = [a / b for a, b in zip(times, baseline, strict=True)]

@@ -9,24 +9,30 @@ import torch
 from benchmarks.models import gpt2_job, mlp_job, resnet18_job, vit_job
 
 JOBS = {"resnet18": resnet18_job, "gpt2": gpt2_job, "vit": vit_job, "mlp": mlp_job}
+GPU_SIZES = {
+    "resnet18": {"batch": 64, "size": 224},
+    "gpt2": {"batch": 8, "length": 1024, "layers": 12, "width": 768, "vocabulary": 50257},
+    "vit": {"batch": 128, "layers": 12},
+    "mlp": {},
+}
 
 
 def parser_for(description):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="*", type=_job, default=list(JOBS), help=", ".join(JOBS))
-    parser.add_argument("--device", type=_device, default="cpu")
+    parser.add_argument("jobs", nargs="*", type=job_named, default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--device", type=device_named, default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of autocast")
     parser.add_argument("--mode", choices=["default", "reduce-overhead", "max-autotune"], default="default")
     return parser
 
 
-def _job(name):
+def job_named(name):
     if name not in JOBS:
         raise argparse.ArgumentTypeError(f"no model {name}; choose from {', '.join(JOBS)}")
     return name
 
 
-def _device(name):
+def device_named(name):
     if name.startswith("cuda") and not torch.cuda.is_available():
         raise argparse.ArgumentTypeError("there is no CUDA device")
     return torch.device(name)
@@ -43,7 +49,7 @@ class Training:
     def __init__(self, job, options, backend=None, around=contextlib.nullcontext, **inductor_options):
         """`around` gives a context for each step."""
         torch.manual_seed(0)
-        model, batch = JOBS[job]()
+        model, batch = JOBS[job](**GPU_SIZES[job] if options.device.type == "cuda" else {})
         self.device, self.dtype = options.device, getattr(torch, options.dtype)
         self.model, self.batch = model.to(self.device), [tensor.to(self.device) for tensor in batch]
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)

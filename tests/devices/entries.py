@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from unittest.mock import patch
 
 import lightning
 import torch
@@ -15,7 +16,7 @@ from torch import nn
 import fxnan
 from fxnan.integrations import lightning as for_lightning
 from fxnan.integrations import transformers as for_transformers
-from tests.guard.common import Recording
+from fxnan.integrations.supervisor import summary
 
 RATE = 1e-6
 CHECKS = True
@@ -123,15 +124,13 @@ ENTRIES = {
 
 def event_under(entry, model, batches, device, **options):
     """The event that stops training, or None."""
-    options.setdefault("on_fault", on_fault := Recording("raise"))
-    seen = on_fault.events
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(None), patch.object(for_lightning, "summary", wraps=summary) as logged:
         try:
             ENTRIES[entry](model.to(device), batches, torch.device(device), **options)
         except fxnan.NonFiniteError as error:
             return error.event
         except (RuntimeError, ValueError) as error:  # Lightning keeps PyTorch's own error, and the event is a note
             if entry.startswith("lightning") and hasattr(error, "__notes__"):
-                return seen[-1]
+                return logged.call_args.args[0]
             raise
     return None

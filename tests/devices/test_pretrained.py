@@ -62,4 +62,4 @@ def test_it_trains_until_a_row_has_no_labels(entry, device):
 @pytest.mark.parametrize("entry", ["watch", "guard"])
 def test_its_own_loss_fails_only_when_no_row_has_labels(entry, device):
     event = event_under(entry, WithItsOwnLoss(), [batch(), batch(2), batch(0, 1, 2)], device)
-    assert "every label is ignored" in event.fix
+    assert event.kind == "empty-mean" and "-100" in event.fix
