@@ -63,8 +63,8 @@ def main():
 
     failed = not options.no_tests and any(run_tests(options.device))
     rows = []
-    for job, options.dtype, options.mode in itertools.product(options.jobs, options.dtypes, options.modes):
-        row, cost = measure(job, options)
+    for job, dtype, mode in itertools.product(options.jobs, options.dtypes, options.modes):
+        row, cost = measure(job, argparse.Namespace(**vars(options), dtype=dtype, mode=mode))
         print(*row, sep=" | ", file=sys.stderr)
         rows.append(row)
         failed |= job != "mlp" and cost > MOST_TIME

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def device(request):
+    """Autograd counts its devices at the first backward pass, so the rig has to come before any test."""
     if (name := request.config.getoption("--device")) is None:
         pytest.skip("needs --device")
     if name == "sim":
