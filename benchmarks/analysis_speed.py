@@ -15,10 +15,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import fxnan
 from fxnan.graph.program import program_of
 from fxnan.graph.record import record
-from fxnan.hazards.trace import Tracer
 from fxnan.ranges.inputs import input_ranges
 from fxnan.ranges.registry import has_rule
 from fxnan.ranges.sources import analyse_step
+from fxnan.trace.tracer import Tracer
 
 LLAMA_3_8B = {
     "vocab_size": 128256,

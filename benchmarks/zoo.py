@@ -15,8 +15,8 @@ from benchmarks.zoo_models import TRIGGERS, ZOO
 from fxnan.graph.program import program_of
 from fxnan.graph.record import record
 from fxnan.graph.step import info
-from fxnan.hazards.trace import Tracer
 from fxnan.ranges.registry import has_rule
+from fxnan.trace.tracer import Tracer
 
 
 def built(build):

@@ -2,13 +2,13 @@
 
 from tabulate import tabulate
 
-from fxnan.kinds import AUDIT_KINDS
+from fxnan.kinds.kind import KINDS
 
 HEAD = """# Kinds of fault
 
-`finding.kind` and `event.kind` are one of these names. In a fix, `x` is the op's operand; a report has your own
-expression there, and an `eps` that suits its dtype. The last two are what an [audit](audit.md) calls unchecked
-places. `fxnan explain KIND` prints one row.
+`finding.kind` and `event.kind` hold one of these names, except the last two, which are what an [audit](audit.md) calls
+places that it could not check. In the examples, `x` is a batch of floats, `keep` is its mask and `labels` are its
+classes. The tests run each example and its fix. `fxnan explain KIND` prints one row.
 
 <!-- Written by: scripts/python scripts/kinds_page.py > docs/kinds.md -->
 """
@@ -19,12 +19,13 @@ def page():
         [
             f"`{kind.name}`",
             kind.title,
-            f"`{kind.example}`",
+            f"`{kind.example[0]}`",
             kind.general_fix,
+            f"`{kind.example[1]}`",
         ]
-        for kind in AUDIT_KINDS.values()
+        for kind in KINDS.values()
     ]
-    return f"{HEAD}\n{tabulate(rows, ['kind', 'fault', 'example', 'fix'], tablefmt='github')}\n"
+    return f"{HEAD}\n{tabulate(rows, ['kind', 'fault', 'example', 'fix', 'fixed example'], tablefmt='github')}\n"
 
 
 if __name__ == "__main__":

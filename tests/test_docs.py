@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fxnan
-from fxnan.audit import cli
+from fxnan.cli import main as cli
 from scripts import kinds_page, ops_page
 from tests.projects import load
 
@@ -41,7 +41,7 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
 
 
 def test_the_rule_in_the_docs_is_the_real_one():
-    rules = "".join(each.read_text() for each in (ROOT / "src/fxnan/ranges/rules").glob("*.py"))
+    rules = "".join(each.read_text() for each in (ROOT / "fxnan/ranges/rules").glob("*.py"))
     (rule,) = blocks(ROOT / "docs/contributing.md", "python")
     assert rule in rules
 

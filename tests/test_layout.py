@@ -1,8 +1,9 @@
-"""The package's layers, and what importing it costs."""
+"""The package's layers and names, and what importing it costs."""
 
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,8 @@ import pytest
 import fxnan
 
 PACKAGE = Path(fxnan.__file__).parent
-LAYERS = """release findings errors kinds guarantees progress files documents _torch graph ranges hazards witness
-survey fixes report regression capture guard watching follow_up analysis precision custom audit
-integrations __init__ __main__""".split()
+LAYERS = """findings errors guarantees kinds _util _torch graph ranges hazards trace witness fixes report analysis
+runtime audit integrations cli __init__ __main__""".split()
 FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 
@@ -24,6 +24,10 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
+def output_of(code):
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+
+
 @pytest.mark.parametrize("path", FILES, ids=str)
 def test_a_layer_imports_only_earlier_ones_and_private_torch_stays_in_its_layer(path):
     layer = path.parts[0].removesuffix(".py")
@@ -32,8 +36,23 @@ def test_a_layer_imports_only_earlier_ones_and_private_torch_stays_in_its_layer(
             assert LAYERS.index(parts[1]) <= LAYERS.index(layer), parts
         if parts[0] == "torch" and layer != "_torch":
             assert not any(part.startswith("_") for part in parts), parts
+        if path.parent == Path("runtime"):  # the core knows neither of its sources
+            assert not {"compiled", "eager"} & set(parts), parts
 
 
-def test_importing_fxnan_loads_no_compiler():
-    code = "import fxnan, sys; print([m for m in ('torch._inductor', 'torch._dynamo') if m in sys.modules])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in FILES for node in ast.parse((PACKAGE / path).read_text()).body)
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == ["FxnanCallback"]
+
+
+def test_the_package_the_command_and_the_pytest_plugin_load_no_torch():
+    code = "import fxnan, fxnan.cli.main, fxnan.integrations.pytest, sys; print('torch' in sys.modules)"
+    assert output_of(code) == "False"
+
+
+def test_no_public_name_loads_a_compiler():
+    code = (
+        "from fxnan import *; import sys; print([m for m in ('torch._inductor', 'torch._dynamo') if m in sys.modules])"
+    )
+    assert output_of(code) == "[]"

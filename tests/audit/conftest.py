@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
-from fxnan.audit import cli, runner, worker
+from fxnan.audit import runner, worker
+from fxnan.cli import main as cli
 from tests.projects import write
 
 MODELS = """

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fxnan.kinds import AUDIT_KINDS
+from fxnan.kinds.kind import KINDS
 from tests.projects import apply, write
 
 CUSTOM = """
@@ -113,10 +113,10 @@ def test_the_diff_of_targets_that_share_a_line_applies_once(audit, project):
     assert audit(*targets).status == 0
 
 
-@pytest.mark.parametrize("kind", AUDIT_KINDS.values(), ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", KINDS.values(), ids=lambda kind: kind.name)
 def test_explain(fxnan_cli, kind):
     said = fxnan_cli("explain", kind.name.upper()).out
-    assert all(each in said for each in (kind.title, kind.example, kind.general_fix))
+    assert all(each in said for each in (kind.title, *kind.example, kind.general_fix))
     assert kind.name in fxnan_cli("explain").out
 
 

@@ -14,8 +14,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 
 import fxnan
-from fxnan.integrations import lightning as for_lightning
-from fxnan.integrations import transformers as for_transformers
+from fxnan.integrations import lightning as for_lightning, transformers as for_transformers
 from fxnan.integrations.supervisor import summary
 
 RATE = 1e-6

@@ -10,8 +10,8 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import fxnan
 from fxnan.graph.step import info
-from fxnan.guard import graph
-from fxnan.guard.plan import plan_guards
+from fxnan.runtime.compiled import graph
+from fxnan.runtime.compiled.plan import plan_guards
 from tests.rigs.generated import generated, inductor
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxnan
-from fxnan.guard import calls, trail
+from fxnan.runtime.compiled import calls, trail
 from tests.guard.common import (
     BOTH,
     EAGER,

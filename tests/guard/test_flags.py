@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves
 import fxnan
 from fxnan.graph.joint import step_of
 from fxnan.graph.step import info
-from fxnan.guard import graph
-from fxnan.guard.buffers import Saved
-from fxnan.guard.flags import add_flags
-from fxnan.guard.plan import plan_guards
-from fxnan.guard.screen import Screen
+from fxnan.runtime.buffers import Saved
+from fxnan.runtime.compiled import graph
+from fxnan.runtime.compiled.flags import add_flags
+from fxnan.runtime.compiled.plan import plan_guards
+from fxnan.runtime.finite import FiniteCheck
 
 SYNCING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -63,7 +63,7 @@ def test_gradients_and_buffers_take_a_few_ops_on_cuda_and_none_waits():
     with FakeTensorMode():
         tensors = [torch.empty(size, device="cuda", dtype=dtype) for size in range(30) for dtype in DTYPES]
         with Ops() as ops:
-            Screen(tensors)
+            FiniteCheck(tensors)
             Saved(tensors)
     assert ops.devices == {"cuda"}
     assert len(ops.seen) == 3 * len(DTYPES) and not any(SYNCING & set(op.tags) for op in ops.seen)
@@ -78,7 +78,7 @@ def test_a_screen_is_exact(device, dtype, monkeypatch):
     large = torch.full((70_001,), torch.finfo(dtype).max / 2, dtype=dtype, device=device)
     tensors = [large.clone() for _ in range(4)]
     tensors[1][-1], tensors[2][0], tensors[3][:2] = math.nan, -math.inf, large.new_tensor([math.inf, -math.inf])
-    found = Screen([*tensors, None, large[:0], torch.ones(2, dtype=torch.int64), tensors[2].to_sparse()]).read()
+    found = FiniteCheck([*tensors, None, large[:0], torch.ones(2, dtype=torch.int64), tensors[2].to_sparse()]).read()
     assert {position: str(peak) for position, peak in found.items()} == {1: "nan", 2: "inf", 3: "inf", 7: "inf"}
 
 

@@ -17,7 +17,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import fxnan
-from fxnan.guard import graph, trail
+from fxnan.runtime.compiled import graph, trail
 from tests.guard.common import BOTH, EAGER, SEES_RESULTS, Model, batch, event_of
 from tests.lines import is_culprit
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxnan
-from fxnan.guard import trail
+from fxnan.runtime.compiled import trail
 from tests.guard.common import BOTH, EAGER, assert_same, is_finite, snapshot
 from tests.lines import is_culprit
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributions import Normal
 
 import fxnan
-from fxnan import progress
+from fxnan._util import progress
 from fxnan.witness import search
 from tests.lines import alarms
 from tests.test_analysis import Net

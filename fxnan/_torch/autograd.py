@@ -1,0 +1,183 @@
+"""The autograd engine's inner state, and the identity and versions of tensors."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.hooks import RemovableHandle
+
+eval_frame: Any = torch._C._dynamo.eval_frame
+Storage = StorageWeakRef
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+
+# A guarded step calls these, so they are PyTorch's own functions, with no Python frame in between.
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+"""The number that this thread's next autograd node will get."""
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+"""The autograd node whose backward is running, if any."""
+running_backward: Callable[[], int] = torch._C._current_graph_task_id
+"""A number that names the current call of `backward()`, or -1 outside any."""
+graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+after_backward: Callable[[Callable[[], None]], None] = cast(
+    Any, torch.autograd.Variable._execution_engine
+).queue_callback
+"""Run a callback at the end of the current `backward()`. To come after DDP's and FSDP's, call it from a callback."""
+
+
+def storage_of(tensor: torch.Tensor) -> Storage:
+    """A key for the tensor's memory that keeps no data alive and is never reused."""
+    if tensor.layout == torch.sparse_coo:
+        tensor = tensor._values()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.values()
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def has_no_memory(tensor: torch.Tensor) -> bool:
+    """Autograd's stand-in for a tensor of zeros. Reading it inside a dispatch mode crashes the process."""
+    return bool(tensor._is_zerotensor())
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(optimizer: torch.optim.Optimizer, known: Container[int]) -> dict[int, int]:
+    """Of the optimizer's weights whose ids are known, by id."""
+    return {
+        id(each): each._version for group in optimizer.param_groups for each in group["params"] if id(each) in known
+    }
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def sequence_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def untraced(function: Hook) -> Hook:
+    """For a hook, which Dynamo would trace if it ran inside a compiled function.
+
+    Unlike `torch.compiler.disable`, this costs nothing at a call, and does not import Dynamo.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def walk_graph(tensors: Iterable[torch.Tensor], *, since: int = 0) -> Iterator[Node]:
+    """The autograd nodes behind `tensors` whose sequence number is at least `since`."""
+    pending = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and sequence_number(node) >= since:
+            seen.add(node)
+            yield node
+            pending.extend(following for following, _ in node.next_functions)
+
+
+class _EagerOnly:
+    """Dynamo's stance is global, so the first thread to enter sets it, and the last to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._depth, self._stance = threading.Lock(), 0, contextlib.ExitStack()
+        self._is_set = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._is_set and "torch._dynamo" in sys.modules:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+                self._is_set = True
+            self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            if not self._depth:
+                self._is_set = False
+                self._stance.close()
+
+
+eager_only = _EagerOnly()
+"""A context that runs compiled callables as plain Python, without importing Dynamo to say so."""
+
+
+def on_this_thread() -> contextlib.AbstractContextManager[Any]:
+    """A context in which backward runs in the thread that calls it, on an accelerator too.
+
+    Each thread numbers its autograd nodes from 0, so only then does a number name one node.
+    """
+    context: contextlib.AbstractContextManager[Any] = torch.autograd.set_multithreading_enabled(False)
+    return context
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Turn autocast off for every device."""
+    guard: contextlib.AbstractContextManager[Any] = torch._C._DisableAutocast()
+    return guard
+
+
+def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any], *, since: int) -> Node | None:
+    """The autograd node that a compiled graph has just made. It may be behind a view, or an input that was written."""
+    if (latest := next_sequence_number() - 1) < since:
+        return None
+    node = getattr(outputs[0], "grad_fn", None) if latest == since and outputs else None
+    if isinstance(node, BackwardCFunction) and sequence_number(cast(Node, node)) == since:
+        return cast(Node, node)
+    for values in (outputs, inputs):
+        for node in walk_graph((each for each in values if isinstance(each, torch.Tensor)), since=since):
+            if node.name() == "CompiledFunctionBackward":
+                return node
+    return None
+
+
+def leaf_of(node: Node) -> torch.Tensor | None:
+    """The tensor into whose `.grad` the node accumulates."""
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def stale_tensors(node: Node, complaint: str) -> list[torch.Tensor]:
+    """The saved tensors that make the node raise this complaint, because they have been overwritten."""
+    found: list[Any] = []
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            try:
+                getattr(node, name.removeprefix("_raw_" if isinstance(node, BackwardCFunction) else "_raw"))
+            except RuntimeError as error:
+                if complaint in str(error):
+                    saved = getattr(node, name)
+                    found += (each.data for each in (saved if isinstance(saved, tuple) else [saved]))
+    return [each for each in found if isinstance(each, torch.Tensor)]
+
+
+def hides_saved_tensors(node: Node) -> bool:
+    """The node of a write to a view has the op's own node inside it."""
+    return node.name().endswith("CopySlices")
+
+
+def behind_factors(node: Node | None) -> Node | None:
+    """The node of a loss, from that of the loss times or divided by things without a gradient."""
+    while node is not None and node.name() in ("MulBackward0", "DivBackward0") and node.next_functions[1][0] is None:
+        node = node.next_functions[0][0]
+    return node
+
+
+def can_remove_itself(hook: RemovableHandle) -> bool:
+    """For a hook that is running. PyTorch is iterating over their table, which only the last may change."""
+    return bool(next(reversed(hook.hooks_dict_ref() or [None])) == hook.id)

@@ -1,0 +1,124 @@
+"""Compile a Dynamo graph with hooks on its joint and partitioned forms. Importing this loads Inductor."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch import config as autograd_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch._inductor import config as inductor_config, memory
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from fxnan._torch.patches import patched
+from fxnan._torch.provenance import Boxed, example_of, size_hint
+
+
+class Hooks(Protocol):
+    def see_joint(self, graph: fx.Graph) -> None:
+        """Forward and backward in one graph, before any pattern has replaced a node and lost its source line."""
+
+    def instrument(self, module: fx.GraphModule, *, is_backward: bool) -> Callable[[Boxed], Boxed]:
+        """Add outputs to one half of the graph, and give a wrapper that takes them off again."""
+
+
+def compile_with_inductor(
+    module: fx.GraphModule, inputs: Sequence[Any], hooks: Hooks, mode: str | None, options: dict[str, Any] | None
+) -> Callable[..., Any]:
+    def compile_half(half: fx.GraphModule, half_inputs: Any, **settings: Any) -> Any:
+        count = len(_outputs(half))
+        wrap = hooks.instrument(half, is_backward=settings.get("is_backward", False))
+        with _order_unmoved_by(_outputs(half)[count:]):
+            compiled: Any = compile_fx_inner(half, half_inputs, **settings)
+        context = TracingContext.try_get()
+        if context is not None and context.output_strides:
+            del context.output_strides[count:]
+        if getattr(compiled, "current_callable", None) is None:
+            return _boxed(wrap(compiled))
+        compiled.current_callable = wrap(compiled.current_callable)  # CUDA graphs need the object itself
+        return compiled
+
+    patches = dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+    users_pass = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
+    patches["joint_custom_pre_pass"] = _JointPass(hooks, users_pass)
+    with _without_autograd_cache():
+        compiled: Any = compile_fx(module, inputs, inner_compile=compile_half, config_patches=patches)
+    return compiled  # type: ignore[no-any-return]
+
+
+def compile_with_aot_eager(module: fx.GraphModule, inputs: Sequence[Any], hooks: Hooks) -> Callable[..., Any]:
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        hooks.see_joint(joint.graph)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+    def compile_half(half: fx.GraphModule, half_inputs: Any, is_backward: bool = False) -> Boxed:
+        wrap = hooks.instrument(half, is_backward=is_backward)
+        return _boxed(wrap(boxed_nop(half, half_inputs)))
+
+    def compile_inference(whole: fx.GraphModule, whole_inputs: Any) -> Boxed:
+        hooks.see_joint(whole.graph)
+        return compile_half(whole, whole_inputs)
+
+    backend = aot_autograd(
+        fw_compiler=compile_half,
+        bw_compiler=lambda half, half_inputs: compile_half(half, half_inputs, is_backward=True),
+        inference_compiler=compile_inference,
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    with _without_autograd_cache():
+        return backend(module, inputs)
+
+
+def _order_unmoved_by(flags: Sequence[fx.Node]) -> Any:
+    """Inductor tries several orders of the kernels, and takes the first with the lowest peak. They often tie.
+
+    One byte of flags would decide for another order than the plain graph's, and that one may reuse fewer buffers.
+    """
+    examples = (example_of(flag) for flag in flags)
+    handicaps = itertools.count(0, sum(size_hint(each.numel()) for each in examples if not each.is_cpu))
+
+    def result(original: Any, order: Any, peak: int, method: str) -> Any:
+        return original(order, peak + next(handicaps), method)
+
+    return patched(memory, "PeakMemoryResult", result)
+
+
+def _without_autograd_cache() -> Any:
+    """AOTAutograd's cache would serve a graph that was compiled without guards. Inductor's own still hits."""
+    return autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def _outputs(module: fx.GraphModule) -> Sequence[Any]:
+    outputs: Any = module.graph.output_node().args[0]
+    return outputs  # type: ignore[no-any-return]
+
+
+def _boxed(function: Boxed) -> Boxed:
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+class _JointPass(CustomGraphPass):
+    """Only looks. Inductor calls it on each subgraph first, and on the whole graph last."""
+
+    def __init__(self, hooks: Hooks, users_pass: Any) -> None:
+        self._hooks = hooks
+        self._users_passes = (
+            list(users_pass) if isinstance(users_pass, list | tuple) else [users_pass] * bool(users_pass)
+        )
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for each in self._users_passes:
+            each(graph)
+        self._hooks.see_joint(graph)
+
+    def uuid(self) -> Any:
+        """None turns Inductor's cache off, as a pass of the user's without a key of its own must."""
+        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._users_passes]
+        return None if None in keys else ("fxnan", *keys)

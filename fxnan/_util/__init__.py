@@ -1,0 +1,1 @@
+"""Files, versioned documents and progress bars."""

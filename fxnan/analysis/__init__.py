@@ -1,0 +1,1 @@
+"""The entry points that work before training: `analyze`, `headroom` and `register_rule`."""

@@ -1,0 +1,95 @@
+"""Build and analyse one target. This runs in a process of its own."""
+
+import contextlib
+import os
+import pickle
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxnan.analysis.follow_up import WithModel
+from fxnan.analysis.pipeline import analyze
+from fxnan.audit.diffs import plain_edit
+from fxnan.audit.factories import arguments_from, definition_of, factory_of
+from fxnan.audit.hubs import Arguments, from_hub
+from fxnan.audit.ignores import with_ignores
+from fxnan.audit.runner import Answer, Request
+from fxnan.audit.targets import HUBS, Target
+from fxnan.errors import FxnanError
+from fxnan.findings import Finding, Frame
+from fxnan.graph.cuda import built_as_for_cuda
+from fxnan.graph.nested import named_tensors
+from fxnan.graph.sites import ON_BEHALF_OF, is_plumbing
+from fxnan.report.regression.runtime import seed_all
+from fxnan.report.report import Report
+from fxnan.report.results import Result
+from fxnan.report.text import where
+
+
+def answer(request: Request) -> Answer:
+    target, home = request.target, request.target.home
+    try:
+        seed_all(target.options.get("seed", 0))
+        lacks_cuda = target.options.get("device") == "cuda" and not torch.cuda.is_available()
+        with built_as_for_cuda() if lacks_cuda else contextlib.nullcontext():
+            if target.source in HUBS:
+                arguments, definition = from_hub(target), None
+            else:
+                factory = factory_of(target)
+                home = (definition := definition_of(factory)) or home
+                arguments = arguments_from(factory(), target)
+        report = _analysed(arguments, target, definition)
+        result = with_ignores(Result(target.name, _without_model(report), home=home), request.ignores)
+        if not (request.wants_edits and isinstance(report._follow_up, WithModel)):
+            return Answer(result)
+        mending = report._follow_up.mending(each for each in result.silenced if isinstance(each, Finding))
+        return Answer(result, [plain_edit(edit) for edit in mending.accepted])
+    except (Exception, SystemExit) as error:
+        return Answer(Result(target.name, error=_explained(error), home=home))
+
+
+def _analysed(arguments: Arguments, target: Target, definition: Frame | None) -> Report:
+    options: dict[str, Any] = dict(target.options)
+    precision = options.pop("autocast", "off")
+    if options.get("confirm") is False:  # here it says "no search", and to `analyze` it would say "no probes"
+        options["confirm"] = None
+    arguments = arguments | options
+    if not arguments.get("confirm"):
+        arguments.pop("budget", None)
+    with contextlib.ExitStack() as stack:
+        stack.callback(ON_BEHALF_OF.reset, ON_BEHALF_OF.set((definition,) if definition else ()))
+        if precision != "off":
+            devices = {each.device.type for each in named_tensors(arguments["example_input"]).values()}
+            stack.enter_context(torch.autocast(min(devices - {"cpu"}, default="cpu"), getattr(torch, precision)))
+        return analyze(**arguments)
+
+
+def _without_model(report: Report) -> Report:
+    """The witnesses lose their arguments, whose classes only this process has imported."""
+    findings = [
+        replace(each, witness=each.witness and replace(each.witness, args=(), kwargs={}, target=None, state={}))
+        for each in report.findings
+    ]
+    return replace(report, findings=findings, _follow_up=None)
+
+
+def _explained(error: BaseException) -> str:
+    """The error, and the last line of the user's on its way."""
+    words = str(error) if isinstance(error, FxnanError) else "".join(traceback.format_exception_only(error)).strip()
+    frames = [
+        Frame(f.filename, f.lineno or 0, f.name) for f in traceback.extract_tb((error.__cause__ or error).__traceback__)
+    ]
+    own = [frame for frame in frames if not (frame.in_library or is_plumbing(frame.file))]
+    return words + "".join(f"\n  {where(frame)}\n    {frame.source}" for frame in own[-1:])
+
+
+def serve(path: Path) -> None:
+    """Replace the request in the file with its answer, and do not wait for threads that the user's code started."""
+    path.write_bytes(pickle.dumps(answer(pickle.loads(path.read_bytes()))))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

@@ -1,0 +1,127 @@
+"""The command line."""
+
+import argparse
+import io
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from fxnan._util.release import version
+from fxnan.audit.config import OPTIONS, Reader, one_of, read_jobs, read_level
+from fxnan.audit.ignores import kind_named
+from fxnan.audit.inputs import parse_input, parse_range
+from fxnan.audit.verdict import BROKEN, CLEAN, FORMATS
+from fxnan.cli.audit import audit
+from fxnan.errors import InputError
+from fxnan.kinds.kind import KINDS
+from fxnan.report.text import plain
+
+_INTERRUPTED = 130
+_AUDIT = """Prove which ops of a model can make Inf or NaN.
+
+A target is package.module:factory or path/file.py:factory, where the factory
+returns (model, example_input) or a dict of the arguments of fxnan.analyze; or
+it is hf:NAME, timm:NAME or torchvision:NAME. With none, the targets are those
+of [tool.fxnan] in pyproject.toml.
+
+Exit code: 0 clean, 1 findings at or above --fail-on, 2 could not analyse."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    flags = _parsed(sys.argv[1:] if arguments is None else list(arguments))
+    try:
+        return audit(flags) if flags.command == "audit" else _explain(flags.kind)
+    except (InputError, OSError) as error:
+        print(plain(f"fxnan: error: {error}"), file=sys.stderr)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception:  # Python's own exit code would be 1, which says "findings"
+        traceback.print_exc()
+    return BROKEN
+
+
+def _explain(word: str | None) -> int:
+    if word is None:
+        print(tabulate([(kind.name, kind.title) for kind in KINDS.values()], tablefmt="plain"))
+        return CLEAN
+    kind = KINDS[kind_named(word)]
+    print(f"{kind.name}: {kind.title}\n\nexample: {kind.example[0]}")
+    print(f"fix:     {kind.general_fix}\nfixed:   {kind.example[1]}")
+    print(f"\nTo accept it on one line, end the line with:  # fxnan: ignore[{kind.name}]")
+    return CLEAN
+
+
+def _parsed(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="fxnan", description="Find the line that makes a PyTorch model go NaN.")
+    parser.add_argument("--version", action="version", version=f"fxnan {version()}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    auditing = commands.add_parser(
+        "audit",
+        help="analyse models, and fail on findings",
+        usage="fxnan audit [TARGET ...] [options]",
+        description=_AUDIT,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    _add_audit_flags(auditing)
+    explaining = commands.add_parser("explain", help="describe a kind of finding, or list the kinds")
+    explaining.add_argument("kind", nargs="?", metavar="KIND")
+    if arguments[:1] == ["audit"]:  # a subcommand cannot otherwise have flags between its targets
+        return auditing.parse_intermixed_args(arguments[1:], argparse.Namespace(command="audit"))
+    return parser.parse_args(arguments)
+
+
+def _add_audit_flags(parser: argparse.ArgumentParser) -> None:
+    def flag(name: str, metavar: str, reader: Reader, words: str, **more: Any) -> None:
+        group.add_argument(name, metavar=metavar, type=_argument(reader), help=words, **more)
+
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument("targets", nargs="*", metavar="TARGET")
+    group = parser.add_argument_group("what to analyse")
+    flag("--config", "FILE", Path, "a TOML file with [tool.fxnan], in place of the nearest pyproject.toml")
+    flag("--input", "NAME=SHAPE", _named(parse_input), "as x=2x3x224x224 or ids=2x16:int64", **repeated)
+    flag("--range", "NAME=RANGE", _named(parse_range), "as x=0:1, 'mask=Mask()' or 'ids=TokenIds(30522)'", **repeated)
+    flag("--weights", "WHICH", OPTIONS["weights"], "reachable (the default), or current")
+    flag("--autocast", "DTYPE", OPTIONS["autocast"], "float16, bfloat16 or off")
+    flag("--device", "DEVICE", OPTIONS["device"], "cuda analyses what CUDA would run, on any machine")
+    group.add_argument("--confirm", action=argparse.BooleanOptionalAction, help="search for failing inputs")
+    flag("--budget", "SECONDS", OPTIONS["budget"], "for each target's search")
+    flag("--seed", "N", OPTIONS["seed"], "of the factory and the search (default: 0)")
+    flag("--jobs", "N", read_jobs, "how many targets run at once (default: 1)")
+    group = parser.add_argument_group("what fails")
+    flag("--fail-on", "LEVEL", read_level, "error, warning (the default) or note")
+    flag("--baseline", "FILE", Path, "findings that are known, and do not fail")
+    group.add_argument("--update-baseline", action="store_true", help="write today's findings to the baseline")
+    flag("--ignore-module", "GLOB", str, "as backbone or 'layers.*.attn'", **repeated)
+    flag("--ignore-file", "GLOB", str, "as vendor or 'transformers/*'", **repeated)
+    group = parser.add_argument_group("what to print")
+    flag("--format", "FORMAT", one_of(*FORMATS), f"{', '.join(FORMATS)} (default: by the suffix of --output, or text)")
+    flag("--output", "FILE", Path, "write the report there, and print it as text")
+    group.add_argument("--diff", action="store_true", help="print the checked fixes, for patch -p0")
+
+
+def _named(reader: Reader) -> Reader:
+    def read(text: str) -> tuple[str, Any]:
+        name, sign, value = text.partition("=")
+        if not (name.strip() and sign):
+            raise InputError(f"{text!r} must start with the input's name, as in x={text.lstrip('=')}")
+        return name.strip(), reader(value)
+
+    return read
+
+
+def _argument(reader: Reader) -> Reader:
+    def read(text: str) -> Any:
+        try:
+            return reader(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(plain(str(error))) from None
+
+    return read

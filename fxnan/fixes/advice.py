@@ -1,0 +1,82 @@
+"""Word the fix for a fault, with the user's own expression and a constant that works in its dtype."""
+
+import torch
+
+from fxnan import kinds
+from fxnan.fixes.expressions import operand_text
+from fxnan.fixes.libraries import advice_for_a_library
+from fxnan.fixes.operands import beside_one, beside_zero, divides_by_a_count, exponent_limits, reads_float16
+from fxnan.graph.step import info
+from fxnan.hazards.faults import Fault
+from fxnan.ranges.registry import domain_of
+from fxnan.ranges.relations.elements import element
+from fxnan.ranges.value import Value
+
+_STABLE_LOGS = {"aten::_softmax": "log_softmax", "aten::sigmoid": "F.logsigmoid"}
+_SIGNED = "divide by torch.where({x}.abs() < {eps}, {eps}, {x}), or by {x}.clamp_min({eps}) if it is never negative"
+_LABELS_HINT = "; or say that labels always count, with fxnan.Labels(classes), and at_least=2 if the loss shifts them"
+
+
+def advice(fault: Fault, subject: Value | None = None) -> str:
+    """For a line that the user cannot edit, it says what to change in the data, the settings or the precision."""
+    return advice_for_a_library(fault) or _edit(fault, subject)
+
+
+def promise_for(fault: Fault) -> str:
+    """What to add before training, when the user can still declare the fault impossible."""
+    return _LABELS_HINT if fault.kind is kinds.EMPTY_MEAN and info(fault.node).op.startswith("nll_loss") else ""
+
+
+def _edit(fault: Fault, subject: Value | None) -> str:
+    place = info(fault.node)
+    dtype = place.float_dtype
+    domain = domain_of(place.op)
+    margin = beside_one(dtype) if domain and domain.is_near_one else beside_zero(dtype)[0]
+    position = 1 if place.op == "pow" and fault.kind is kinds.EXP_OVERFLOW else domain.operand if domain else 0
+    frame = place.site.stack[-1] if place.site.stack else None
+    written = operand_text(frame, place.op, position) if frame is not None and not frame.in_torch else None
+    template = _template(fault, subject)
+    text = template.format(
+        x=written or "x",
+        eps="1" if divides_by_a_count(fault) else margin,
+        limit=exponent_limits(dtype)[0],
+        wider="float64" if dtype in (torch.float32, torch.bfloat16) else "float32",
+    )
+    if fault.kind is kinds.INFINITE_GRADIENT and ((domain and domain.is_divisor) or place.op.startswith("log")):
+        text += "; masking the result does not protect the gradient"
+    if frame is not None and frame.in_torch and "{x}" in template:
+        text += "; the op is inside PyTorch, so do that to the argument from which the operand comes"
+    return text
+
+
+def _template(fault: Fault, subject: Value | None) -> str:
+    op = info(fault.node).op
+    if fault.source is not None and fault.source.role == "gradient":
+        return "the fault lies after the compiled code, most often in the loss: compile that too, or use fxnan.watch()"
+    if info(fault.node).phase == "update" and reads_float16(fault.node):
+        return (
+            "keep the weights in float32 and use autocast, or use bfloat16; failing that, give the optimizer eps=1e-4"
+        )
+    if info(fault.node).phase == "update":
+        return "give the optimizer a larger eps, such as 1e-6, and check its other settings"
+    if fault.kind is kinds.NEGATIVE_ROOT or not (fault.kind.is_pole or fault.kind is kinds.INFINITE_GRADIENT):
+        return fault.kind.fix
+    if (domain := domain_of(op)) is not None and domain.is_near_one:
+        return f"use {{x}}{domain.clamp('{eps}')} as the operand"
+    if fault.kind is kinds.SPECIAL_DOMAIN:
+        return fault.kind.fix
+    if domain is not None and domain.is_divisor:
+        operand = subject.range if subject is not None else fault.operand
+        return _SIGNED if operand is not None and operand.low < 0 else kinds.ZERO_DENOMINATOR.fix
+    if op == "binary_cross_entropy":
+        return "pass raw scores to F.binary_cross_entropy_with_logits, or compute the loss in float32"
+    if op == "atan2":
+        return "move both operands to {eps} where they are smaller than that, with torch.where"
+    if op == "log" and subject is not None and (stable := _stable_log(subject)):
+        return f"use {stable}, which does not underflow to 0 first"
+    return kinds.LOG_DOMAIN.fix if op.startswith("log") else kinds.NEGATIVE_ROOT.fix
+
+
+def _stable_log(operand: Value) -> str | None:
+    made = element(operand)
+    return "logsumexp" if made.op == "aten::sum" and made.reduced().op == "aten::exp" else _STABLE_LOGS.get(made.op)

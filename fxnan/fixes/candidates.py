@@ -1,0 +1,85 @@
+"""The edits worth checking for one finding, the most faithful first."""
+
+import ast
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from fxnan import kinds
+from fxnan.fixes import masks
+from fxnan.fixes.clamps import clamps, masked_operands
+from fxnan.fixes.libraries import is_torchs_attention
+from fxnan.fixes.operands import beside_zero, reads_float16
+from fxnan.fixes.source import Edit, SourceFile, Sources
+from fxnan.fixes.stable import stable_forms
+from fxnan.fixes.widening import in_float32, saturated
+from fxnan.graph.step import info
+from fxnan.graph.walks import ancestors
+from fxnan.hazards.causes import subject_of
+from fxnan.hazards.faults import Fault, distinct_faults
+from fxnan.ranges.interpreter import Ranges
+
+_MOST = 40
+
+
+def candidates(faults: list[Fault], ranges: Ranges, sources: Sources, *, example_fails: bool) -> list[Edit]:
+    """A line may have the op several times, and then each edit changes them all.
+
+    If PyTorch refuses the example, or it reads a masked position, an edit would only hide that, and there is none.
+    """
+    if any(fault.kind.edit == "none" or info(fault.node).phase == "update" for fault in faults):
+        return []
+    is_hiding = example_fails and any(fault.kind is kinds.CONSTANT or fault.kind.raises for fault in faults)
+    options: dict[object, dict[Edit, None]] = {}
+    for fault in distinct_faults(faults):
+        frame = info(fault.node).site.frame
+        edits = options.setdefault(frame, {})
+        if (place := sources.expression(frame)) is not None:
+            edits |= dict.fromkeys(stable_forms(*place))
+        if is_hiding:
+            continue
+        if fault.kind.edit == "mask" and frame is not None and not frame.in_library:
+            edits |= dict.fromkeys(masks.finite_masks(fault, sources))
+        if place is not None:
+            edits |= dict.fromkeys(_of_expression(*place, fault, ranges))
+    lists = [list(filter(None, edits)) for edits in options.values() if any(edits)]
+    if not lists:
+        return []
+    alike = ([each[min(rank, len(each) - 1)] for each in lists] for rank in range(max(map(len, lists))))
+    mixes = itertools.islice(itertools.chain(alike, itertools.product(*lists)), 4 * _MOST)
+    return list(dict.fromkeys(tuple(dict.fromkeys(itertools.chain(*mix))) for mix in mixes))[:_MOST]
+
+
+def _of_expression(file: SourceFile, node: ast.AST, fault: Fault, ranges: Ranges) -> Iterator[Edit]:
+    place, kind = info(fault.node), fault.kind
+    dtype = place.float_dtype
+    if kind.edit == "mask":
+        if isinstance(node, ast.Call) and is_torchs_attention(place.site):
+            yield file.with_keyword(node, "need_weights", "False")
+        yield from masks.finite_factors(file, node, dtype)
+    elif kind.edit == "count":
+        yield from masks.counted_means(file, node)
+    elif kind.edit == "zero_infinity" and isinstance(node, ast.Call):
+        yield file.with_keyword(node, "zero_infinity", "True")
+    elif kind.edit == "ridge":
+        yield from _ridges(file, node, dtype)
+    elif kind.edit == "clamp":
+        yield from masked_operands(file, node)
+        subject = subject_of(fault, ranges) if fault.node in ranges.values else None
+        yield from clamps(file, node, kind, dtype, None if subject is None else subject.range)
+    if reads_float16(fault.node) or dtype == torch.bfloat16:
+        before = map(info, ancestors([place.forward or fault.node]))
+        is_autocast = any(each.op == "to" and each.site.frame == place.site.frame for each in before)
+        yield from in_float32(file, node, dtype, is_autocast=is_autocast)
+        yield from saturated(file, node, dtype)
+
+
+def _ridges(file: SourceFile, node: ast.AST, dtype: torch.dtype) -> Iterator[Edit]:
+    for matrix in file.call(node).operands[:1]:
+        name = matrix.id if isinstance(matrix, ast.Name) else file.unused("matrix")
+        before, after = ("", "") if isinstance(matrix, ast.Name) else (f"({name} := ", ")")
+        identity = f"{file.spell('torch.eye')}({name}.shape[-1]).to({name})"
+        for size in (beside_zero(dtype)[0], "1e-5", "1e-4", "1e-3"):
+            edit = file.wrap(matrix, before, f"{after} + {size} * {identity}")
+            yield edit if matrix in getattr(node, "args", ()) else file.wrap(matrix, f"({before}", f"{edit[-1].text})")

@@ -1,0 +1,144 @@
+"""Record one step of a program as a `Step`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fxnan._torch.autograd import base_of, version_of
+from fxnan._torch.ops import outside_modes
+from fxnan.errors import InputError
+from fxnan.findings import Site
+from fxnan.graph.checks import OVERWRITTEN
+from fxnan.graph.devices import raise_if_out_of_memory
+from fxnan.graph.program import Program
+from fxnan.graph.raw import RawWrites
+from fxnan.graph.recorder import Autograd, Observer, Place, Recorder
+from fxnan.graph.run import Run, StepResult
+from fxnan.graph.sites import stack_inside
+from fxnan.graph.step import Conflict, Info, Sink, Source, Step, info
+
+Watcher = TypeVar("Watcher", bound=Observer)
+
+
+def record(
+    program: Program, keep_whole: Callable[[Any], bool], new_observer: Callable[[], Watcher]
+) -> tuple[Step, Watcher]:
+    """Record the step. If the program raises, the step ends there and holds the error."""
+    observer = new_observer()
+    step = _RecordedRun(program, keep_whole, observer).record(follow_saved=False)
+    if step.error is not None and OVERWRITTEN in str(step.error):
+        # Hooks on saved tensors let backward go on, but torch.func refuses them, so they are the second try.
+        observer = new_observer()
+        step = _RecordedRun(program, keep_whole, observer).record(follow_saved=True)
+    return step, observer
+
+
+class _RecordedRun:
+    def __init__(self, program: Program, keep_whole: Callable[[Any], bool], observer: Observer) -> None:
+        self._run = Run(program)
+        self._recorder = Recorder(
+            self._locate, self._identify, keep_whole, observer, program.inputs, Autograd(), as_cuda=program.as_cuda
+        )
+        self._raw = self._recorder.raw = RawWrites(self._recorder.add_raw_write)
+        self._step = self._recorder.step
+        self._inputs = {id(tensor): name for name, tensor in self._run.program.inputs.items()}
+
+    def record(self, *, follow_saved: bool) -> Step:
+        saved = self._following_saved_tensors() if follow_saved else contextlib.nullcontext()
+        with self._run.isolated():
+            try:
+                with self._recorder, _PythonReads(self._recorder, self._raw), saved:
+                    self._run.step(self._add_sink)
+            except InputError:
+                raise
+            except Exception as error:
+                raise_if_out_of_memory(error)
+                self._step.error = error
+            self._add_written_sources()
+        self._step.notes += self._run.notes
+        self._step.graph.output([sink.node for sink in self._step.sinks])
+        return self._step
+
+    def _locate(self) -> Place:
+        stack = stack_inside(Run.step.__code__)
+        site = Site(stack=self._run.program.caller + stack, module=self._run.modules.current)
+        return Place(site, bool(stack), self._run.is_updating)
+
+    def _identify(self, tensor: torch.Tensor) -> Source:
+        key = id(tensor)
+        if key in self._inputs:
+            return Source("input", self._inputs[key], tensor)
+        if key in self._run.tangents:
+            return self._run.tangents[key]
+        role, name = self._run.modules.tensors.get(key, ("weight" if tensor.requires_grad else "constant", ""))
+        return Source(role, name, tensor)
+
+    def _add_sink(self, result: StepResult) -> None:
+        with outside_modes():
+            self._raw.before(None, [result.tensor])
+            self._step.sinks.append(Sink(self._recorder.aliases.node_of(result.tensor), result.role, result.name))
+
+    def _add_written_sources(self) -> None:
+        rebound = {sink.name for sink in self._step.sinks if sink.role == "buffer"}
+        for source in list(self._step.sources.values()):
+            if source.role in ("buffer", "weight") and source.tensor is not None:
+                written = self._recorder.aliases.last_write(source.tensor) is not None
+                source.moves = written or source.name in rebound
+                if written:
+                    self._add_sink(
+                        StepResult(
+                            source.tensor,
+                            "weight" if source.tensor.requires_grad and source.role == "weight" else "buffer",
+                            source.name,
+                        )
+                    )
+
+    @contextlib.contextmanager
+    def _following_saved_tensors(self) -> Iterator[None]:
+        def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int, Info, str]:
+            name = self._run.modules.tensors.get(id(base_of(tensor)), ("", ""))[1]
+            with outside_modes():
+                return tensor.detach(), version_of(tensor), self._recorder.describe("autograd"), name
+
+        def unpack(packed: tuple[torch.Tensor, int, Info, str]) -> torch.Tensor:
+            tensor, version, saver, name = packed
+            if version_of(tensor) != version and (write := self._recorder.aliases.last_write(tensor)) is not None:
+                reader = self._recorder.describe(saver.op)
+                self._step.conflicts.append(Conflict(info(write), reader if reader.forward else saver, name))
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+
+
+class _PythonReads(TorchFunctionMode):
+    """Sees what Python takes from a tensor without an op of the dispatcher's: its values, or its address."""
+
+    _CONVERSIONS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
+    _ADDRESSES = frozenset({torch.Tensor.data_ptr, torch.Tensor.__dlpack__, torch.Tensor.numpy, torch.Tensor.__array__})
+    _TESTS = frozenset({torch.Tensor.__bool__, torch.Tensor.item})
+
+    def __init__(self, recorder: Recorder, raw: RawWrites) -> None:
+        super().__init__()
+        self._recorder, self._raw = recorder, raw
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in self._CONVERSIONS:
+            with outside_modes():
+                self._raw.before(None, args[:1])
+                self._recorder.read(args[0], function.__name__.strip("_"))
+                if args[0].is_meta:
+                    args = self._recorder.stand_in(args[0]), *args[1:]
+        if function in self._ADDRESSES:
+            self._raw.expose(args[0], self._recorder.describe(""))
+        reads, kwargs = self._recorder.step.reads, kwargs or {}
+        count = len(reads)
+        result = function(*args, **kwargs)
+        if len(reads) > count and isinstance(result, bool) and function in self._TESTS:
+            self._recorder.took_branch(result)
+        if function is torch.nn.functional.one_hot and (*args[1:], kwargs.get("num_classes", -1))[0] != -1:
+            del reads[count:]  # it reads the labels only to validate them
+        return result

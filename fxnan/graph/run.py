@@ -1,0 +1,228 @@
+"""Run one training step of a program: forward, loss and backward."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fxnan._torch.autograd import eager_only, on_this_thread, walk_graph, without_autocast
+from fxnan._torch.flex import flex_attention_by, op_by_op
+from fxnan._torch.ops import Op, meta_masks_keep_everything, outside_modes
+from fxnan.errors import InputError
+from fxnan.graph.checks import Refusal, made_safe
+from fxnan.graph.cuda import as_on_cuda
+from fxnan.graph.devices import raise_if_out_of_memory
+from fxnan.graph.generators import seed_everything
+from fxnan.graph.modules import ModuleTracker
+from fxnan.graph.nested import named_tensors
+from fxnan.graph.program import Program
+from fxnan.graph.step import SinkRole, Source
+from fxnan.graph.tensors import dense, peaks_of
+from fxnan.graph.undo import Undo
+
+_SEED = 0
+_RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
+
+
+class StepResult(NamedTuple):
+    """A tensor that outlives the step, as a `Sink` describes it."""
+
+    tensor: torch.Tensor
+    role: SinkRole
+    name: str
+
+
+class Run:
+    """One use of the user's model, on copies of the inputs, that leaves no trace."""
+
+    def __init__(self, program: Program) -> None:
+        device = "meta" if program.is_meta else None
+
+        def copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+
+        with torch.inference_mode(False):
+            self.program = program.with_inputs(copy)
+        self.is_updating = False
+        self.undo = Undo()
+        self.notes: set[str] = set()
+        """How the run differs from training, in words."""
+        self._modules_to_adapt: list[nn.Module] | None = []
+        self.modules = ModuleTracker(program, self._take_in)
+        self.tangents: dict[int, Source] = {}
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        with (
+            eager_only,
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            on_this_thread(),
+            torch.autograd.set_detect_anomaly(False),
+            _without_autocast_cache(),
+            flex_attention_by(op_by_op, on_any_device=True),
+            as_on_cuda(self.program.device) if self.program.as_cuda else contextlib.nullcontext(),
+            meta_masks_keep_everything() if self.program.is_meta else contextlib.nullcontext(),
+            self.undo.restoring(),
+            self.modules.following(),
+        ):
+            with outside_modes():
+                self._set_stage()
+            yield
+
+    def _set_stage(self) -> None:
+        """`Undo` takes it all back. The weights' own memory is not written."""
+        waiting, self._modules_to_adapt = self._modules_to_adapt, None
+        for module in waiting or ():
+            self._adapt(module)
+        if self.program.seed is not None:
+            seed_everything(self.program.seed)
+        for name, value in self.program.state.items():
+            assert self.program.owner is not None
+            self.program.owner.get_parameter(name).data = value.detach().clone()
+
+    def _take_in(self, module: nn.Module) -> None:
+        """A module is changed only while `Undo` is sure to put it back."""
+        self.undo.keep_module(module)
+        self._adapt(module) if self._modules_to_adapt is None else self._modules_to_adapt.append(module)
+
+    def _adapt(self, module: nn.Module) -> None:
+        if type(module).forward in _RECURRENT and not module.training:  # cuDNN has no backward pass in eval mode
+            vars(module).update(training=True, dropout=0.0)
+        if type(module).forward is nn.SyncBatchNorm.forward and module.training:  # the other ranks are not running this
+            vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)  # type: ignore[arg-type]
+            self.notes.add("SyncBatchNorm takes its statistics from this rank's batch alone")
+
+    def step(self, emit: Callable[[StepResult], None]) -> None:
+        """Call `emit` on each output, gradient and rebound buffer as soon as it exists."""
+        outputs = named_tensors(self.program.forward(), "output")
+        losses = {n: t for n, t in outputs.items() if n in ("output", "output.loss") and t.numel() == 1}
+        for name, tensor in outputs.items():
+            emit(StepResult(tensor, "loss" if name in losses else "output", name))
+        for name, buffer in self.modules.buffers().items():
+            if id(buffer) not in self.modules.tensors:
+                emit(StepResult(buffer, "buffer", name))
+
+        if not self.program.forward_only:
+            self._backward(outputs, losses, emit)
+
+    def _backward(
+        self, outputs: dict[str, torch.Tensor], losses: dict[str, torch.Tensor], emit: Callable[[StepResult], None]
+    ) -> None:
+        roots = {name: tensor for name, tensor in (losses or outputs).items() if tensor.requires_grad}
+        leaves = [tensor for tensor in self.undo.outside.values() if tensor.requires_grad]
+        if not outputs and not leaves:
+            raise InputError(f"{self.program.title} returned no tensor, so there is nothing to analyse")
+        if roots and leaves:
+            seeds = [self._tangent(tensor, name, is_loss=name in losses) for name, tensor in roots.items()]
+            with without_autocast():  # as in a training loop; under autocast backward overflows falsely
+                gradients = _gradients(list(roots.values()), seeds, leaves)
+        else:  # the callable may have run backward itself
+            gradients = [leaf.grad if leaf.is_leaf and self.undo.made(leaf.grad) else None for leaf in leaves]
+        names = {id(tensor): name for name, tensor in self.program.inputs.items()}
+        names |= {key: name for key, (_, name) in self.modules.tensors.items()}
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            if gradient is not None:
+                emit(StepResult(gradient, "gradient", names.get(id(leaf), "")))
+        if self.program.optimizer is not None:
+            self._update(self.program.optimizer, {id(leaf): g for leaf, g in zip(leaves, gradients, strict=True)})
+
+    def _update(self, optimizer: torch.optim.Optimizer, gradients: dict[int, torch.Tensor | None]) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if all(gradients.get(id(weight)) is None for weight in weights):
+            raise InputError(f"none of the optimizer's weights gets a gradient from {self.program.title}")
+        with outside_modes():
+            self.undo.keep_optimizer(optimizer)
+            for weight in weights:
+                self.undo.keep_tensor(weight)
+                weight.grad = gradients.get(id(weight))
+                self.modules.name_state(weight, optimizer.state.get(weight, {}))
+        self.is_updating = True
+        with without_autocast():
+            optimizer.step()
+
+    def _tangent(self, output: torch.Tensor, name: str, *, is_loss: bool) -> torch.Tensor:
+        """1 for a loss. Otherwise noise of the size that a mean would send: a constant cancels in softmax and norms."""
+        with outside_modes():
+            device = "meta" if output.is_meta else "cpu"
+            noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(_SEED), device=device)
+            tangent = torch.ones_like(noise) if is_loss else noise / max(output.numel(), 1)
+            tangent = tangent.to(output.device, output.dtype)
+        self.tangents[id(tangent)] = Source("seed" if is_loss else "gradient", f"`{name}`", tangent)
+        return tangent
+
+
+def _gradients(roots: list[torch.Tensor], seeds: list[Any], leaves: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    if not any(node.name() == "CheckpointFunctionBackward" for node in walk_graph(roots)):
+        return list(torch.autograd.grad(roots, leaves, seeds, allow_unused=True))
+    # Reentrant checkpointing works only through `.grad`, which `Undo` puts back.
+    for leaf in leaves:
+        if leaf.is_leaf:
+            leaf.grad = None
+    torch.autograd.backward(roots, seeds)
+    return [leaf.grad if leaf.is_leaf else None for leaf in leaves]
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """A cached cast of a weight would be missing from the graph."""
+    enabled = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(enabled)
+        torch.clear_autocast_cache()
+
+
+class _Unrecorded:
+    """A step in which no kernel can assert. What would have asserted counts as an error, as it is one on the CPU."""
+
+    def __init__(self, program: Program) -> None:
+        self.run, self.results = Run(program), list[StepResult]()
+        self._refusals: list[Refusal] = []
+        self.run.undo.launch = self._launch
+
+    def step(self) -> bool:
+        """False if it raised."""
+        try:
+            self.run.step(self.results.append)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return False
+        return True
+
+    def was_refused(self) -> bool:
+        return any(each.holds() for each in self._refusals)
+
+    def _launch(self, op: Op, args: Any, kwargs: Any) -> Any:
+        args, refusals = made_safe(op, args)
+        self._refusals += refusals
+        return op(*args, **kwargs)
+
+
+def runs_clean(program: Program) -> bool:
+    """Whether a step, run without recording, raises nothing and leaves only finite values."""
+    plain = _Unrecorded(program)
+    with plain.run.isolated():
+        if not plain.step():
+            return False
+        with outside_modes():
+            peaks = peaks_of([result.tensor for result in plain.results] + plain.run.undo.written())
+            return all(map(math.isfinite, peaks)) and not plain.was_refused()
+
+
+def outputs_of(program: Program) -> dict[str, torch.Tensor] | None:
+    """What the forward pass gives, or None if it raises."""
+    plain = _Unrecorded(replace(program, forward_only=True))
+    with plain.run.isolated():
+        if not plain.step() or plain.was_refused():
+            return None
+        with outside_modes():
+            return {each.name: dense(each.tensor).clone() for each in plain.results if each.role != "buffer"}

@@ -1,0 +1,65 @@
+"""The hazards whose Inf or NaN can reach a loss, an output, a gradient or a buffer."""
+
+import math
+from typing import Any
+
+import networkx as nx
+from torch import fx
+
+from fxnan import kinds
+from fxnan._torch.ops import qualified_name
+from fxnan.graph.step import Sink, Step, info
+from fxnan.graph.walks import flow_of
+from fxnan.hazards.faults import Fault, as_users_know_it, may_leave
+from fxnan.ranges.floats import format_of
+from fxnan.ranges.interpreter import Ranges
+from fxnan.ranges.range import Hazard
+from fxnan.ranges.rules.norms import GAIN_POSITIONS
+from fxnan.ranges.value import Value
+
+_HANDLED_GRADIENTS = {("cumprod", kinds.ZERO_DENOMINATOR), ("logcumsumexp", kinds.EXP_OVERFLOW)}
+"""Gradient formulas of PyTorch's that steer clear of a hazard by an argument that ranges cannot follow."""
+
+
+def escaping_faults(step: Step, ranges: Ranges) -> list[Fault]:
+    """In graph order. A failed domain check escapes by raising."""
+    reached: dict[Hazard, list[Sink]] = {}
+    for sink in step.sinks:
+        value = ranges.values[sink.node]
+        for hazard in value.range.blame if isinstance(value, Value) else ():
+            if not may_leave(sink, deliberate=hazard.deliberate):
+                reached.setdefault(hazard, []).append(sink)
+    faults = []
+    for hazard in ranges.hazards:
+        if hazard.node is not None and (hazard in reached or hazard.kind.raises) and not _is_handled(hazard):
+            kind, source = as_users_know_it(hazard.kind, hazard.node), step.sources.get(hazard.node)
+            sinks = tuple(reached.get(hazard, ()))
+            faults.append(Fault(hazard.node, kind, hazard.operand, None, source, hazard.deliberate, sinks))
+    return faults
+
+
+def _is_handled(hazard: Hazard) -> bool:
+    assert hazard.node is not None
+    place = info(hazard.node)
+    return place.forward is not None and (place.op, hazard.kind) in _HANDLED_GRADIENTS
+
+
+def norm_stack(step: Step, ranges: Ranges) -> list[tuple[Fault, float]]:
+    """The norm layers on a path whose gains can overflow a gradient, each with log10 of its greatest gain."""
+    gains: dict[fx.Node, float] = {}
+    for node in step.graph.nodes:
+        if node.op == "call_function" and (position := GAIN_POSITIONS.get(qualified_name(node.target))) is not None:
+            gain = ranges.values.get(node.args[position])
+            if isinstance(gain, Value) and gain.range.high > 1 and not gain.range.inf:
+                gains[node] = math.log10(gain.range.high)
+    rooms = {node: math.log10(format_of(ranges.values[node.args[0]].dtype).largest) for node in gains}
+    if sum(gains.values()) <= min(rooms.values(), default=0):
+        return []
+    # The longest path ends at a norm layer, by an edge that is the shorter the more room its dtype has.
+    flow: nx.DiGraph[Any] = nx.DiGraph()
+    flow.add_weighted_edges_from((a, b, gains.get(b, 0.0)) for a, b in flow_of(step.graph).edges)
+    flow.add_weighted_edges_from((node, "end", 1e3 - room) for node, room in rooms.items())
+    path = [node for node in reversed(nx.dag_longest_path(flow)) if node in gains]
+    if sum(gains[node] for node in path) <= rooms[path[0]]:
+        return []
+    return [(Fault(node, kinds.ZERO_VARIANCE), gains[node]) for node in path if info(node).forward is not None]

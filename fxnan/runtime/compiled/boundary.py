@@ -1,0 +1,88 @@
+"""Stand at the start and the end of each call of a compiled function, to guard what no graph covers."""
+
+import torch
+
+from fxnan._torch import frames
+from fxnan._torch.boundary import is_compilation_off
+from fxnan.errors import FxnanError
+from fxnan.graph.checks import is_refusal
+from fxnan.graph.nested import named_tensors
+from fxnan.runtime.buffers import Saved, statistics_of
+from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.compiled import monitor
+from fxnan.runtime.compiled.calls import GraphCall, GraphInfo
+from fxnan.runtime.compiled.invocation import Invocation
+from fxnan.runtime.compiled.monitor import this_thread
+from fxnan.runtime.compiled.trail import CallTrail
+from fxnan.runtime.policy import Policy
+from fxnan.runtime.state import STATE
+
+
+class Boundary:
+    """The context around the calls of one compiled function."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._graph = GraphInfo(policy, [("weight", "")], trained=[0], differentiated=[], anchor=None)
+        self._was_whole = False
+
+    def __call__(self) -> "Boundary":
+        return self
+
+    def __enter__(self) -> None:
+        running = this_thread.state
+        if not running.depth or not frames.is_nested_call():  # an error of Dynamo's own can pass over __exit__
+            running.depth, running.open_invocation, running.is_whole, running.model_call = 0, self.open, False, None
+            if self._graph.policy.capture_dir is not None:
+                function, args, kwargs = frames.compiled_call(frames.entry_frame())
+                running.model_call = ModelCall(function, args, dict(kwargs))
+            running.invocation = None if self._was_whole else self.open()
+        running.depth += 1
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        running = this_thread.state
+        running.depth -= 1
+        if running.depth:
+            return
+        invocation = running.invocation or (None if running.is_whole else self.open())
+        running.invocation, running.model_call, running.open_invocation = None, None, lambda: None
+        if invocation is not None:
+            self._was_whole = running.is_whole and len(invocation.calls) == 1
+            try:
+                if not self._was_whole:
+                    _close(invocation)
+            finally:
+                invocation.calls = []
+
+    def open(self) -> Invocation | None:
+        """Start an invocation. If that is only once the function has run, its statistics cannot be put back."""
+        if is_compilation_off():
+            return None
+        STATE.attach(self)
+        stack, frame = frames.around_boundary()
+        invocation = Invocation(frame)
+        module = invocation.module
+        weight = None if module is None else next((each for each in module.parameters() if each.requires_grad), None)
+        call = GraphCall(
+            self._graph,
+            id(self),
+            () if weight is None else (weight,),
+            stack,
+            invocation,
+            this_thread.state.model_call,
+        )
+        if module is not None and (statistics := statistics_of(module)):
+            with torch.no_grad():
+                call.saved = Saved(statistics)
+        invocation.calls.append(call)
+        return invocation
+
+
+def _close(invocation: Invocation) -> None:
+    invocation.end()
+    error, result = frames.outcome()
+    if error is None:
+        monitor.after_invocation(invocation, named_tensors(result, "output") or None)
+    elif (
+        not isinstance(error, FxnanError) and is_refusal(error) and (event := CallTrail([]).rerun(invocation.calls[:1]))
+    ):
+        monitor.stop_at(event, invocation.calls)

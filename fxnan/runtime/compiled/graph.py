@@ -1,0 +1,132 @@
+"""One Dynamo graph with its guards: the hooks that the compiler calls, and the wrappers that run at each step."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxnan._torch import autograd, frames, provenance
+from fxnan._torch.provenance import Boxed
+from fxnan._torch.tensors import fake_mode
+from fxnan.errors import INTERNAL_ERRORS, GuardWarning
+from fxnan.graph.checks import bce_or_nan, has_check
+from fxnan.graph.joint import overwritten_inputs, step_of
+from fxnan.runtime.buffers import Saved
+from fxnan.runtime.compiled import monitor
+from fxnan.runtime.compiled.calls import GraphCall, GraphInfo
+from fxnan.runtime.compiled.flags import FlagLayout, add_flags
+from fxnan.runtime.compiled.monitor import this_thread
+from fxnan.runtime.compiled.plan import Plan, plan_guards
+from fxnan.runtime.compiled.trail import explain_error
+from fxnan.runtime.policy import Policy
+from fxnan.runtime.state import STATE
+
+_MOST_COPIED = 2**20  # without gradients, a larger tensor that the graph writes to (a key-value cache) is not copied
+
+
+class GuardedGraph:
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], policy: Policy) -> None:
+        names = provenance.input_names(module, inputs)
+        learning = [at for at, value in enumerate(inputs) if getattr(value, "requires_grad", False)]
+        self.info = GraphInfo(
+            policy,
+            names,
+            trained=[at for at in learning if names[at][0] == "weight"],
+            differentiated=[at for at in learning if names[at][0] != "weight"],
+            anchor=next((at for at, (role, _) in enumerate(names) if role != "input"), None),
+        )
+        self._stacks = frames.StackReader(more_may_follow=provenance.ends_in_graph_break(module))
+        self._trains = torch.is_grad_enabled()
+        self._guarded: set[str] = set()
+        self._failure: Exception | None = None
+
+    def see_joint(self, graph: fx.Graph) -> None:
+        self.info.plan, self._failure = Plan(), None
+        try:
+            self.info.plan.step = step = step_of(graph, self.info.names)  # a replay needs only this
+            self.info.plan = plan_guards(step)
+        except INTERNAL_ERRORS as error:  # a fault of fxnan's must not stop the user's training
+            self._failure = error
+
+    def instrument(self, module: fx.GraphModule, *, is_backward: bool) -> Callable[[Boxed], Boxed]:
+        if self._failure is not None and not is_backward:
+            message = f"fxnan could not analyse a graph, and checks only its outputs and gradients: {self._failure!r}"
+            warnings.warn(message, GuardWarning, stacklevel=1)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        names = [node.name for node in placeholders]
+        overwritten = overwritten_inputs(module.graph)
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.binary_cross_entropy.default):
+            node.target = bce_or_nan
+        can_refuse = any(has_check(node.target, node.args) for node in module.graph.nodes if node.op == "call_function")
+        layout = add_flags(module, self.info.plan, self.info.names, self._guarded)
+        if is_backward:
+            tangents = [i for i, node in enumerate(placeholders) if provenance.describe_placeholder(node)[0]]
+            return lambda compiled: _backward(compiled, tangents, [names[i] for i in tangents], layout)
+        return lambda compiled: self._forward(compiled, names, overwritten, layout, can_refuse)
+
+    def monitored(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the whole compiled function, outside autograd, where the call's autograd node can be seen."""
+        STATE.attach(info := self.info)
+
+        def run(*args: Any) -> Any:
+            if fake_mode() is not None:
+                return compiled(*args)
+            key = id(info), (0 if info.anchor is None else id(args[info.anchor]))
+            stack, is_whole = self._stacks.read(key)
+            running = this_thread.state
+            running.is_whole |= is_whole
+            if not is_whole and running.invocation is None and running.depth == 1:
+                running.invocation = running.open_invocation()
+            invocation = None if is_whole else running.invocation
+            call = running.call = GraphCall(info, key, args, stack, invocation, running.model_call)
+            first_number = autograd.next_sequence_number()
+            try:
+                outputs = compiled(*args)
+            finally:
+                running.call = None
+            if call.upstream:
+                call.link_inputs()
+            if call.invocation is not None:
+                call.outputs = [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in outputs]
+            monitor.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
+            return outputs
+
+        return run
+
+    def _forward(
+        self, compiled: Boxed, names: list[str], overwritten: list[int], layout: FlagLayout, can_refuse: bool
+    ) -> Boxed:
+        def run(args: list[Any]) -> Sequence[Any]:
+            call, inputs = this_thread.state.call, list(args)
+            assert call is not None
+            call.given["forward"] = names, inputs
+            if overwritten:
+                call.saved = Saved(
+                    [inputs[at] for at in overwritten if self._trains or inputs[at].numel() <= _MOST_COPIED]
+                )
+            try:
+                outputs = compiled(args)
+            except RuntimeError:
+                if can_refuse and (event := explain_error(call)) is not None:
+                    monitor.stop_at(event, [call])
+                raise
+            return call.note("forward", layout, inputs, outputs)
+
+        return run
+
+
+def _backward(compiled: Boxed, tangents: list[int], names: list[str], layout: FlagLayout) -> Boxed:
+    def run(args: list[Any]) -> Sequence[Any]:
+        if (call := monitor.call_of_running_backward()) is None:
+            return compiled(args)[: layout.count]
+        call.receive(names, map(args.__getitem__, tangents))
+        written = {at: args[at] for at in layout.written} if layout.written else ()
+        gradients = call.note("backward", layout, written, compiled(args))
+        if call.upstream and not autograd.graph_is_retained():
+            call.let_go()
+        return gradients
+
+    return run

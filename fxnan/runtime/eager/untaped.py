@@ -1,0 +1,129 @@
+"""One batch of a compiled model. Its loss and gradients are checked, and after a fault it runs again uncompiled."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxnan._torch.autograd import version_of
+from fxnan._torch.distributed import reduces_next_backward
+from fxnan._torch.frames import BackwardStart
+from fxnan._torch.modules import uncompiled, unwrapped, users_path
+from fxnan.errors import NonFiniteError
+from fxnan.findings import Event, Phase
+from fxnan.graph.checks import is_refusal
+from fxnan.graph.devices import is_out_of_memory
+from fxnan.graph.generators import drawing_from
+from fxnan.graph.program import Program
+from fxnan.graph.run import runs_clean
+from fxnan.graph.sites import caller
+from fxnan.runtime import events
+from fxnan.runtime.buffers import Saved, statistics_of
+from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.compiled.monitor import this_thread
+from fxnan.runtime.eager.evidence import EagerEvidence, SpoiledTensors
+from fxnan.runtime.policy import Policy
+from fxnan.runtime.ranks import replicated
+from fxnan.runtime.rerun import NoCollectives, first_event
+from fxnan.runtime.state import STATE
+from fxnan.runtime.verdict import conclude, stop
+
+
+class Untaped:
+    """Explains what it can without having seen the step."""
+
+    def __init__(self, model: nn.Module, expected: Mapping[int, int] | None = None) -> None:
+        """`expected` has the version that each gradient, by id, has if only the trainer has written to it."""
+        self._model: nn.Module = unwrapped(model)
+        self._expected = expected or {}
+        self._names: dict[int, str] = {}
+
+    def explain(self, spoiled: SpoiledTensors, scale: float) -> Event | None:
+        cause = "the gradients were finite when backward() ended, and are not when the optimizer steps"
+        return events.unexplained(caller(), "update", cause, "look at the code that clips or changes them in between")
+
+    def has_doubts(self) -> bool:
+        return False
+
+    def may_have_changed(self, weights: Sequence[torch.Tensor]) -> bool:
+        gradients = (weight.grad for weight in weights if weight.grad is not None)
+        return any(version_of(each) > self._expected.get(id(each), -1) for each in gradients)
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        if not self._names:
+            named = (*self._model.named_parameters(), *self._model.named_buffers())
+            self._names = {id(each): users_path(name) for name, each in named}
+        return self._names.get(id(tensor), "")
+
+    def model_call(self) -> ModelCall | None:
+        return None
+
+
+class CompiledBatch(Untaped):
+    def __init__(self, policy: Policy, model: nn.Module, model_call: ModelCall) -> None:
+        super().__init__(model)
+        self._policy, self._model_call = policy, model_call
+        self._replicas = replicated([model, uncompiled(model)])
+        self._weights: list[torch.Tensor] = [each for each in self._model.parameters() if each.requires_grad]
+        self._is_fresh = all(each.grad is None for each in self._weights)
+        self._statistics = statistics_of(self._model)
+        with torch.no_grad():
+            self._saved = [Saved(self._statistics)] if self._statistics else []
+        self._heard: list[Event] = []
+        """From a guard, if that is the backend."""
+        self._program: Program | None = None
+
+    def __enter__(self) -> "CompiledBatch":
+        STATE.skips.forget_cleared(self._weights)
+        self._outer, this_thread.state.supervisor = this_thread.state.supervisor, self._heard.append
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        this_thread.state.supervisor = self._outer
+        event = None
+        if isinstance(error, NonFiniteError):
+            event = error.event if any(each is error.event for each in self._heard) else None
+        elif error is not None and is_refusal(error):
+            event = self._run_again()
+        if event is not None:
+            stop(event, self._policy, self._saved, self._model_call)
+
+    def can_repeat(self, loss_of: Callable[..., Any], inputs: dict[str, Any]) -> None:
+        """`loss_of(model, **inputs)` is the forward pass."""
+        self._program = Program(MethodType(loss_of, self._model), (), inputs, None, None, (), ())
+
+    def after_backward(self, loss: torch.Tensor, scaler: torch.amp.GradScaler | None) -> None:
+        replicas = [] if self._replicas is None else [(self._replicas, reduces_next_backward(self._replicas))]
+        start = BackwardStart([loss], True, sys._getframe())
+        step = start, self._weights, self._saved, self._statistics, self._is_fresh
+        conclude(EagerEvidence(self, self._policy, *step, replicas=replicas, scaler=scaler))
+
+    def has_doubts(self) -> bool:
+        return bool(self._heard)
+
+    def explain(self, spoiled: SpoiledTensors, scale: float) -> Event | None:
+        if (event := self._run_again() or next(iter(self._heard), None)) is not None or scale > 1:
+            return event
+        phase: Phase = "backward" if spoiled and spoiled[0][0] == "gradient" else "forward"
+        cause = "the compiled step made Inf or NaN, and an uncompiled run of the same batch did not show where"
+        return events.unexplained(caller(), phase, cause, 'compile with backend="fxnan", or train without compiling')
+
+    def model_call(self) -> ModelCall | None:
+        return self._model_call
+
+    def _run_again(self) -> Event | None:
+        """Without the loss scale. A plain run comes first, since most overflows under a scale are healthy."""
+        if self._program is None:
+            return None
+        program = replace(self._program, caller=caller())
+        try:
+            with drawing_from(self._model_call.random), NoCollectives():
+                return None if runs_clean(program) else first_event(program)
+        except Exception as error:  # the user's code need not be fit to run twice
+            if is_out_of_memory(error):
+                events.failed_replay(error)
+            return None

@@ -1,0 +1,118 @@
+"""What to do about a fault: raise, warn or skip, and keep the evidence."""
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from fxnan.errors import InputError, NonFiniteError, NonFiniteWarning
+from fxnan.findings import Event
+from fxnan.graph.sites import caller
+from fxnan.report.text import render_event
+from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.store import LEAST_BYTES, write_capture
+
+Action = Literal["warn", "skip", "raise"]
+ACTIONS: tuple[Action, ...] = ("warn", "skip", "raise")
+"""From the mildest to the strictest."""
+OnFault = Action | Callable[[Event], Action]
+
+
+@dataclass(kw_only=True, eq=False)  # not frozen: Dynamo sets an attribute on a backend that it finds by name
+class Policy:
+    """The options that the guard, `watch` and the callbacks share."""
+
+    on_fault: OnFault = "raise"
+    max_skips: int = 20
+    capture_dir: str | os.PathLike[str] | None = None
+    max_captures: int = 10
+    max_capture_bytes: int = 2**28
+
+    def __post_init__(self) -> None:
+        if not callable(self.on_fault) and self.on_fault not in ACTIONS:
+            raise InputError(f"on_fault must be 'raise', 'warn', 'skip' or a callable, not {self.on_fault!r}")
+        for name, least in (("max_skips", 1), ("max_captures", 1), ("max_capture_bytes", LEAST_BYTES)):
+            if isinstance(value := getattr(self, name), bool) or not isinstance(value, int) or value < least:
+                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        if self.capture_dir is not None:
+            self.capture_dir = _directory(self.capture_dir)
+
+    def _placed(self, event: Event) -> Event:
+        """A trainer's callback adds the step."""
+        return event
+
+    def _obstacle(self) -> str:
+        """Why no step can be skipped. A trainer's callback may know of a reason."""
+        return ""
+
+    def _log(self, event: Event) -> None:
+        """A trainer's callback has a logger."""
+
+
+def _directory(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or not given:
+        raise InputError(f"capture_dir must be the path of a directory, not {given!r}")
+    path = Path(given).expanduser().absolute()
+    if not os.path.isdir(nearest := next(filter(os.path.exists, (path, *path.parents)))):
+        raise InputError(f"capture_dir cannot be {path}, because {nearest} is not a directory")
+    return path
+
+
+def choose(policy: Policy, event: Event) -> Action:
+    event = policy._placed(event)
+    action = policy.on_fault(event) if callable(policy.on_fault) else policy.on_fault
+    if action not in ACTIONS:
+        error = InputError(f"on_fault must return 'raise', 'warn' or 'skip', not {action!r}")
+        raise error from NonFiniteError(render_event(event), event)
+    return action
+
+
+def announce(
+    event: Event,
+    action: Action,
+    policy: Policy,
+    skipped: int = 0,
+    model_call: ModelCall | None = None,
+    *,
+    is_own: bool = True,
+    obstacle: str = "",
+) -> None:
+    """`skipped` counts the steps in a row that have been skipped, this one included; 0 outside training.
+
+    A fault that is not this rank's own is captured by the rank that has the batch. An `obstacle` makes a skip raise.
+    """
+    outcome = ""
+    if action == "skip" and "weights" in event.spoiled:
+        action, outcome = "raise", "skipping cannot mend a weight: load a checkpoint"
+    elif action == "skip" and obstacle:
+        action, outcome = "raise", obstacle
+    elif action == "skip" and skipped > policy.max_skips:
+        action, outcome = (
+            "raise",
+            f"the {skipped - 1} steps before this one were skipped too (max_skips={policy.max_skips})",
+        )
+    elif action == "skip" and skipped:
+        outcome = "the step is skipped"
+    event, trouble = policy._placed(event), ""
+    if policy.capture_dir is not None and is_own:
+        event, trouble = _captured(event, model_call, Path(policy.capture_dir), policy)
+    message = render_event(event, "error" if action == "raise" else "warning", trouble, outcome)
+    policy._log(event)
+    if action == "raise":
+        raise NonFiniteError(message, event)
+    # With no registry, Python shows a warning again although its text is the same.
+    file, line = next(((frame.file, frame.line) for frame in caller()), ("fxnan", 0))
+    warnings.warn_explicit(NonFiniteWarning(message, event), None, file, line)
+
+
+def _captured(event: Event, model_call: ModelCall | None, directory: Path, policy: Policy) -> tuple[Event, str]:
+    try:
+        path = write_capture(
+            directory, event, model_call, most=policy.max_captures, most_bytes=policy.max_capture_bytes
+        )
+    except Exception as error:  # a full disk must not hide the fault
+        reason = error.__context__ if isinstance(error.__context__, OSError) else error
+        return event, f"no capture could be written to {directory}: {reason}"
+    return replace(event, capture=str(path)), ""

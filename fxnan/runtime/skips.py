@@ -1,0 +1,181 @@
+"""Keep a faulty step from the optimizer, with everything that is accumulated beside it.
+
+The gradients are left as they are until an optimizer is about to use them, because `GradScaler` and gradient
+clipping come between, and need them.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fxnan._torch import autograd
+from fxnan._torch.tensors import local
+from fxnan.graph.later import Later
+from fxnan.runtime.buffers import Copy
+from fxnan.runtime.finite import spoiled_gradients
+from fxnan.runtime.policy import Policy
+
+Weights = Sequence[torch.Tensor]
+Taint = Literal["skip", "warn"] | Policy
+"""What to do if an optimizer meets a spoiled gradient. A policy decides about one that was left to a `GradScaler`."""
+
+
+@dataclass(eq=False)
+class _SkippedStep:
+    """The gradients to which a faulty `backward()` added. It lasts until they are cleared or dropped."""
+
+    has_ended: bool
+    """An optimizer has skipped it. Others of the same step are still to do so."""
+    backward: int = -1
+    """The last that added to it."""
+    hooks: list[RemovableHandle] = field(default_factory=list)
+    gradients: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    """For each weight: whether its gradient was all zeros, and that gradient's version; or None if it had none."""
+
+    def was_cleared(self) -> bool:
+        clear = _clear([weight for weight, noted in self.gradients.items() if noted is not None])
+        return any(w.grad is None or self.gradients[w] != (True, autograd.version_of(w.grad)) for w in clear)
+
+    def holds_any(self, weights: Weights) -> bool:
+        return any(weight in self.gradients for weight in weights)
+
+
+class Skips:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._steps: list[_SkippedStep] = []
+        self._tainted = WeakIdKeyDictionary()
+        """The weights whose gradients were left with Inf or NaN, each with its `Taint`."""
+        self._counts = WeakIdKeyDictionary()
+        """For each weight: in how many steps in a row it was not updated, and whether any optimizer has updated it."""
+        self._starts = WeakIdKeyDictionary()
+        """For a weight of each model: its version, and the buffers from before the first of the accumulated steps."""
+
+    def has_pending_fault(self) -> bool:
+        """Whether a fault has left anything behind, which is all that a healthy step has to ask."""
+        return bool(self._steps or self._tainted.data)
+
+    def needs_optimizers(self) -> bool:
+        """Whether a step is still to be skipped, or to end a run of skipped ones."""
+        is_counting = any(count for count, _ in self._counts.values())
+        return is_counting or bool(self._tainted) or any(step.gradients for step in self._steps)
+
+    def note_start(self, weight: torch.Tensor, saved: Copy, *, is_fresh: bool) -> None:
+        """A `backward()` has added to the weight's gradient. It is fresh if there was none."""
+        with self._lock:
+            version, start = autograd.version_of(weight), self._starts.get(weight)
+            if start is None or is_fresh or start[0] != version:
+                start = self._starts[weight] = version, {}
+            start[1].setdefault(saved.key, saved)
+
+    def saved_at_start(self, weights: Weights) -> list[Copy]:
+        return [saved for _, copies in filter(None, map(self._starts.get, weights)) for saved in copies.values()]
+
+    def spoil(self, weights: Weights, *, accumulates: bool) -> int:
+        """Have the weights' next optimizer step skipped. Gives the number of steps in a row that this makes.
+
+        Gradients that were not accumulated, as those of `autograd.grad`, spoil no later `backward()`.
+        """
+        with self._lock:
+            self._steps = [step for step in self._steps if step.gradients]
+            if is_new := (step := self._accumulating(weights)) is None:
+                self._steps.append(step := _SkippedStep(has_ended=not accumulates))
+            for weight in weights:
+                count, is_optimized = self._counts.get(weight, (0, False))
+                self._counts[weight] = count + is_new, is_optimized
+            self._add(step, weights)
+            # A weight that no optimizer updates would count every fault of the whole training, so it comes last.
+            return int(max(self._counts[weight][::-1] for weight in weights)[1])
+
+    def joins_a_spoiled_step(self, weights: Weights) -> bool:
+        """For a `backward()` that has just added to the weights' gradients."""
+        with self._lock:
+            if (step := self._accumulating(weights)) is not None:
+                self._add(step, weights)
+            return step is not None
+
+    def taint(self, weights: Weights, taint: Taint) -> None:
+        with self._lock:
+            self._tainted.update(dict.fromkeys(spoiled_gradients(weights), taint))
+
+    def untainted(self, weights: Weights) -> Weights:
+        return [weight for weight in weights if weight not in self._tainted] if self._tainted.data else weights
+
+    def forget_cleared(self, weights: Weights) -> None:
+        """A `backward()` is about to add to the weights' gradients. Those that were cleared are tainted no more."""
+        with self._lock:
+            self._tainted.update(self._take_taints(weights))
+
+    def is_being_skipped(self, weights: Weights) -> bool:
+        return self._accumulating(weights) is not None
+
+    def awaits_optimizer(self, weights: Weights) -> bool:
+        """Whether a fault or an overflow has reached the gradients, and no optimizer has met it yet."""
+        return len(self.untainted(weights)) < len(weights) or self.is_being_skipped(weights)
+
+    def settle(self, weights: Weights) -> list[Taint]:
+        """An optimizer is about to step. Gives "skip" if its step is skipped, and the taints of its bad gradients."""
+        with self._lock:
+            taints = list(self._take_taints(weights).values())
+            for step in self._steps:
+                if step.holds_any(weights):
+                    step.has_ended = True
+                    taints.append("skip")
+            return taints
+
+    def note_step(self, optimizer: Optimizer, *, was_taken: bool) -> None:
+        """An optimizer's step ends an accumulation and, if it was taken, a run of skipped steps."""
+        if self._starts.data or self._counts.data:
+            stepped = set(map(id, weights_of(optimizer)))
+            with self._lock:
+                for weight in [weight for weight in self._starts if id(weight) in stepped]:
+                    del self._starts[weight]
+                self._counts.update({each: (0, True) for each in self._counts if was_taken and id(each) in stepped})
+
+    def _take_taints(self, weights: Weights) -> dict[torch.Tensor, Taint]:
+        """Remove them all, and give those of the gradients that are still spoiled."""
+        taints = {each: self._tainted.pop(each) for each in weights if self._tainted.data and each in self._tainted}
+        return {weight: taints[weight] for weight in spoiled_gradients(list(taints))}
+
+    def _accumulating(self, weights: Weights) -> _SkippedStep | None:
+        return next((step for step in self._steps if not step.has_ended and step.holds_any(weights)), None)
+
+    def _add(self, step: _SkippedStep, weights: Weights) -> None:
+        @autograd.untraced
+        def before_gradient(gradient: torch.Tensor) -> None:
+            """Runs before a later `backward()`, guarded or not, adds anything."""
+            with self._lock:
+                if step in self._steps and step.backward != autograd.running_backward():
+                    step.backward = autograd.running_backward()
+                    if step.has_ended or step.was_cleared():
+                        self._close(step)
+
+        step.backward, clear = autograd.running_backward(), set(_clear(weights))
+        step.hooks += (weight.register_hook(before_gradient) for weight in weights if weight not in step.gradients)
+        for weight in weights:
+            step.gradients[weight] = (
+                None if weight.grad is None else (weight in clear, autograd.version_of(weight.grad))
+            )
+
+    def _close(self, step: _SkippedStep) -> None:
+        self._steps.remove(step)
+        for hook in step.hooks:
+            hook.remove()
+        for weight in _clear(list(step.gradients)):
+            self._tainted.pop(weight, None)
+
+
+def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _clear(weights: Weights) -> list[torch.Tensor]:
+    """Those whose gradient is None or all zeros."""
+    tests = [None if weight.grad is None else Later(local(weight.grad).any()) for weight in weights]
+    return [weight for weight, test in zip(weights, tests, strict=True) if test is None or not test.read()[0]]

@@ -1,0 +1,1 @@
+"""Follow a real Inf or NaN back to the op where it was born."""

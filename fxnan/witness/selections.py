@@ -1,0 +1,127 @@
+"""What happens when a mask selects nothing, or too little for a variance.
+
+The size of `x[mask]` is a constant of the graph, and Python code can test it without an op to show for it. So the
+forward pass runs again with the mask emptied as it is made: a guard such as `if len(picked):` then takes effect.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxnan import kinds
+from fxnan.findings import Site
+from fxnan.graph.names import NodeNames
+from fxnan.graph.program import Program
+from fxnan.graph.record import record
+from fxnan.graph.step import Source, Step, info
+from fxnan.hazards.faults import Fault
+from fxnan.ranges.evaluate import CASTS
+from fxnan.ranges.interpreter import Ranges
+from fxnan.ranges.range import join
+from fxnan.ranges.registry import RULES, has_rule
+from fxnan.ranges.relations import elementwise
+from fxnan.ranges.relations.elements import element
+from fxnan.ranges.value import Value
+from fxnan.trace.tracer import Tracer
+
+_FROM_TOO_FEW = (kinds.EMPTY_MEAN, kinds.ZERO_DENOMINATOR, kinds.LOG_DOMAIN)
+_SPREADS = {"std", "var", "std_mean", "var_mean"}
+_BUILT_BY_POSITION = ("aten::index_put", "aten::scatter", "aten::index_fill")
+
+
+def starved_faults(paths: Iterable[tuple[Program, Step, Ranges]]) -> Iterator[Fault]:
+    """One more forward pass for each line that selects by a mask; two if the step takes a variance."""
+    tried: set[Hashable] = set()
+    for program, step, ranges in paths:
+        names = NodeNames(step.graph, step.sources)
+        for site, origin, count in _trials(step, ranges):
+            same = frozenset(names.of[node] for node, value in ranges.values.items() if _holds(value, origin))
+            keys: list[Hashable] = [(site.stack, count), (same, count)]
+            if tried.isdisjoint(keys):
+                tried.update(keys)
+                forced, tracer = record(replace(program, forward_only=True), has_rule, partial(_Starving, same, count))
+                faults = (fault for fault in tracer.faults(forced) if fault.kind in _FROM_TOO_FEW)
+                yield from (replace(fault, selection=(site, count)) for fault in faults)
+
+
+def _trials(step: Step, ranges: Ranges) -> Iterator[tuple[Site, Value, int]]:
+    """The line that selects, the mask to starve, and how many elements to leave it."""
+    has_spread = any(info(node).op in _SPREADS for node in step.graph.nodes if node.op == "call_function")
+    for site, mask in _selections(step, ranges):
+        if (origin := _origin(mask, step)) is not None:
+            yield from ((site, origin, count) for count in range(_fewest(mask), 1 + has_spread))
+
+
+def _holds(value: Any, origin: Value) -> bool:
+    return isinstance(value, Value) and value.number == origin.number
+
+
+def _selections(step: Step, ranges: Ranges) -> Iterator[tuple[Site, Value]]:
+    """Each mask that decided a size or a count, as the path up to there knows it."""
+    for node, place in step.reads:
+        read = ranges.values[node]
+        if (count := element(read)).op == "aten::sum" and place.op == "item" and info(node).phase == "forward":
+            is_branch = any(info(user).branch is not None for user in node.users)
+            mask = None if is_branch else ranges.path.narrowed(count.value.args[0])
+        else:
+            mask = None if place.op == "item" else ranges.path.narrowed(read)
+        if mask is not None and mask.numel and (mask.range.low, mask.range.high, mask.range.tiny) == (0, 1, 1):
+            yield place, mask
+
+
+def _fewest(mask: Value) -> int:
+    """How many elements the mask is sure to keep."""
+    counts = [0]
+    for fact in mask.some:
+        if not join(*fact.cases).zero:
+            counts.append(
+                fact.count * torch.Size(n for dim, n in enumerate(mask.shape) if dim not in fact.dims).numel()
+            )
+    if mask.patterned:
+        counts.append(int((elementwise.bounds(mask)[0] > 0).expand(mask.shape).sum()))
+    return max(counts)
+
+
+def _origin(mask: Value, step: Step) -> Value | None:
+    """The tensor to empty: an input or the result of a test. Of other masks, nothing says that they can be empty."""
+    while mask.op in CASTS or (mask.op in RULES and RULES[mask.op].moves and len(mask.operands()) == 1):
+        mask = mask.operands()[0]
+    if mask.range.tiny < 1 or _fewest(mask) > 1 or mask.constant is not None or _is_built_by_position(mask):
+        return None
+    if mask.node in step.sources:
+        return mask if step.sources[mask.node].role == "input" else None
+    is_test = mask.op in ("aten::any", "aten::all") or (mask.op in RULES and RULES[mask.op].pointwise)
+    return mask if is_test else None
+
+
+def _is_built_by_position(mask: Value, depth: int = 3) -> bool:
+    """As a sampler's mask is. It keeps as many as an earlier selection did, and that one is tried."""
+    if mask.op in _BUILT_BY_POSITION:
+        return True
+    is_logic = depth > 0 and mask.op in RULES and (RULES[mask.op].pointwise or RULES[mask.op].moves)
+    flags = (each for each in mask.operands() if each.dtype in (torch.bool, torch.uint8))
+    return is_logic and any(_is_built_by_position(each, depth - 1) for each in flags)
+
+
+class _Starving(Tracer):
+    """Leaves only the first `count` elements true in each of the named masks."""
+
+    def __init__(self, masks: frozenset[Hashable], count: int) -> None:
+        super().__init__()
+        self._masks, self._count, self._names = masks, count, NodeNames()
+
+    def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None:
+        self._starve(self._names.add(node, source), tensor)
+        super().arrived(node, source, tensor)
+
+    def ran(self, node: fx.Node, args: Any, kwargs: Any, result: Any) -> None:
+        self._starve(self._names.add(node), result)
+        super().ran(node, args, kwargs, result)
+
+    def _starve(self, name: Hashable, mask: Any) -> None:
+        if name in self._masks and not mask.is_meta:
+            mask.data.copy_(torch.arange(mask.numel(), device=mask.device).view(mask.shape) < self._count)

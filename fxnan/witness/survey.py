@@ -1,0 +1,101 @@
+"""Record a step, bound its values, run the probes, and gather what is known against each spot."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from fxnan.errors import InputError
+from fxnan.graph.program import Program
+from fxnan.graph.record import record
+from fxnan.graph.step import info
+from fxnan.hazards.escapes import escaping_faults
+from fxnan.hazards.faults import Fault, OpLine
+from fxnan.ranges.floats import dtype_name
+from fxnan.ranges.inputs import InputRange
+from fxnan.ranges.registry import has_rule
+from fxnan.ranges.sources import analyse_step
+from fxnan.trace.tracer import Tracer
+from fxnan.witness.evidence import Evidence, Path, Suspect, evidence_in
+from fxnan.witness.padding import padded
+from fxnan.witness.probes import probe
+from fxnan.witness.selections import starved_faults
+from fxnan.witness.space import Space
+
+
+@dataclass(frozen=True)
+class Job:
+    """What `analyze` was asked."""
+
+    program: Program
+    inputs: Mapping[str, InputRange]
+    trains: bool
+    """Whether the weights may move."""
+    probes: bool
+    seed: int
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(replace(self.program, seed=self.seed), self.inputs, trains=self.trains)
+
+
+@dataclass
+class Survey:
+    paths: list[Path]
+    """The example's first."""
+    may_grow: bool
+    """Whether some float16 result can grow with the weights."""
+    suspects: dict[OpLine, Suspect] = field(default_factory=dict)
+    close_calls: dict[OpLine, list[Evidence]] = field(default_factory=dict)
+    """Float16 results that came near the limit on data that the user vouches for, where the ranges let them pass it."""
+
+    def suspect(self, fault: Fault, path: Path | None = None) -> Suspect:
+        return self.suspects.setdefault(OpLine.of(fault), Suspect(path or self.paths[0]))
+
+    def add(self, evidence: Iterable[Evidence]) -> None:
+        unbounded = {OpLine.at(info(node)) for path in self.paths for node in path.ranges.half_overflows}
+        for each in evidence:
+            if not each.fault.is_close_call:
+                seen = self.suspect(each.fault).seen
+                seen.append(each)
+                seen.sort(key=lambda each: not each.vouched)
+            elif self.may_grow and each.vouched and (spot := OpLine.of(each.fault)) in unbounded:
+                self.close_calls.setdefault(spot, []).append(each)
+
+    def prefer(self, evidence: Iterable[Evidence]) -> None:
+        """Put each before whatever else was seen at its spot."""
+        for each in evidence:
+            self.suspect(each.fault).seen.insert(0, each)
+
+    def wanted(self) -> dict[OpLine, Suspect]:
+        """The spots that want a witness and an edit: the suspects, and the close calls."""
+        close = {spot: Suspect(self.paths[0], [c.fault for c in calls]) for spot, calls in self.close_calls.items()}
+        return self.suspects | {spot: suspect for spot, suspect in close.items() if spot not in self.suspects}
+
+
+def survey(job: Job) -> Survey:
+    program = job.program
+    step, tracer = record(program, has_rule, Tracer)
+    if step.error is not None and not (tracer.faults(step) or step.conflicts):
+        raise InputError(_could_not_run(program, step.error)) from step.error
+    runs, evidence = [(program, step)], evidence_in(step, tracer, program, "", vouched=True)
+    if (second := padded(program, step, job.inputs)) is not None:
+        other, tracer = record(second[0], has_rule, Tracer)
+        runs += [(second[0], other)] * (other.error is None)
+        evidence += evidence_in(other, tracer, *second, vouched=True)
+
+    paths = [Path(*run, analyse_step(run[1], job.inputs, trains=job.trains)) for run in runs]
+    found = Survey(paths, may_grow=job.trains and any(path.ranges.half_overflows for path in paths))
+    for path in paths:
+        for fault in escaping_faults(path.step, path.ranges):
+            if (suspect := found.suspect(fault, path)).path is path:
+                suspect.possible.append(fault)
+    for fault in starved_faults((path.program, path.step, path.ranges) for path in paths):
+        if not (suspect := found.suspect(fault)).possible:
+            suspect.possible.append(fault)
+    found.add([*evidence, *(probe(job.space, measure=found.may_grow) if job.probes else ())])
+    return found
+
+
+def _could_not_run(program: Program, error: Exception) -> str:
+    shapes = ", ".join(f"`{name}`: {dtype_name(t.dtype)}{list(t.shape)}" for name, t in program.inputs.items())
+    return f"{program.title} cannot run on the example ({shapes}): {type(error).__name__}: {error}"

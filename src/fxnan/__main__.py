@@ -1,8 +1,0 @@
-"""`python -m fxnan`."""
-
-import sys
-
-from fxnan.audit.cli import main
-
-if __name__ == "__main__":
-    sys.exit(main())
