@@ -76,4 +76,4 @@ def _access(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 def _plain(state: Any) -> Any:
-    return fx.node.map_aggregate(state, lambda each: each.tolist() if hasattr(each, "tolist") else each)
+    return fx.node.map_aggregate(state, lambda each: getattr(each, "tolist", lambda: each)())

@@ -39,6 +39,8 @@ class _Watched:
     place: Info
     is_fresh: bool
     """It is blank or constant, so whoever takes its address means to fill it."""
+    call: object
+    """The call of a torch function that made it, if any."""
     is_exposed: bool = False
 
     def pair(self, view: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -49,8 +51,13 @@ class _Watched:
 
 
 class RawWrites:
-    def __init__(self, on_write: Callable[[torch.Tensor, list[torch.Tensor], Info], None]) -> None:
-        """`on_write` is given a tensor that was written, the tensors that the kernel may have read, and its place."""
+    def __init__(self, on_write: Callable[[torch.Tensor, list[torch.Tensor] | None, Info], None]) -> None:
+        """`on_write` is given a tensor that was written, the tensors that the kernel may have read, and its place.
+
+        Those are None if one call of PyTorch's made and filled it, as `ctc_loss` does with a list of lengths.
+        """
+        self.call: object = None
+        """Stands for the call of a torch function that is running."""
         self._on_write = on_write
         self._watched: dict[Storage, _Watched] = {}
         self._exposed: list[torch.Tensor] = []
@@ -75,7 +82,8 @@ class RawWrites:
         for tensor in filter(_is_plain, operands):
             if (watched := self._watched.get(storage_of(tensor))) is not None and self._was_written(watched, tensor):
                 del self._watched[storage_of(tensor)]
-                self._on_write(watched.tensor, self._exposed * watched.is_exposed, watched.place)
+                is_torchs = self.call is not None and watched.call is self.call
+                self._on_write(watched.tensor, None if is_torchs else self._exposed * watched.is_exposed, watched.place)
 
     def after(self, op: Any, operands: Any, written: list[torch.Tensor], result: Any, place: Info) -> None:
         if is_view(op) or not ((name := qualified_name(op)) in _MAKERS or self._watched):
@@ -98,7 +106,7 @@ class RawWrites:
                     old.copy_(now)
 
     def _watch(self, tensor: torch.Tensor, place: Info, *, is_fresh: bool) -> _Watched:
-        watched = self._watched[storage_of(tensor)] = _Watched(tensor.detach(), _whole(tensor).clone(), place, is_fresh)
+        watched = self._watched[storage_of(tensor)] = _Watched(tensor.detach(), _whole(tensor).clone(), place, is_fresh, self.call)
         return watched
 
     def _was_written(self, watched: _Watched, view: torch.Tensor) -> bool:

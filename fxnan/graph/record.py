@@ -119,6 +119,7 @@ class _PythonReads(TorchFunctionMode):
 
     _CONVERSIONS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
     _ADDRESSES = frozenset({torch.Tensor.data_ptr, torch.Tensor.__dlpack__, torch.Tensor.numpy, torch.Tensor.__array__})
+    _BACKWARDS = frozenset({torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad})
     _TESTS = frozenset({torch.Tensor.__bool__, torch.Tensor.item})
 
     def __init__(self, recorder: Recorder, raw: RawWrites) -> None:
@@ -136,7 +137,11 @@ class _PythonReads(TorchFunctionMode):
             self._raw.expose(args[0], self._recorder.describe(""))
         reads, kwargs = self._recorder.step.reads, kwargs or {}
         count = len(reads)
-        result = function(*args, **kwargs)
+        outer, self._raw.call = self._raw.call, None if function in self._BACKWARDS else object()
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._raw.call = outer
         if len(reads) > count and isinstance(result, bool) and function in self._TESTS:
             self._recorder.took_branch(result)
         if function is torch.nn.functional.one_hot and (*args[1:], kwargs.get("num_classes", -1))[0] != -1:

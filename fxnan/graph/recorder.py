@@ -158,8 +158,11 @@ class Recorder(ops.DispatchMode):
         with ops.outside_modes():
             return stand_in(tensor, node, self.step, self._examples)
 
-    def add_raw_write(self, tensor: torch.Tensor, seen: list[torch.Tensor], place: Info) -> None:
-        """Note that a kernel outside PyTorch has written to the tensor."""
+    def add_raw_write(self, tensor: torch.Tensor, seen: list[torch.Tensor] | None, place: Info) -> None:
+        """Note that a kernel outside PyTorch has written to the tensor or, with None, that it holds constants."""
+        if seen is None:
+            self.aliases.bind(tensor, self._add_source(tensor))
+            return
         outer, self.place = self.place, Info(place.site, raw_kernel.__name__, place.phase, None)
         operands = [each for each in seen if autograd.storage_of(each) != autograd.storage_of(tensor)]
         nodes = tuple(map(self.aliases.node_of, operands))

@@ -52,7 +52,7 @@ def norm_stack(step: Step, ranges: Ranges) -> list[tuple[Fault, float]]:
             gain = ranges.values.get(node.args[position])
             if isinstance(gain, Value) and gain.range.high > 1 and not gain.range.inf:
                 gains[node] = math.log10(gain.range.high)
-    rooms = {node: math.log10(format_of(ranges.values[node.args[0]].dtype).largest) for node in gains}
+    rooms = {node: math.log10(format_of(ranges.values[node.all_input_nodes[0]].dtype).largest) for node in gains}
     if sum(gains.values()) <= min(rooms.values(), default=0):
         return []
     # The longest path ends at a norm layer, by an edge that is the shorter the more room its dtype has.

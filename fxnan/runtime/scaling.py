@@ -22,6 +22,8 @@ _KEY = "fxnan_scaler"
 def noting_scalers(kind: type[GradScaler] = GradScaler) -> Iterator[None]:
     """Meanwhile, a scaler of this class or of a subclass leaves itself on the autograd node of what it scales."""
 
+    original = kind.scale
+
     def scale(scaler: GradScaler, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         for each in () if torch.compiler.is_compiling() or not scaler.is_enabled() else tensors_in(scaled):
@@ -30,7 +32,7 @@ def noting_scalers(kind: type[GradScaler] = GradScaler) -> Iterator[None]:
         return scaled
 
     with contextlib.ExitStack() as exits:
-        if original := vars(kind).get("scale"):
+        if "scale" in vars(kind):
             exits.callback(setattr, kind, "scale", original)
             kind.scale = functools.wraps(original)(scale)  # type: ignore[method-assign, assignment]
         for subclass in kind.__subclasses__():

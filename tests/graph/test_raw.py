@@ -71,3 +71,10 @@ def test_memory_that_pytorch_fills_is_known():
 
     report = fxnan.analyze(model, torch.rand(4, requires_grad=True), ranges={"x": (-5, 5)})
     assert not report.unchecked and not report.findings
+
+
+def test_numbers_that_pytorch_itself_copies_into_a_tensor_are_no_raw_kernel():
+    def loss(x):
+        return torch.nn.functional.ctc_loss(x.log_softmax(-1), torch.ones(3), [4], [3], zero_infinity=True)
+
+    assert fxnan.analyze(loss, torch.randn(4, 8, requires_grad=True)).ok

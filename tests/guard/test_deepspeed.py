@@ -16,12 +16,15 @@ class Engine(nn.Module):
         super().__init__()
         self.module, self.optimizer = module, None
 
+    def forward(self, *args):
+        return self.module(*args)
+
 
 @pytest.mark.parametrize("entry", ["watch", "guard"])
 def test_skip_raises_for_a_model_in_an_engine_and_for_no_other(entry, monkeypatch):
     def step(model):
         if entry == "guard":
-            model.compile(backend=eager("skip"))
+            getattr(model, "module", model).compile(backend=eager("skip"))
             return model(*batch(bad=True)).backward()
         with fxnan.watch(on_fault="skip"):
             return model(*batch(bad=True)).backward()
@@ -29,7 +32,7 @@ def test_skip_raises_for_a_model_in_an_engine_and_for_no_other(entry, monkeypatc
     monkeypatch.setitem(sys.modules, "deepspeed", types.SimpleNamespace(DeepSpeedEngine=Engine))
     engine = Engine(Model())
     with pytest.raises(fxnan.NonFiniteError, match="cannot skip a step there") as raised:
-        step(engine.module)
+        step(engine)
     assert is_culprit(raised.value.event)
     with pytest.warns(fxnan.NonFiniteWarning):
         step(Model())

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxnan._torch.provenance import call_before, example_of, is_surely_positive, size_hint
-from fxnan.graph.refusals import CallOp
+from fxnan.graph.refusals import Callable[..., fx.Node]
 from fxnan.ranges.floats import compute_dtype, format_of
 
 aten = torch.ops.aten
@@ -67,7 +67,7 @@ def _row_dims(example: torch.Tensor) -> list[int]:
     return sorted(dims)
 
 
-def _start(x: fx.Node) -> tuple[CallOp, fx.Node, float]:
+def _start(x: fx.Node) -> tuple[Callable[..., fx.Node], fx.Node, float]:
     """How to add nodes right behind the value, where they fuse and keep nothing alive; its real form; and its limit.
 
     A fused kernel holds a narrow value in float32, so the limit is the least that rounds to inf when it is stored.
@@ -89,11 +89,11 @@ def _is_narrow(x: fx.Node) -> bool:
     return bool(dtype.is_floating_point and dtype != compute_dtype(dtype))
 
 
-def _widened(call: CallOp, x: fx.Node) -> fx.Node:
+def _widened(call: Callable[..., fx.Node], x: fx.Node) -> fx.Node:
     return call(_convert, x, torch.float32) if _is_narrow(x) else x
 
 
-def _failing(call: CallOp, test: Test, highest: fx.Node, lowest: fx.Node, limit: float) -> fx.Node:
+def _failing(call: Callable[..., fx.Node], test: Test, highest: fx.Node, lowest: fx.Node, limit: float) -> fx.Node:
     match test:
         case "domain":
             return highest
