@@ -106,7 +106,9 @@ class RawWrites:
                     old.copy_(now)
 
     def _watch(self, tensor: torch.Tensor, place: Info, *, is_fresh: bool) -> _Watched:
-        watched = self._watched[storage_of(tensor)] = _Watched(tensor.detach(), _whole(tensor).clone(), place, is_fresh, self.call)
+        watched = self._watched[storage_of(tensor)] = _Watched(
+            tensor.detach(), _whole(tensor).clone(), place, is_fresh, self.call
+        )
         return watched
 
     def _was_written(self, watched: _Watched, view: torch.Tensor) -> bool:

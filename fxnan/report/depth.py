@@ -22,7 +22,9 @@ def bands_of(step: Step, ranges: Ranges) -> tuple[Band, ...]:
     flow, bands = flow_of(step.graph), []
     phases = {node: info(node).phase for node in step.graph.nodes if node.op == "call_function"}
     for phase in dict.fromkeys(phases.values()):
-        own: nx.DiGraph[fx.Node] = nx.DiGraph(flow.subgraph(node for node, its_phase in phases.items() if its_phase == phase))
+        own: nx.DiGraph[fx.Node] = nx.DiGraph(
+            flow.subgraph(node for node, its_phase in phases.items() if its_phase == phase)
+        )
         levels = list(nx.topological_generations(own))
         width = math.ceil(len(levels) / _MOST_BANDS)
         for start in range(0, len(levels), width):

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-
 from fxnan.findings import Band
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 960, 300, 52, 850, 34, 272
@@ -38,6 +37,8 @@ def plot_of(bands: Sequence[Band]) -> Plot | None:
     """The scale is the root of a logarithm, on which [0, 1] and [0, 1e38] can both be seen."""
     if not bands:
         return None
+
+    import torch  # the command line starts without it
 
     limits: dict[str, str] = {}
     for name in sorted({name for band in bands for name in band.dtypes}):

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
 from torch import fx
 
 from fxnan._torch.provenance import call_before, example_of, is_surely_positive, size_hint
-from fxnan.graph.refusals import Callable[..., fx.Node]
 from fxnan.ranges.floats import compute_dtype, format_of
 
 aten = torch.ops.aten
