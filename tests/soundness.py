@@ -60,7 +60,7 @@ def violations(function, args, ranges):
 
 def check(function, args):
     """The same, with ranges that hold the arguments and nothing else. A step that raises is checked up to there."""
-    program = Program(function, args, {}, None, None, tuple(f"args.{i}" for i in range(len(args))), ())
+    program = Program(function, args, {}, tuple(f"args.{i}" for i in range(len(args))))
     try:
         step, collector = record(program, has_rule, Collector)
     except InputError:  # it gives no tensor

@@ -44,3 +44,9 @@ def state_tables(module: nn.Module) -> list[dict[str, Any]]:
     """The dicts that `setattr` on the module writes to."""
     tables = (vars(module), module._parameters, module._buffers, module._modules)
     return [table for table in tables if isinstance(table, dict)]  # a scripted module has wrappers instead
+
+
+def owner_of(model: Any) -> nn.Module | None:
+    """The model if it is a module, or the module whose method it is."""
+    owner = getattr(model, "__self__", model)
+    return owner if isinstance(owner, nn.Module) else None

@@ -16,8 +16,7 @@ from fxnan._torch.modules import uncompiled
 from fxnan._torch.ops import DispatchMode, Op, qualified_name, short_name, unwatched
 from fxnan.errors import InputError
 from fxnan.graph.aliases import tensors_in
-from fxnan.graph.batches import first_batches
-from fxnan.graph.program import Program, positional_names, program_of
+from fxnan.graph.program import Program, first_batches, positional_names, program_of
 from fxnan.graph.raw import UNINITIALISED
 from fxnan.graph.run import Run
 from fxnan.graph.sites import stack_inside

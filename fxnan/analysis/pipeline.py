@@ -3,33 +3,33 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from fxnan._torch.ops import unwatched
-from fxnan.analysis.follow_up import WithModel
 from fxnan.errors import InputError
 from fxnan.findings import Finding
-from fxnan.fixes.mend import mend
+from fxnan.fixes.mend import Mending, mend
 from fxnan.fixes.safe_ranges import safe_ranges
-from fxnan.graph.batches import first_batches, tensors_by_name
 from fxnan.graph.cuda import about_device, autocast_of, for_device
 from fxnan.graph.devices import current_autocast, under_autocast
-from fxnan.graph.program import Program, program_of
+from fxnan.graph.program import Program, first_batches, program_of, tensors_by_name
 from fxnan.graph.step import Step, info
 from fxnan.guarantees import Guarantee
 from fxnan.hazards.faults import OpLine
 from fxnan.ranges.assumptions import assumptions
 from fxnan.ranges.floats import dtype_name
 from fxnan.ranges.inputs import input_ranges
-from fxnan.report.collect import all_findings, suspect_findings
+from fxnan.report.collect import all_findings, collect_unchecked, suspect_findings
 from fxnan.report.depth import bands_of
 from fxnan.report.paths import with_path
+from fxnan.report.regression.writer import write_test
 from fxnan.report.report import Report
-from fxnan.report.unchecked import collect_unchecked
+from fxnan.witness.evidence import failures_of
 from fxnan.witness.search import search
 from fxnan.witness.survey import Job, Survey, survey
 
@@ -149,3 +149,25 @@ def _subject(program: Program, step: Step) -> str:
     words += [f"{dtype_name(dtype)} autocast" for dtype in current_autocast().values()][:1]
     words += [f"an update by {type(program.optimizer).__name__}"] * (program.optimizer is not None)
     return f"{program.title} ({', '.join(words)})"
+
+
+@dataclass(frozen=True)
+class WithModel:
+    """Keeps the model and the failing runs, and none of the graphs."""
+
+    job: Job
+    failing: Sequence[Program]
+    autocast: dict[str, torch.dtype] = field(default_factory=current_autocast)
+
+    def diff(self) -> str:
+        return self.mending().diff
+
+    def mending(self, leave: Iterable[Finding] = ()) -> Mending:
+        with unwatched(), under_autocast(self.autocast):
+            found = survey(self.job)
+            found.add(each for program in self.failing for each in failures_of(program))
+            return mend(self.job, found, leave={(each.file, each.line, each.op) for each in leave})
+
+    def write_test(self, path: Path, findings: list[Finding], build: Callable[[], Any] | None) -> None:
+        with unwatched():
+            write_test(path, self.job.program, findings, build, self.autocast)

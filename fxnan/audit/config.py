@@ -12,8 +12,7 @@ from typing import Any
 
 from fxnan._util.files import nearest_hint, read_text, repository_root
 from fxnan.audit.ignores import Ignore, kind_named
-from fxnan.audit.inputs import parse_input, parse_range
-from fxnan.audit.targets import Target, parse_target
+from fxnan.audit.targets import Target, parse_input, parse_range, parse_target
 from fxnan.errors import InputError
 from fxnan.findings import SEVERITIES, Frame, Severity
 

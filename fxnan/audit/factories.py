@@ -15,8 +15,7 @@ import torch
 from fxnan._util.files import nearest_hint
 from fxnan.analysis.pipeline import analyze
 from fxnan.audit.hubs import Arguments, drawn
-from fxnan.audit.inputs import Input
-from fxnan.audit.targets import HUBS, Target
+from fxnan.audit.targets import HUBS, Input, Target
 from fxnan.errors import InputError
 from fxnan.findings import Frame
 from fxnan.graph.program import argument_names

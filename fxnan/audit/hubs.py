@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from fxnan._util.files import nearest_hint
-from fxnan.audit.inputs import Input
-from fxnan.audit.targets import Target
+from fxnan.audit.targets import Input, Target
 from fxnan.errors import InputError
 from fxnan.graph.program import positional_names
 from fxnan.guarantees import Boxes, Labels, Mask, TokenIds

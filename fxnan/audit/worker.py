@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from fxnan.analysis.follow_up import WithModel
-from fxnan.analysis.pipeline import analyze
+from fxnan.analysis.pipeline import WithModel, analyze
 from fxnan.audit.diffs import plain_edit
 from fxnan.audit.factories import arguments_from, definition_of, factory_of
 from fxnan.audit.hubs import Arguments, from_hub

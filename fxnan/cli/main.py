@@ -13,7 +13,7 @@ from tabulate import tabulate
 from fxnan._util.release import version
 from fxnan.audit.config import OPTIONS, Reader, one_of, read_jobs, read_level
 from fxnan.audit.ignores import kind_named
-from fxnan.audit.inputs import parse_input, parse_range
+from fxnan.audit.targets import parse_input, parse_range
 from fxnan.audit.verdict import BROKEN, CLEAN, FORMATS
 from fxnan.cli.audit import audit
 from fxnan.errors import InputError

@@ -12,8 +12,7 @@ from fxnan.fixes.clamps import clamps, masked_operands
 from fxnan.fixes.libraries import is_torchs_attention
 from fxnan.fixes.operands import beside_zero, reads_float16
 from fxnan.fixes.source import Edit, SourceFile, Sources
-from fxnan.fixes.stable import stable_forms
-from fxnan.fixes.widening import in_float32, saturated
+from fxnan.fixes.stable import in_float32, saturated, stable_forms
 from fxnan.graph.step import info
 from fxnan.graph.walks import ancestors
 from fxnan.hazards.causes import subject_of

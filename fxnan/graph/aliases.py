@@ -3,21 +3,27 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
 
 from fxnan._torch.autograd import Storage, storage_of
 
+Item = TypeVar("Item")
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """The tensors among an op's arguments or results."""
-    if isinstance(value, torch.Tensor):
+
+def found_in(kind: type[Item], value: Any) -> Iterator[Item]:
+    """The items of that type among an op's arguments or results, however they nest."""
+    if isinstance(value, kind):
         yield value
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+            yield from found_in(kind, item)
+
+
+tensors_in = partial(found_in, torch.Tensor)
 
 
 class Layout(NamedTuple):

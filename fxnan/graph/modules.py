@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from fxnan._torch.autograd import running_node
+from fxnan._torch.modules import owner_of
 from fxnan.graph.program import Program
 from fxnan.graph.step import Role
 
@@ -24,8 +25,7 @@ class ModuleTracker:
         self._running: list[str] = []
         self.tensors: dict[int, tuple[Role, str]] = {}
         for root, name in ((program.model, ""), (program.loss_fn, "loss_fn")):
-            owner = getattr(root, "__self__", root)
-            if isinstance(owner, nn.Module):
+            if (owner := owner_of(root)) is not None:
                 self._learn(owner, name)
 
     @property

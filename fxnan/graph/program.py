@@ -1,17 +1,19 @@
-"""The user's model, example and loss, checked and named."""
+"""The user's model, example, batches and loss, checked and named."""
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxnan._torch.modules import uncompiled
+from fxnan._torch.modules import owner_of, uncompiled
 from fxnan.errors import InputError
 from fxnan.findings import Frame
+from fxnan.graph.generators import drawing_from, random_state
 from fxnan.graph.nested import map_tensors, named_tensors
 from fxnan.graph.sites import caller
 
@@ -21,10 +23,10 @@ class Program:
     model: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    loss_fn: Callable[..., Any] | None
-    target: Any
-    arg_names: tuple[str, ...]
-    caller: tuple[Frame, ...]
+    arg_names: tuple[str, ...] = ()
+    caller: tuple[Frame, ...] = ()
+    loss_fn: Callable[..., Any] | None = None
+    target: Any = None
     optimizer: torch.optim.Optimizer | None = None
     forward_only: bool = False
     around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -45,9 +47,7 @@ class Program:
 
     @property
     def owner(self) -> nn.Module | None:
-        """The model if it is a module, or the module whose method it is."""
-        owner = getattr(self.model, "__self__", self.model)
-        return owner if isinstance(owner, nn.Module) else None
+        return owner_of(self.model)
 
     @property
     def is_meta(self) -> bool:
@@ -103,7 +103,7 @@ def program_of(model: Any, example: Any, loss_fn: Any = None, target: Any = None
 
     args, kwargs = _split(example)
     _check_fit(model, args, kwargs)
-    program = Program(model, args, kwargs, loss_fn, target, argument_names(model, args), caller(), optimizer)
+    program = Program(model, args, kwargs, argument_names(model, args), caller(), loss_fn, target, optimizer)
     for name, tensor in program.inputs.items():
         if not tensor.is_meta and tensor.layout == torch.strided and (count := int(tensor.isnan().sum())):
             raise InputError(
@@ -175,3 +175,35 @@ def _check_fit(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Non
 def argument_names(model: Any, args: tuple[Any, ...]) -> tuple[str, ...]:
     names = positional_names(model)
     return (*names[: len(args)], *(f"args.{i}" for i in range(len(args) - len(names))))
+
+
+MOST_BATCHES = 8
+
+
+def first_batches(batches: Any) -> list[Any]:
+    """Shuffling draws random numbers, so the generators are put back."""
+    is_one = isinstance(batches, torch.Tensor | Mapping | str) or type(batches) is tuple
+    if is_one or not isinstance(batches, Iterable):
+        raise InputError(
+            f"batches must be a DataLoader or a list of batches, not {type(batches).__name__}; write [batch] for one"
+        )
+    own = [each for each in [getattr(batches, "generator", None)] if isinstance(each, torch.Generator)]
+    with drawing_from(random_state()), drawing_from(random_state(*own)):
+        taken = list(itertools.islice(batches, MOST_BATCHES))
+    if not taken:
+        raise InputError("batches is empty")
+    return taken
+
+
+def tensors_by_name(batch: Any, program: Program) -> dict[str, torch.Tensor]:
+    """A batch holds the arguments by name, or in order with the target last, or is itself the first argument."""
+    names = [*program.arg_names, *program.kwargs, program.target_name]
+    readings = [named_tensors(batch, names[0]), named_tensors(batch)]
+    if isinstance(batch, list | tuple):
+        readings.append(named_tensors(dict(zip(names, batch, strict=False))))
+    inputs = program.inputs
+    best = max(({name: t for name, t in reading.items() if name in inputs} for reading in readings), key=len)
+    if not best:
+        found = ", ".join(named_tensors(batch, "batch")) or f"no tensor, only a {type(batch).__name__}"
+        raise InputError(f"a batch holds {found}, which matches none of the example's tensors: {', '.join(inputs)}")
+    return best

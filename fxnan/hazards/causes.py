@@ -8,6 +8,7 @@ from torch import fx
 from fxnan import kinds
 from fxnan._torch.ops import short_name
 from fxnan.findings import Link, Operand
+from fxnan.graph.aliases import found_in
 from fxnan.graph.step import Step, info
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.floats import dtype_name, format_of, nearest
@@ -34,9 +35,7 @@ def subject_of(fault: Fault, ranges: Ranges) -> Value | None:
 
 
 def _operands(node: fx.Node, ranges: Ranges) -> list[Value]:
-    found: list[fx.Node] = []
-    fx.node.map_arg(node.args, found.append)
-    return [value for each in found if isinstance(value := ranges.values.get(each), Value)]
+    return [value for each in found_in(fx.Node, node.args) if isinstance(value := ranges.values.get(each), Value)]
 
 
 def _outer_operands(node: fx.Node, ranges: Ranges) -> list[Value]:

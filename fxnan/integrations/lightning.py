@@ -12,7 +12,7 @@ import torch
 from fxnan.errors import NonFiniteError
 from fxnan.findings import Event
 from fxnan.integrations.supervisor import Supervisor, replacing, summary
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.eager.session import Session
 from fxnan.runtime.eager.untaped import CompiledBatch
 from fxnan.runtime.state import STATE

@@ -14,7 +14,7 @@ from fxnan._torch.modules import is_compiled, unwrapped
 from fxnan.errors import GuardWarning, InputError
 from fxnan.findings import Event
 from fxnan.report.text import plain, where
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.eager.evidence import begin_update
 from fxnan.runtime.eager.session import Session
 from fxnan.runtime.eager.untaped import CompiledBatch, Untaped

@@ -13,7 +13,7 @@ from fxnan.errors import InputError
 from fxnan.findings import Event
 from fxnan.graph.sites import frames
 from fxnan.integrations.supervisor import Supervisor, replacing, summary
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.eager.untaped import CompiledBatch
 from fxnan.runtime.state import STATE
 

@@ -1,19 +1,21 @@
-"""Turn faults into findings: one for each op on a line, with the strongest evidence that there is for it."""
+"""Turn faults into findings, one for each op on a line, and list the places about which nothing is proved."""
 
 from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fxnan import kinds
-from fxnan.findings import SEVERITIES, Finding, Link, Severity
+from fxnan._torch.ops import qualified_name, short_name
+from fxnan.findings import SEVERITIES, Finding, Link, Severity, Unchecked
 from fxnan.fixes.advice import advice, promise_for
-from fxnan.graph.step import Conflict, Step, info
+from fxnan.graph.step import Conflict, Info, Step, info
 from fxnan.hazards import causes
 from fxnan.hazards.escapes import norm_stack
 from fxnan.hazards.faults import Fault, OpLine
 from fxnan.ranges.interpreter import Ranges
+from fxnan.ranges.rules.checks import has_undecided_test
 from fxnan.ranges.value import Value
-from fxnan.witness.evidence import Evidence, Suspect
+from fxnan.witness.evidence import Evidence, Path, Suspect
 from fxnan.witness.survey import Survey
 
 
@@ -146,3 +148,24 @@ def _half_precision_note(ranges: Ranges, reported: Container[Hashable]) -> Itera
         cause = "at the assumed bounds this float16 result could pass 65504"
         cause += f", and so could {len(nodes) - 1} later ones" if len(nodes) > 1 else ""
         yield _describe(Fault(nodes[0], kinds.OVERFLOW), "note", cause)
+
+
+def collect_unchecked(paths: Iterable[Path]) -> list[Unchecked]:
+    places = (place for path in paths for place in _places(path.step, path.ranges))
+    return list({(place.file, place.line, place.op): place for place in places}.values())
+
+
+def _places(step: Step, ranges: Ranges) -> list[Unchecked]:
+    def at(place: Info, op: str, reason: Any) -> Unchecked:
+        return Unchecked(stack=place.site.stack, module=place.site.module, op=op, reason=reason)
+
+    places = [at(info(node), short_name(node.target), "no rule") for node in ranges.without_rule]
+    for node, place in step.reads:
+        value = ranges.values[node]
+        if value.constant is None and value.range.only is None:
+            places.append(place)
+    for node in step.graph.nodes:
+        is_check = node.op == "call_function" and qualified_name(node.target) == "aten::_is_all_true"
+        if is_check and has_undecided_test(ranges.values[node.args[0]]):
+            places.append(at(info(node), short_name(node.target), "argument check"))
+    return places

@@ -13,6 +13,7 @@ from fxnan.graph.step import SinkRole
 from fxnan.graph.tensors import dense, peak_of
 
 _FEW = 2**19  # up to so many elements, one copy of them all is quicker than a call for each tensor
+_LARGEST_LOSS = 2.0**16  # a loss that overflows under a scale that leaves less room than this may be healthy
 
 
 class FiniteCheck:
@@ -70,15 +71,11 @@ def spoiled_gradients(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [weights[position] for position in FiniteCheck([weight.grad for weight in weights]).read()]
 
 
-_LARGEST_LOSS = 2.0**16  # a loss that overflows under a scale that leaves less room than this may be healthy
-
-
 class LossAndGradients:
     """The losses and the gradients that a `backward()` has left, as they are now."""
 
     def __init__(self, losses: Sequence[torch.Tensor], leaves: Sequence[torch.Tensor]) -> None:
-        self._losses = losses
-        self._watched = leaves
+        self._losses, self._watched = losses, leaves
         gradients = [leaf.grad for leaf in self._watched]
         self.has_every_gradient = all(each is not None for each in gradients)
         self._check = FiniteCheck([*losses, *gradients])

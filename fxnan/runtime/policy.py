@@ -11,7 +11,7 @@ from fxnan.errors import InputError, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event
 from fxnan.graph.sites import caller
 from fxnan.report.text import render_event
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.capture.store import LEAST_BYTES, write_capture
 
 Action = Literal["warn", "skip", "raise"]

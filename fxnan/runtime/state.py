@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from fxnan._torch import autograd
 from fxnan.findings import Event
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.scaling import noting_scalers
 from fxnan.runtime.skips import Skips

@@ -15,7 +15,7 @@ from fxnan.graph import sites
 from fxnan.graph.step import SinkRole
 from fxnan.runtime import events
 from fxnan.runtime.buffers import Copy, restore
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.finite import spoiled_gradients
 from fxnan.runtime.policy import ACTIONS, Action, Policy, announce, choose
 from fxnan.runtime.ranks import Ranks

@@ -1,6 +1,8 @@
-"""Describe the birth of an Inf or NaN at one op of a real run."""
+"""Describe the birth of an Inf or NaN at one op of a real run, or find the line that made a gradient grow to it."""
 
 import math
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +10,9 @@ from torch import fx
 
 from fxnan import kinds
 from fxnan.findings import Operand
-from fxnan.hazards.faults import Fault, Sighting
+from fxnan.graph.step import info
+from fxnan.hazards.faults import NORMS, Fault, Sighting
+from fxnan.ranges.floats import format_of
 from fxnan.ranges.interpreter import Interpreter
 from fxnan.ranges.range import Range, range_of
 from fxnan.ranges.registry import has_rule
@@ -71,3 +75,43 @@ def born_at(scan: Scan, first: First) -> Fault:
 def _only(number: complex, dtype: torch.dtype) -> Range:
     wide = torch.complex128 if dtype.is_complex else torch.float64
     return range_of(torch.tensor(number, dtype=wide, device="cpu"))._replace(dtype=dtype)
+
+
+class Growth:
+    def __init__(self) -> None:
+        self._positions: dict[fx.Node, int] = {}
+        self._peaks: dict[fx.Node, float] = {}
+        """The largest magnitude at each node that carries the gradient."""
+
+    def note(self, node: fx.Node, peak: float, *, starts: bool = False) -> None:
+        self._positions[node] = len(self._positions)
+        if starts or any(operand in self._peaks for operand in node.all_input_nodes):
+            self._peaks[node] = peak
+
+    def position(self, node: fx.Node) -> int:
+        return self._positions.get(node, len(self._positions))
+
+    def blame_amplifier(self, fault: Fault) -> Fault:
+        """Move an overflow in backward to the line that did most of the growing, if one did more than half."""
+        if fault.kind is not kinds.OVERFLOW or fault.node not in self._peaks or fault.sighting is None:
+            return fault
+        gains: dict[object, float] = defaultdict(float)
+        nodes: dict[object, fx.Node] = {}
+        node, size = fault.node, format_of(info(fault.node).float_dtype).largest
+        while earlier := [each for each in node.all_input_nodes if 0 < self._peaks.get(each, 0) < math.inf]:
+            before = max(earlier, key=self._peaks.__getitem__)
+            place = info(node)
+            line: object = "norms" if place.op in NORMS else (place.site.file, place.site.line, place.op)
+            gains[line] += math.log10(size / self._peaks[before])
+            nodes.setdefault(line, node)
+            node, size = before, self._peaks[before]
+        grown = {line: gain for line, gain in gains.items() if gain > 0}
+        if not grown:
+            return fault
+        line = max(grown, key=grown.__getitem__)
+        if grown[line] <= sum(grown.values()) / 2 or (nodes[line] is fault.node and line != "norms"):
+            return fault
+        seen = replace(fault.sighting, growth=grown[line])
+        return replace(
+            fault, node=nodes[line], kind=kinds.ZERO_VARIANCE if line == "norms" else fault.kind, sighting=seen
+        )

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fxnan._torch.ops import qualified_name
+from fxnan.graph.aliases import found_in
 from fxnan.graph.step import Spec, Step
 from fxnan.hazards.faults import Fault
 from fxnan.trace.scans import is_pointwise
@@ -73,9 +74,7 @@ def samples_of(
 def _leading(node: fx.Node) -> list[fx.Node]:
     """The operands, and first the one whose rows the result has."""
     position = _LOOKUPS.get(qualified_name(node.target))
-    first: list[fx.Node] = []
-    fx.node.map_arg(node.args[position] if position is not None else (), first.append)
-    return first + node.all_input_nodes
+    return [*found_in(fx.Node, () if position is None else node.args[position]), *node.all_input_nodes]
 
 
 def _carried(node: fx.Node, shape: Shape, operand: fx.Node, before: Shape | None, axis: Axis, size: int) -> Axis | None:

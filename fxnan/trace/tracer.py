@@ -19,8 +19,7 @@ from fxnan.graph.tensors import Peak
 from fxnan.hazards.faults import Fault, Sighting, as_users_know_it, may_leave
 from fxnan.ranges.floats import CLOSE_TO_OVERFLOW, HALF_LIMIT
 from fxnan.ranges.registry import RULES, scratch_of
-from fxnan.trace.birth import born_at, operand_values
-from fxnan.trace.growth import Growth
+from fxnan.trace.birth import Growth, born_at, operand_values
 from fxnan.trace.scans import Extent, Kinds, Scan
 
 _LEFT_BEHIND = (kinds.UNEXPLAINED, kinds.SINGULAR_MATRIX)

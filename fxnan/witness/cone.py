@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fxnan._torch import ops
-from fxnan.graph.aliases import tensors_in
+from fxnan.graph.aliases import found_in, tensors_in
 from fxnan.graph.checks import Refusal
 from fxnan.graph.execute import execute, run_recorded
 from fxnan.graph.raw import raw_kernel
@@ -45,18 +45,12 @@ class Keeper:
         if is_draw or (is_discrete and (selectors or node.target.namespace != "aten")):
             self.kept[node] = _copied(result)
         elif selectors:
-            operands = zip(_operands(node.args), tensors_in(args), strict=False)
+            operands = zip(found_in(fx.Node, node.args), tensors_in(args), strict=False)
             self.kept |= {each: mask.clone() for each, mask in operands if any(mask is s for s in selectors)}
 
 
 def _copied(result: Any) -> Any:
     return result.detach().clone() if isinstance(result, torch.Tensor) else [_copied(each) for each in result]
-
-
-def _operands(args: Any) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.node.map_arg(args, found.append)
-    return found
 
 
 class Cone:

@@ -13,10 +13,9 @@ from torch import fx
 from fxnan._torch.autograd import without_autocast
 from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.graph.generators import drawing_from, random_state, seed_everything
-from fxnan.graph.names import NodeNames
 from fxnan.graph.program import Program
 from fxnan.graph.record import record
-from fxnan.graph.step import Step, info
+from fxnan.graph.step import NodeNames, Step, info
 from fxnan.graph.walks import ancestors
 from fxnan.hazards.faults import Fault, distinct_faults
 from fxnan.ranges.registry import has_rule

@@ -14,10 +14,9 @@ from torch import fx
 
 from fxnan import kinds
 from fxnan.findings import Site
-from fxnan.graph.names import NodeNames
 from fxnan.graph.program import Program
 from fxnan.graph.record import record
-from fxnan.graph.step import Source, Step, info
+from fxnan.graph.step import NodeNames, Source, Step, info
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.interpreter import Ranges

@@ -16,8 +16,7 @@ from fxnan.ranges.registry import has_rule
 from fxnan.ranges.sources import analyse_step
 from fxnan.trace.tracer import Tracer
 from fxnan.witness.evidence import Evidence, Path, Suspect, evidence_in
-from fxnan.witness.padding import padded
-from fxnan.witness.probes import probe
+from fxnan.witness.probes import padded, probe
 from fxnan.witness.selections import starved_faults
 from fxnan.witness.space import Space
 

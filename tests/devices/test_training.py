@@ -14,6 +14,7 @@ import fxnan
 from fxnan.runtime.ranks import Ranks
 from tests.devices.entries import ENTRIES, event_under, moved
 from tests.guard.common import EAGER, Model, Recording, Share, assert_same, batch, eager, is_finite, snapshot
+from tests.guard.test_flags import assert_exact
 from tests.lines import is_culprit
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxnan.NonFiniteWarning")
@@ -193,3 +194,8 @@ def test_ranks_vote_on_the_device_when_fsdp_keeps_the_weights_on_the_cpu(device,
         assert model.weight.is_cpu and Ranks([model]).any(True) and seen == [device.type]
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.complex64])
+def test_a_finite_check_is_exact(device, dtype):
+    assert_exact(device, dtype)

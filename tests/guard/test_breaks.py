@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxnan
-from fxnan.runtime.compiled import calls, trail
+from fxnan.runtime.compiled import calls, invocation, trail
 from tests.guard.common import (
     BOTH,
     EAGER,
@@ -188,8 +188,8 @@ def test_a_function_that_cannot_run_twice_still_gets_its_event():
 @SEES_RESULTS
 @pytest.mark.parametrize("mask", [math.inf, -math.inf])
 def test_a_mask_that_uncompiled_code_returns_is_quiet(mask, monkeypatch):
-    reruns, rerun = [], trail.rerun
-    monkeypatch.setattr(trail, "rerun", lambda *args: reruns.append(1) or rerun(*args))
+    reruns, rerun = [], invocation.rerun
+    monkeypatch.setattr(invocation, "rerun", lambda *args: reruns.append(1) or rerun(*args))
     masked = uncompiled(lambda x: x.masked_fill(x > 2, mask))
     step = torch.compile(lambda x: masked(x.exp()), backend=EAGER)
     for _ in range(3):

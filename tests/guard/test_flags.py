@@ -70,15 +70,18 @@ def test_gradients_and_buffers_take_a_few_ops_on_cuda_and_none_waits():
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64, torch.complex64])
-@pytest.mark.parametrize("device", ["cpu", "as on an accelerator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_screen_is_exact(device, dtype, monkeypatch):
-    if device == "as on an accelerator":
-        device = "cpu"
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_finite_check_is_exact(device, dtype):
+    assert_exact(device, dtype)
+
+
+def assert_exact(device, dtype):
     large = torch.full((70_001,), torch.finfo(dtype).max / 2, dtype=dtype, device=device)
     tensors = [large.clone() for _ in range(4)]
     tensors[1][-1], tensors[2][0], tensors[3][:2] = math.nan, -math.inf, large.new_tensor([math.inf, -math.inf])
-    found = FiniteCheck([*tensors, None, large[:0], torch.ones(2, dtype=torch.int64), tensors[2].to_sparse()]).read()
+    found = FiniteCheck(
+        [*tensors, None, large[:0], torch.ones(2, dtype=torch.int64), tensors[2].cpu().to_sparse()]
+    ).read()
     assert {position: str(peak) for position, peak in found.items()} == {1: "nan", 2: "inf", 3: "inf", 7: "inf"}
 
 

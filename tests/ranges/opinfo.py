@@ -23,6 +23,7 @@ def calls(op, dtype, most):
     samples = list(
         op.sample_inputs("cpu", dtype, requires_grad=needs_grad or (dtype.is_complex and op.supports_autograd))
     )
+    samples = [each for each in samples if _is_small(each)] or samples[:1]
     for sample in samples[:: -max(math.ceil(len(samples) / most), 1)]:
         leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -32,8 +33,12 @@ def calls(op, dtype, most):
             first, rest, named = pytree.tree_unflatten(filled, structure)
             return op.op(first, *rest, **named)
 
-        if places and all(leaves[i].layout == torch.strided and leaves[i].numel() <= 10_000 for i in places):
-            yield function, tuple(leaves[i] for i in places)
+        yield function, tuple(leaves[i] for i in places)
+
+
+def _is_small(sample):
+    tensors = (each for each in pytree.tree_leaves((sample.input, sample.args, sample.kwargs)) if torch.is_tensor(each))
+    return all(each.layout == torch.strided and each.numel() <= 10_000 for each in tensors)
 
 
 def edge_sets(op, dtype):

@@ -22,17 +22,19 @@ def test_real_results_lie_inside_their_ranges(name, long):
     op, seed = OPS[name], zlib.crc32(name.encode())
     generator = torch.Generator().manual_seed(seed)
     first, *others = [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")] or pytest.skip("not on the CPU")
-    found, unruled = [], set()
+    found, unruled, errors = [], set(), []
     for dtype in [first, *(others if long or not others else [others[seed % len(others)]])]:
         for number, (function, args) in enumerate(calls(op, dtype, 6 if long else 1 + (dtype == first))):
             edges = edge_sets(op, dtype) if dtype.is_floating_point else []
             edges = edges[(seed + number) % 2 :: 2] if long else edges[(seed + number) % 4 :: 4]
             for values in [None, *edges]:
                 outcome = check(function, args if values is None else on_edges(args, values, generator))
+                errors.append(outcome.error)
                 found += [f"{dtype}, {values or 'as sampled'}: {line}" for line in outcome.violations]
                 unruled |= {qualified_name(n.target) for n in outcome.without_rule if not dtype.is_complex}
     assert not found, "\n".join(found[:3])
     assert not unruled
+    assert None in errors, f"no sample ran to its end: {errors[:1]}"
 
 
 def test_every_core_op_has_a_rule_or_a_decomposition():

@@ -76,8 +76,8 @@ def test_only_those_ops_are_checked():
     assert checks == 1
 
 
-def test_a_device_is_never_asked_for_a_value():
-    """On the meta device that would raise."""
+def test_a_model_without_values_runs():
+    """tests/devices counts the reads of a device that has some."""
     model = Model().to("meta")
     with fxnan.watch():
         model(*batch(device="meta")).backward()

@@ -21,8 +21,7 @@ from fxnan.graph.devices import under_autocast
 from fxnan.graph.program import Program
 from fxnan.graph.run import outputs_of, runs_clean
 from fxnan.report.regression import runtime
-from fxnan.report.regression.imports import import_lines
-from fxnan.report.regression.subject import BUILD_SEED, built, differences, names_behind, own_builder
+from fxnan.report.regression.subject import BUILD_SEED, built, differences, import_lines, names_behind, own_builder
 from fxnan.report.text import plain
 from fxnan.witness.evidence import failures_of
 

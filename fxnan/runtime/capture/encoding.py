@@ -1,16 +1,39 @@
-"""Events and nested batches as plain JSON, with the tensors set aside."""
+"""What a capture holds, and its form as plain JSON with the tensors set aside."""
 
 import collections
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import nn
 
+from fxnan._torch.modules import owner_of, unwrapped
 from fxnan.findings import Event, Frame, Link, Operand
+from fxnan.graph.devices import current_autocast
+from fxnan.graph.generators import random_state
 from fxnan.graph.nested import attributes_of, is_record
+
+
+@dataclass
+class ModelCall:
+    """Made as the model is called. It refers to the tensors, and copies none."""
+
+    model: Any = None
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    others: tuple[torch.Tensor, ...] = ()
+    """What the step used after the model's call, and the model did not make: the loss's target, above all."""
+    random: Mapping[str, Any] = field(default_factory=random_state)
+    autocast: Mapping[str, torch.dtype] = field(default_factory=current_autocast)
+
+    @property
+    def module(self) -> nn.Module | None:
+        return owner_of(unwrapped(self.model))
+
 
 _DEEPEST = 32  # a container may refer back to itself
 _SEQUENCES = {"tuple": tuple, "list": list}

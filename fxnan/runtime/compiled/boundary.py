@@ -8,12 +8,12 @@ from fxnan.errors import FxnanError
 from fxnan.graph.checks import is_refusal
 from fxnan.graph.nested import named_tensors
 from fxnan.runtime.buffers import Saved, statistics_of
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled import monitor
 from fxnan.runtime.compiled.calls import GraphCall, GraphInfo
 from fxnan.runtime.compiled.invocation import Invocation
 from fxnan.runtime.compiled.monitor import this_thread
-from fxnan.runtime.compiled.trail import CallTrail
+from fxnan.runtime.compiled.trail import rerun_around
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.state import STATE
 
@@ -62,14 +62,8 @@ class Boundary:
         invocation = Invocation(frame)
         module = invocation.module
         weight = None if module is None else next((each for each in module.parameters() if each.requires_grad), None)
-        call = GraphCall(
-            self._graph,
-            id(self),
-            () if weight is None else (weight,),
-            stack,
-            invocation,
-            this_thread.state.model_call,
-        )
+        weights = () if weight is None else (weight,)
+        call = GraphCall(self._graph, id(self), weights, stack, invocation, this_thread.state.model_call)
         if module is not None and (statistics := statistics_of(module)):
             with torch.no_grad():
                 call.saved = Saved(statistics)
@@ -82,7 +76,5 @@ def _close(invocation: Invocation) -> None:
     error, result = frames.outcome()
     if error is None:
         monitor.after_invocation(invocation, named_tensors(result, "output") or None)
-    elif (
-        not isinstance(error, FxnanError) and is_refusal(error) and (event := CallTrail([]).rerun(invocation.calls[:1]))
-    ):
+    elif not isinstance(error, FxnanError) and is_refusal(error) and (event := rerun_around(invocation.calls[:1])):
         monitor.stop_at(event, invocation.calls)

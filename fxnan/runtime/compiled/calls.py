@@ -19,7 +19,7 @@ from fxnan.graph.aliases import Layout
 from fxnan.graph.joint import InputNames
 from fxnan.graph.sites import caller_among
 from fxnan.runtime.buffers import CLOCK, Saved
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.flags import ExitCheck, FlagLayout, Flags
 from fxnan.runtime.compiled.invocation import Invocation
 from fxnan.runtime.compiled.links import Half, Outline, ResultLink, can_let_go, link_to, note_origin

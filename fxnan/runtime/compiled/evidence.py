@@ -8,7 +8,7 @@ from torch import nn
 from fxnan.findings import Event, Frame
 from fxnan.graph import sites
 from fxnan.graph.step import SinkRole
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.calls import GraphCall
 from fxnan.runtime.compiled.events import born_outside
 from fxnan.runtime.compiled.flags import ExitCheck

@@ -19,7 +19,7 @@ from fxnan.errors import NonFiniteError
 from fxnan.findings import Event
 from fxnan.graph.nested import named_tensors
 from fxnan.report.text import render_event
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.calls import GraphCall
 from fxnan.runtime.compiled.evidence import CompiledEvidence
 from fxnan.runtime.compiled.invocation import Invocation

@@ -13,6 +13,7 @@ from fxnan.graph.later import Later
 from fxnan.graph.step import SinkRole
 from fxnan.runtime.compiled.calls import GraphCall
 from fxnan.runtime.compiled.invocation import Invocation
+from fxnan.runtime.compiled.plan import Plan
 from fxnan.runtime.finite import LossAndGradients
 from fxnan.runtime.state import STATE
 
@@ -22,33 +23,25 @@ class Outside:
         self, calls: Sequence[GraphCall], start: BackwardStart, call_of: Callable[[Node], GraphCall | None]
     ) -> None:
         self.start = start
-        self._invocations = {
-            id(c.invocation): (c.invocation, c) for c in reversed(calls) if c.invocation and c.invocation.made
-        }
+        self._plans = {call.invocation: call.plan for call in reversed(calls) if call.invocation is not None}
         roots = ((root, autograd.behind_factors(root.grad_fn)) for root in start.roots if root.numel() == 1)
         self.leaves = _leaves_beyond(start.roots, call_of) if start.accumulates else []
         """The weights and inputs whose gradients uncompiled code finishes."""
-        self._left = LossAndGradients(
-            [root for root, node in roots if node is not None and call_of(node) is None],
-            STATE.skips.untainted(self.leaves),
-        )
+        losses = [root for root, node in roots if node is not None and call_of(node) is None]
+        self._left = LossAndGradients(losses, STATE.skips.untainted(self.leaves))
         self.sees_every_leaf = bool(start.roots) and start.accumulates and self._left.has_every_gradient
 
     def spoiled(self, scale: float = 1.0) -> list[tuple[SinkRole, torch.Tensor | str]]:
         """Each result of a compiled function by its name, each loss, and each leaf whose gradient is spoiled."""
-        results = [
-            each for invocation, call in self._invocations.values() for each in _spoiled_results(invocation, call)
-        ]
+        results = [each for invocation, plan in self._plans.items() for each in _spoiled_results(invocation, plan)]
         return [*results, *self._left.spoiled(scale)]
 
     def learn_masks(self) -> bool:
         """Take +inf in a result of several numbers for a mask from now on. True if forward has nothing worse."""
         if any(role == "loss" for role, _ in self.spoiled()):
             return False
-        for invocation, call in self._invocations.values():
-            call.plan.masks |= {
-                (name, "made") for name, (top, _) in invocation.made.items() if top.read() == [math.inf]
-            }
+        for invocation, plan in self._plans.items():
+            plan.masks |= {(name, "made") for name, (top, _) in invocation.made.items() if top.read() == [math.inf]}
         return all(role == "gradient" for role, _ in self.spoiled())
 
 
@@ -79,10 +72,10 @@ def note_result(invocation: Invocation, result: dict[str, torch.Tensor]) -> None
             invocation.made[name] = (Later(values.amax()), False) if tensor.dim() else (Later(values.abs()), True)
 
 
-def _spoiled_results(invocation: Invocation, call: GraphCall) -> Iterable[tuple[SinkRole, str]]:
+def _spoiled_results(invocation: Invocation, plan: Plan) -> Iterable[tuple[SinkRole, str]]:
     for name, (largest, is_loss) in invocation.made.items():
         value = largest.read()[0]
-        if math.isnan(value) or (value == math.inf and (is_loss or (name, "made") not in call.plan.masks)):
+        if math.isnan(value) or (value == math.inf and (is_loss or (name, "made") not in plan.masks)):
             yield "loss" if is_loss else "output", name
 
 

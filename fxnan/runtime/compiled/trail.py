@@ -10,7 +10,6 @@ from fxnan._torch.ops import is_random
 from fxnan._torch.tensors import local
 from fxnan.errors import INTERNAL_ERRORS
 from fxnan.findings import Event, Frame
-from fxnan.graph.devices import is_out_of_memory
 from fxnan.graph.joint import ORIGINAL
 from fxnan.graph.sites import caller_among
 from fxnan.graph.step import Spec
@@ -20,7 +19,6 @@ from fxnan.runtime import events
 from fxnan.runtime.compiled.calls import GraphCall, half_of
 from fxnan.runtime.compiled.events import event_from_flags, event_in, from_between_graphs
 from fxnan.runtime.compiled.flags import ExitCheck
-from fxnan.runtime.compiled.invocation import can_rerun, rerun
 from fxnan.runtime.compiled.links import Half, ResultLink
 from fxnan.runtime.compiled.replay import Inputs, replay
 from fxnan.runtime.finite import FiniteCheck
@@ -56,7 +54,7 @@ class CallTrail:
 
     def event_outside(self, half: Half) -> Event | None:
         """For a value that escaped in uncompiled code. None if it cannot be told where it came from."""
-        return self.rerun(self._calls) or self.first_event({call: call.alarms for call in self._calls}, half)
+        return rerun_around(self._calls) or self.first_event({call: call.alarms for call in self._calls}, half)
 
     def singularity(self, scale: float) -> Event | None:
         """A fault in the gradients that does not go away with the loss scale."""
@@ -136,7 +134,7 @@ class CallTrail:
             return origin
         if fault is None or (half == "forward" and _as_an_argument(call, fault) is not None):
             return lead.in_full()
-        if (found := self.rerun([call, *before])) is not None:
+        if (found := rerun_around([call, *before])) is not None:
             return found
         handed_on = {other: on for other, each in before.items() if (on := [a for a in each if a.position is not None])}
         if (origin := self._first_lead(handed_on)) is not None:
@@ -144,20 +142,6 @@ class CallTrail:
         if half == "forward":
             return from_between_graphs(lead.in_full())
         return replace(lead.in_full(), stack=self._backward_caller or event.stack)
-
-    def rerun(self, calls: Iterable[GraphCall]) -> Event | None:
-        """The fault that shows when the functions of these calls run again, uncompiled."""
-        for invocation, call in {call.invocation: call for call in calls}.items():
-            if invocation is not None and can_rerun(invocation):
-                try:
-                    event = rerun(invocation, caller_among(call.stack.positions[call.stack.depth :]))
-                except Exception as error:  # the user's code need not be fit to run twice
-                    if is_out_of_memory(error):
-                        events.failed_replay(error)
-                    continue
-                if event is not None:
-                    return event
-        return None
 
 
 def in_time(alarms: Alarms, half: Half) -> Alarms:
@@ -189,7 +173,7 @@ def _replayed(call: GraphCall, alarms: list[ExitCheck], inputs: dict[str, Any], 
     fault = next((fault for fault in faults if fault.reaches), faults[0])
 
     def samples() -> tuple[int, ...]:
-        size = batch_size(call.invocation.inputs.values() if call.invocation else _argument_specs(call))
+        size = batch_size(call.invocation.program.inputs.values() if call.invocation else _argument_specs(call))
         found = samples_of(fault, step, tracer.shapes.get, size)
         # Other dropout masks than the step's may fail in other samples.
         if found and any(is_random(node.target) for node in ancestors([fault.node])):
@@ -220,6 +204,14 @@ def _as_an_argument(call: GraphCall, fault: Fault) -> Fault | None:
     given = call.inputs[fault.node.meta[ORIGINAL]]
     storage = given.storage() if isinstance(given, ResultLink) else local(given).untyped_storage()
     name = next(
-        (name for name, each in call.invocation.inputs.items() if local(each).untyped_storage() is storage), None
+        (name for name, each in call.invocation.program.inputs.items() if local(each).untyped_storage() is storage),
+        None,
     )
     return None if name is None else replace(fault, source=replace(fault.source, name=name))
+
+
+def rerun_around(calls: Iterable[GraphCall]) -> Event | None:
+    """The fault that shows when the functions of these calls run again, uncompiled."""
+    stacks = {call.invocation: call.stack for call in calls if call.invocation is not None}
+    found = (each.rerun(caller_among(stack.positions[stack.depth :])) for each, stack in stacks.items())
+    return next(filter(None, found), None)

@@ -14,7 +14,7 @@ from fxnan._torch import frames
 from fxnan.findings import Event
 from fxnan.graph.step import SinkRole
 from fxnan.runtime.buffers import Copy
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.finite import FiniteCheck, LossAndGradients
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.skips import Weights

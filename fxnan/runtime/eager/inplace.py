@@ -8,7 +8,7 @@ from fxnan._torch import autograd, frames
 from fxnan._torch.ops import short_name
 from fxnan.findings import Event, Link
 from fxnan.graph.checks import OVERWRITTEN
-from fxnan.runtime.eager.places import Places
+from fxnan.runtime.eager.checks import Places
 from fxnan.runtime.eager.tape import TapedOp, View, view_of
 
 _COMPLAINT = re.compile(r"\[\S+ \[([\d, ]*)\]\].*? expected version (\d+)")

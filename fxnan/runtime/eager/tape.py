@@ -1,7 +1,6 @@
 """The ops of a step, with their operands by name only. It keeps only the tensors that the step did not make."""
 
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from fxnan._torch.frames import Position
 from fxnan._torch.tensors import negative_view
+from fxnan.graph.aliases import found_in
 from fxnan.graph.checks import Refusal
 from fxnan.graph.generators import RandomState
 
@@ -57,14 +57,6 @@ def view_of(tensor: torch.Tensor) -> View | None:
         return None
 
 
-def views_in(value: Any) -> Iterator[View]:
-    if type(value) is View:
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from views_in(item)
-
-
 @dataclass(slots=True, eq=False)
 class TapedOp:
     """One op."""
@@ -96,11 +88,11 @@ class TapedOp:
 
     @property
     def operands(self) -> list[View]:
-        return list(views_in((self.args, self.kwargs)))
+        return list(found_in(View, (self.args, self.kwargs)))
 
     @property
     def outputs(self) -> list[View]:
-        return list(dict.fromkeys([*views_in(self.results), *(view for view, _ in self.writes)]))
+        return list(dict.fromkeys([*found_in(View, self.results), *(view for view, _ in self.writes)]))
 
 
 class Tape:

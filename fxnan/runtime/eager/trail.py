@@ -15,9 +15,8 @@ from fxnan.findings import Event, Phase
 from fxnan.graph.step import Sink, SinkRole, Spec
 from fxnan.hazards.faults import Fault
 from fxnan.runtime import events
-from fxnan.runtime.eager.checks import Checks
+from fxnan.runtime.eager.checks import Checks, Places
 from fxnan.runtime.eager.modules import RootCall
-from fxnan.runtime.eager.places import Places
 from fxnan.runtime.eager.replay import Replay
 from fxnan.runtime.eager.tape import Tape, TapedOp, View
 from fxnan.trace.samples import batch_size, samples_of

@@ -16,19 +16,17 @@ from fxnan._torch.modules import uncompiled, unwrapped, users_path
 from fxnan.errors import NonFiniteError
 from fxnan.findings import Event, Phase
 from fxnan.graph.checks import is_refusal
-from fxnan.graph.devices import is_out_of_memory
 from fxnan.graph.generators import drawing_from
 from fxnan.graph.program import Program
-from fxnan.graph.run import runs_clean
 from fxnan.graph.sites import caller
 from fxnan.runtime import events
 from fxnan.runtime.buffers import Saved, statistics_of
-from fxnan.runtime.capture.call import ModelCall
+from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.monitor import this_thread
 from fxnan.runtime.eager.evidence import EagerEvidence, SpoiledTensors
+from fxnan.runtime.events import rerun
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.ranks import replicated
-from fxnan.runtime.rerun import NoCollectives, first_event
 from fxnan.runtime.state import STATE
 from fxnan.runtime.verdict import conclude, stop
 
@@ -94,7 +92,7 @@ class CompiledBatch(Untaped):
 
     def can_repeat(self, loss_of: Callable[..., Any], inputs: dict[str, Any]) -> None:
         """`loss_of(model, **inputs)` is the forward pass."""
-        self._program = Program(MethodType(loss_of, self._model), (), inputs, None, None, (), ())
+        self._program = Program(MethodType(loss_of, self._model), (), inputs)
 
     def after_backward(self, loss: torch.Tensor, scaler: torch.amp.GradScaler | None) -> None:
         replicas = [] if self._replicas is None else [(self._replicas, reduces_next_backward(self._replicas))]
@@ -116,14 +114,6 @@ class CompiledBatch(Untaped):
         return self._model_call
 
     def _run_again(self) -> Event | None:
-        """Without the loss scale. A plain run comes first, since most overflows under a scale are healthy."""
-        if self._program is None:
-            return None
-        program = replace(self._program, caller=caller())
-        try:
-            with drawing_from(self._model_call.random), NoCollectives():
-                return None if runs_clean(program) else first_event(program)
-        except Exception as error:  # the user's code need not be fit to run twice
-            if is_out_of_memory(error):
-                events.failed_replay(error)
-            return None
+        """Without the loss scale, under which most overflows are healthy."""
+        with drawing_from(self._model_call.random):
+            return self._program and rerun(replace(self._program, caller=caller()), is_likely_clean=True)

@@ -1,0 +1,107 @@
+"""What fxnan relies on in PyTorch's private parts. A failure here names the thing that a new release has changed."""
+
+import ast
+import importlib
+import pkgutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.checkpoint import checkpoint
+
+import fxnan
+from fxnan._torch import autograd, frames, modules, provenance
+from fxnan._torch.boundary import forward_boundaries, is_compilation_off
+from tests.guard.common import SEES_RESULTS
+
+FILES = sorted(Path(fxnan.__file__).parent.glob("_torch/[a-z]*.py"))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_every_name_that_it_takes_from_torch_exists(path):
+    """Also those that only a function reads, which an import would not show."""
+    importlib.import_module(f"fxnan._torch.{path.stem}")
+    importlib.import_module("torch._dynamo")
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+            assert all(pkgutil.resolve_name(f"{node.module}.{each.name}") is not None for each in node.names)
+        elif isinstance(node, ast.Attribute) and (name := ast.unparse(node)).startswith("torch.") and "(" not in name:
+            assert pkgutil.resolve_name(name) is not None
+
+
+class Spy:
+    """A backend that notes what the frames tell around each call."""
+
+    def __call__(self, graph, inputs):
+        self.names = provenance.input_names(graph, inputs)
+        return graph.forward
+
+    def _fxnan_boundary(self):
+        return lambda: self
+
+    def __enter__(self):
+        self.call, self.is_off = frames.compiled_call(frames.entry_frame()), is_compilation_off()
+
+    def __exit__(self, *_):
+        self.outcome = frames.outcome()
+
+
+@pytest.fixture
+def spy():
+    forward_boundaries(spy := Spy())
+    return spy
+
+
+def test_dynamo_enters_a_backends_context_and_its_frame_has_the_call(spy):
+    model, x = torch.nn.BatchNorm1d(2), torch.rand(3, 2)
+    compiled = torch.compile(model, backend=spy)
+    compiled(input=x)
+    assert spy.call == (model, (), {"input": x}) and not spy.is_off
+    assert {("weight", "weight"), ("buffer", "running_mean")} <= set(spy.names)
+    assert modules.uncompiled(compiled) is model and modules.is_compiled(compiled)
+
+
+@SEES_RESULTS
+def test_dynamos_frame_has_the_result_as_the_context_ends(spy):
+    result = torch.compile(lambda x: x + 1, backend=spy)(torch.ones(2))
+    assert spy.outcome[0] is None and spy.outcome[1] is result
+
+
+def test_the_engines_frame_has_the_roots_and_says_whether_gradients_accumulate():
+    x, starts = torch.ones((), requires_grad=True), []
+    (loss := x + 1).register_hook(lambda _: starts.append((frames.backward_start(0), autograd.graph_is_retained())))
+    torch.autograd.grad(loss, x, retain_graph=True)
+    loss.backward()
+    assert [(start.roots, start.accumulates, kept) for start, kept in starts] == [
+        ([loss], False, True),
+        ([loss], True, False),
+    ]
+
+
+def test_the_frames_name_the_running_module_its_keywords_and_a_reentrant_checkpoint():
+    class Inner(torch.nn.Module):
+        def forward(self, x, scale):
+            seen.append(frames._walk(sys._getframe())[0])
+            return x * scale
+
+    module, seen = Inner(), []
+    with module.register_forward_pre_hook(lambda *_: seen.append(frames.module_keywords())):
+        result = checkpoint(lambda x: module(x, scale=2), torch.ones(2, requires_grad=True), use_reentrant=True)
+    assert seen[0] == {"scale": 2} and seen[1].modules == [module] and seen[1].checkpoint is result.grad_fn
+
+
+def test_a_hook_finds_its_optimizer_and_the_last_may_remove_itself():
+    def after(*_):
+        assert autograd.can_remove_itself(last) and not autograd.can_remove_itself(first)
+        last.remove()
+
+    optimizer, seen = torch.optim.SGD([torch.ones(2, requires_grad=True)]), []
+    with (
+        register_optimizer_step_pre_hook(lambda *_: seen.append(frames.stepping_optimizer(sys._getframe()))),
+        register_optimizer_step_post_hook(lambda *_: None) as first,
+        register_optimizer_step_post_hook(after) as last,
+    ):
+        optimizer.step()
+    assert seen == [optimizer]
