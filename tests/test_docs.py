@@ -27,7 +27,7 @@ def test_a_generated_page_is_current(name, script):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.inductor] * (page.name == "guards.md"))
+        pytest.param(page, id=page.name, marks=[pytest.mark.inductor] * (page.name == "training.md"))
         for page in PAGES
         if blocks(page, "python") and page.name != "contributing.md"
     ],
