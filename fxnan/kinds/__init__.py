@@ -169,7 +169,10 @@ EMPTY_MEAN = Kind(
 FAILED_CHECK = Kind(
     "failed-check",
     "one of PyTorch's domain checks fails",
-    example=("Normal(0, x.relu()).log_prob(x)", "Normal(0, x.relu().clamp_min(1e-3)).log_prob(x)"),
+    example=(
+        "Normal(0, x.relu(), validate_args=True).rsample()",
+        "Normal(0, x.relu().clamp_min(1e-3), validate_args=True).rsample()",
+    ),
     fix="clamp the argument into the range that the op requires, with a margin of {eps}",
     subject="the checked value",
     trouble="PyTorch raises on part of it",

@@ -71,7 +71,7 @@ def test_no_flag_is_read_while_forward_runs(trains, monkeypatch):
     reads, seen = [], []
     last = torch.compiler.disable(lambda loss: seen.append(len(reads)) or loss)
     step = torch.compile(lambda x, count: last(Broken(False)(x.exp(), count).sum()), backend=EAGER)
-    monkeypatch.setattr(calls.Call, "read", lambda self: reads.append(self) or False)
+    monkeypatch.setattr(calls.GraphCall, "read", lambda self: reads.append(self) or False)
     loss = step(torch.ones(2, requires_grad=trains), torch.ones(2))
     if trains:
         assert not reads

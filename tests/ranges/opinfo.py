@@ -1,6 +1,7 @@
 """PyTorch's own samples for each op, as they are and with edge values in place of their data."""
 
 import math
+import random
 import warnings
 
 import torch
@@ -20,9 +21,9 @@ _FINITE_ONLY = ("linalg", "svd", "lowrank", "pinverse", "grid_sampl", "geqrf", "
 def calls(op, dtype, most):
     """For up to `most` samples, spread over all: a function of the sample's tensors, and those tensors."""
     needs_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
-    samples = list(
-        op.sample_inputs("cpu", dtype, requires_grad=needs_grad or (dtype.is_complex and op.supports_autograd))
-    )
+    needs_grad |= dtype.is_complex and op.supports_autograd
+    random.seed(0), torch.default_generator.manual_seed(0)
+    samples = list(op.sample_inputs_func(op, "cpu", dtype, needs_grad))  # `sample_inputs` reads the whole stack
     samples = [each for each in samples if _is_small(each)] or samples[:1]
     for sample in samples[:: -max(math.ceil(len(samples) / most), 1)]:
         leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
