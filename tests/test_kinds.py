@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import fxnan
 from fxnan._torch.ops import find_op
 from fxnan.kinds.kind import KINDS
-from fxnan.ranges import rules  # noqa: F401
 from fxnan.ranges.registry import RULES
 from tests.projects import load
 

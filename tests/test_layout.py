@@ -56,3 +56,8 @@ def test_no_public_name_loads_a_compiler():
         "from fxnan import *; import sys; print([m for m in ('torch._inductor', 'torch._dynamo') if m in sys.modules])"
     )
     assert output_of(code) == "[]"
+
+
+def test_the_rules_are_there_whichever_name_is_used_first():
+    code = "import fxnan; fxnan.register_rule; from fxnan.ranges.registry import RULES; print('aten::log' in RULES)"
+    assert output_of(code) == "True"

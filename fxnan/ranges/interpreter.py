@@ -12,7 +12,7 @@ from torch import fx
 
 from fxnan._torch.ops import is_random, qualified_name
 from fxnan.graph.step import Spec, info
-from fxnan.ranges import constants, rules  # noqa: F401  (importing `rules` fills the registry)
+from fxnan.ranges import constants
 from fxnan.ranges.evaluate import finish, from_operands, signed
 from fxnan.ranges.floats import HALF_LIMIT
 from fxnan.ranges.range import REALS, Hazard, Range, exactly

@@ -115,5 +115,7 @@ class CompiledBatch(Untaped):
 
     def _run_again(self) -> Event | None:
         """Without the loss scale, under which most overflows are healthy."""
+        if self._program is None:
+            return None
         with drawing_from(self._model_call.random):
-            return self._program and rerun(replace(self._program, caller=caller()), is_likely_clean=True)
+            return rerun(replace(self._program, caller=caller()), is_likely_clean=True)
