@@ -3,7 +3,6 @@
 import sys
 from collections import defaultdict
 
-import fxnan  # noqa: F401  (it fills the table)
 from fxnan.ranges.registry import COMPLEX, RULES
 
 HEAD = """# Ops
