@@ -6,6 +6,7 @@ Each live function that an edit changes gets the edited code for the length of a
 import ast
 import contextlib
 import gc
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
@@ -39,10 +40,18 @@ class Patcher:
         """
         if file not in self._functions:
             positions = {code: position for position, code in enumerate(_compiled(file.path, file.text))}
-            functions = (each for each in gc.get_objects() if type(each) is FunctionType)
+            functions = {each for each in (*gc.get_objects(), *_members(file.path)) if type(each) is FunctionType}
             own = (each for each in functions if each.__code__.co_filename == file.path)
             self._functions[file] = [(each, positions[each.__code__]) for each in own if each.__code__ in positions]
         return self._functions[file]
+
+
+def _members(path: str) -> Iterator[object]:
+    """Of the file's module and its classes. The collector does not list what `gc.freeze()` has set aside."""
+    tables = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    for member in [each for table in tables if table.get("__file__") == path for each in table.values()]:
+        for each in vars(member).values() if isinstance(member, type) else [member]:
+            yield from (each, *gc.get_referents(each))  # the function inside a static method or a property
 
 
 def _compiled(path: str, text: str, lines: list[int] | None = None) -> list[CodeType]:

@@ -69,7 +69,9 @@ class GuardedGraph:
 
     def monitored(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the whole compiled function, outside autograd, where the call's autograd node can be seen."""
-        STATE.attach(info := self.info)
+        info = self.info
+        if not this_thread.state.depth:  # Dynamo keeps a graph for good, so the hooks rather end with a `Boundary`
+            STATE.attach(info)
 
         def run(*args: Any) -> Any:
             if fake_mode() is not None:
