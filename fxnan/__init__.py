@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fxnan.audit.asserting import assert_safe as assert_safe
     from fxnan.errors import (
         FxnanError as FxnanError,
+        GrowthWarning as GrowthWarning,
         GuardWarning as GuardWarning,
         InputError as InputError,
         NonFiniteError as NonFiniteError,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from fxnan.runtime.capture.load import Capture as Capture, load_capture as load_capture
     from fxnan.runtime.compiled.backend import Guard as Guard
     from fxnan.runtime.eager.session import watch as watch
+    from fxnan.runtime.script.session import run as run
 
     guarded: Guard
     """The backend with its defaults, which `backend="fxnan"` also names."""
@@ -34,7 +36,7 @@ _HOMES = {
     "analysis.headroom": ["headroom"],
     "analysis.pipeline": ["analyze"],
     "audit.asserting": ["assert_safe"],
-    "errors": ["FxnanError", "GuardWarning", "InputError", "NonFiniteError", "NonFiniteWarning"],
+    "errors": ["FxnanError", "GrowthWarning", "GuardWarning", "InputError", "NonFiniteError", "NonFiniteWarning"],
     "findings": ["Event", "Finding"],
     "guarantees": ["Boxes", "Labels", "Mask", "TokenIds"],
     "report.headroom": ["Headroom"],
@@ -42,6 +44,7 @@ _HOMES = {
     "runtime.capture.load": ["Capture", "load_capture"],
     "runtime.compiled.backend": ["Guard", "guarded"],
     "runtime.eager.session": ["watch"],
+    "runtime.script.session": ["run"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 

@@ -28,6 +28,10 @@ class GuardWarning(UserWarning):
     """fxnan could not analyse a compiled graph, and checks only what leaves it."""
 
 
+class GrowthWarning(UserWarning):
+    """A run's weights, gradients or activations are growing towards an overflow."""
+
+
 class NonFiniteWarning(UserWarning):
     """A guarded step made Inf or NaN, and `on_fault` said to warn or to skip. `event` says where."""
 

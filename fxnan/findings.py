@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Severity = Literal["error", "warning", "note"]
 Phase = Literal["forward", "backward", "update"]
 Spoiled = Literal["loss", "outputs", "gradients", "buffers", "weights"]
+Cause = Literal["code", "data", "divergence", "precision", "optimizer", "weights", "transient", "compiler", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 TORCH_FOLDER = os.path.dirname(getattr(find_spec("torch"), "origin", "torch/")) + os.sep
@@ -222,6 +223,38 @@ class Operand:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """Why a fault happened. The event's `fix` is the advice for this cause."""
+
+    cause: Cause
+    summary: str
+    evidence: tuple[str, ...] = ()
+    ruled_out: tuple[str, ...] = ()
+    """Each is a cause, a colon, and what speaks against it."""
+    dataset_indices: tuple[int, ...] = ()
+    """Of the samples that fail, in the data set under any `Subset`. Empty if they are not known."""
+    field: str | None = None
+    columns: tuple[int, ...] = ()
+    """The part of the batch that holds the bad values and, if it is a table, its columns that do."""
+    onset: int | None = None
+    module: str = ""
+    """For a divergence, the step and the module at which the growth began."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """A warning that a run is heading for a fault."""
+
+    step: int
+    subject: str
+    """"weights", "gradients", "activations" or "float16"."""
+    module: str
+    steps_left: int
+    """Until the first overflow, if the growth keeps its pace."""
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Event(Site):
     """A fault that a guard or `watch` caught, at the place where the value was born."""
 
@@ -245,13 +278,15 @@ class Event(Site):
     rank: int | None = None
     """Under DDP or FSDP, the rank on which it happened."""
     step: int | None = None
-    """Under a trainer's callback, the trainer's global step: the number of optimizer steps before this one."""
+    """The number of optimizer steps before this one, under `fxnan run` or a trainer's callback."""
     micro_batch: int | None = None
     """Under a callback that accumulates gradients, which batch of that step it was, from 0."""
     chain: tuple[Link, ...] = ()
     """For a write in place: the line whose gradient needed the old value."""
     capture: str | None = None
     """The directory that holds the evidence, if `capture_dir` was given."""
+    diagnosis: Diagnosis | None = None
+    """None only for a write in place, and in a capture from before there were diagnoses."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 eval_frame: Any = torch._C._dynamo.eval_frame
 Storage = StorageWeakRef
+_ACCUMULATE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 # A guarded step calls these, so they are PyTorch's own functions, with no Python frame in between.
@@ -78,6 +79,46 @@ def untraced(function: Hook) -> Hook:
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def passed_through(function: Hook) -> Hook:
+    """For a wrapper: Dynamo compiles no frame of its own for it, but does compile what it calls."""
+    actions = eval_frame._FrameAction
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return function
+
+
+def leaves_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those to whose `.grad` a `backward()` from the tensors adds. A healthy step calls this, so it is kept tight."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+    seen, leaves = {None, *pending}, []
+    for node in pending:
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                leaves.append(following.variable) if type(following) is _ACCUMULATE else pending.append(following)
+    return leaves
+
+
+def saved_tensors(node: Node) -> list[torch.Tensor]:
+    """Until `backward()` frees them. Those that a hook has packed away are left out."""
+    found: list[Any] = []
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            with contextlib.suppress(RuntimeError):
+                saved = getattr(node, name)
+                found += (each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None)
+    return [each for each in found if isinstance(each, torch.Tensor)]
+
+
+def forward_of(node: Node) -> Any:
+    """The `forward` of the `Function` that made the node, or None."""
+    return getattr(getattr(node, "_forward_cls", None), "forward", None)
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether it belongs to a custom op or `Function`, and so to code outside PyTorch."""
+    return isinstance(node, BackwardCFunction) or "CppNode" in node.name() or "NotImplemented" in node.name()
 
 
 def walk_graph(tensors: Iterable[torch.Tensor], *, since: int = 0) -> Iterator[Node]:
@@ -149,7 +190,7 @@ def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any], *, since: int) 
 
 def leaf_of(node: Node) -> torch.Tensor | None:
     """The tensor into whose `.grad` the node accumulates."""
-    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+    return node.variable if isinstance(node, _ACCUMULATE) else None  # type: ignore[attr-defined]
 
 
 def stale_tensors(node: Node, complaint: str) -> list[torch.Tensor]:

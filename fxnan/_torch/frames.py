@@ -24,7 +24,8 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 _CHECKPOINT = CheckpointFunction.forward.__code__
 ENGINE = _engine_run_backward.__code__
 _DYNAMO = os.path.join(TORCH_FOLDER, "_dynamo", "")
-_FORWARDERS = (_DYNAMO, _MODULE_CALL.co_filename)
+_FXNAN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FORWARDERS = (_DYNAMO, _MODULE_CALL.co_filename, _FXNAN)
 _OPTIMIZER = os.path.join(TORCH_FOLDER, "optim", "optimizer.py")
 
 
@@ -95,7 +96,8 @@ def _is_entry(code: CodeType) -> bool:
 
 
 def _is_torch(code: CodeType) -> bool:
-    return code.co_filename.startswith(TORCH_FOLDER)
+    """Or one of fxnan's wrappers around it."""
+    return code.co_filename.startswith((TORCH_FOLDER, _FXNAN))
 
 
 def compiled_call(entry: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

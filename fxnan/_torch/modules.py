@@ -40,6 +40,10 @@ def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
+def has_own_weights(module: nn.Module) -> bool:
+    return bool(module._parameters)
+
+
 def state_tables(module: nn.Module) -> list[dict[str, Any]]:
     """The dicts that `setattr` on the module writes to."""
     tables = (vars(module), module._parameters, module._buffers, module._modules)

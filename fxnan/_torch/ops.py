@@ -9,7 +9,10 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
+from fxnan._torch.interception import unheard
+
 Op = OpOverload
+has_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 outside_modes = _disable_current_modes
 
 # These write their running statistics in training, although their schemas say otherwise.
@@ -201,7 +204,14 @@ def _one_by_one(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """Pause this thread's `watch` blocks, for fxnan's own runs of a model, which make NaN on purpose."""
+    """For fxnan's own runs of a model, which make NaN on purpose."""
+    with untaped(), unheard():
+        yield
+
+
+@contextlib.contextmanager
+def untaped() -> Iterator[None]:
+    """Pause this thread's `watch` blocks."""
     modes: list[Any] = [
         mode for mode in _get_current_dispatch_mode_stack() if getattr(mode, "is_paused", None) is False
     ]

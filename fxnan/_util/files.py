@@ -23,6 +23,24 @@ def short_path(file: str, root: Path) -> str:
     return installed.removeprefix(os.path.join(root, "")).replace(os.sep, "/")
 
 
+def check_writable(path: Path) -> None:
+    folder = next(each for each in path.absolute().parents if each.exists())
+    if path.is_dir() or not folder.is_dir():
+        raise InputError(f"cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is no folder'}")
+    if not os.access(path if path.exists() else folder, os.W_OK):
+        raise InputError(f"cannot write {path}: permission denied")
+
+
+def check_directory(given: object) -> Path:
+    """For captures. It need not exist yet."""
+    if not isinstance(given, str | os.PathLike) or not given:
+        raise InputError(f"capture_dir must be the path of a directory, not {given!r}")
+    path = Path(given).expanduser().absolute()
+    if not os.path.isdir(nearest := next(filter(os.path.exists, (path, *path.parents)))):
+        raise InputError(f"capture_dir cannot be {path}, because {nearest} is not a directory")
+    return path
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """A link is followed, and a file that is replaced keeps its permissions."""
     if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe or a device cannot be replaced

@@ -1,13 +1,12 @@
 """`fxnan audit`, from its parsed flags to its exit code."""
 
-import os
 import sys
 from argparse import Namespace
 from pathlib import Path
 
 from tqdm import tqdm
 
-from fxnan._util.files import repository_root, write_atomically
+from fxnan._util.files import check_writable, repository_root, write_atomically
 from fxnan.audit.baseline import Baseline
 from fxnan.audit.config import OPTIONS, Config, find_config, read_config
 from fxnan.audit.diffs import merged_diff
@@ -74,27 +73,19 @@ def _baseline(flags: Namespace, config: Config) -> Baseline | None:
             raise InputError("--update-baseline needs a file: pass --baseline, or set `baseline` in [tool.fxnan]")
         return None
     if flags.update_baseline:
-        _check_writable(path)
+        check_writable(path)
     return Baseline(path, config.folder, may_be_new=flags.update_baseline)
 
 
 def _check_output(flags: Namespace, config: Config) -> None:
     if flags.output is not None:
-        _check_writable(flags.output)
+        check_writable(flags.output)
         if (baseline := flags.baseline or config.baseline) and flags.output.resolve() == baseline.resolve():
             raise InputError(f"--output would overwrite the baseline, {baseline}")
         if flags.output.suffix in (".py", ".toml"):
             raise InputError(f"--output takes the file for the report, and {flags.output} is a source file")
     elif flags.diff and flags.format not in (None, "text"):
         raise InputError(f"--diff takes the standard output, so --format {flags.format} needs --output")
-
-
-def _check_writable(path: Path) -> None:
-    folder = next(each for each in path.absolute().parents if each.exists())
-    if path.is_dir() or not folder.is_dir():
-        raise InputError(f"cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is no folder'}")
-    if not os.access(path if path.exists() else folder, os.W_OK):
-        raise InputError(f"cannot write {path}: permission denied")
 
 
 def _deliver(verdict: Audit, answers: list[Answer], flags: Namespace) -> None:

@@ -4,9 +4,9 @@ import argparse
 import io
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tabulate import tabulate
 
@@ -16,11 +16,19 @@ from fxnan.audit.ignores import kind_named
 from fxnan.audit.targets import parse_input, parse_range
 from fxnan.audit.verdict import BROKEN, CLEAN, FORMATS
 from fxnan.cli.audit import audit
+from fxnan.cli.run import ScriptRun
 from fxnan.errors import InputError
 from fxnan.kinds.kind import KINDS
 from fxnan.report.text import plain
 
+Result = TypeVar("Result")
 _INTERRUPTED = 130
+_RUN = """Run a training script as Python would, and tell why it makes Inf or NaN.
+
+Everything after SCRIPT goes to the script. With several ranks, write
+torchrun -m fxnan run SCRIPT, or accelerate launch -m fxnan run SCRIPT.
+
+Exit code: 1 if a fault stopped the run, and otherwise the script's own."""
 _AUDIT = """Prove which ops of a model can make Inf or NaN.
 
 A target is package.module:factory or path/file.py:factory, where the factory
@@ -32,12 +40,19 @@ Exit code: 0 clean, 1 findings at or above --fail-on, 2 could not analyse."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    flags = _parsed(sys.argv[1:] if arguments is None else list(arguments))
+    if flags.command == "run":
+        script = _safely(lambda: ScriptRun(flags))
+        return script if isinstance(script, int) else script()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    flags = _parsed(sys.argv[1:] if arguments is None else list(arguments))
+    return _safely(lambda: audit(flags) if flags.command == "audit" else _explain(flags.kind))
+
+
+def _safely(work: Callable[[], Result]) -> Result | int:
     try:
-        return audit(flags) if flags.command == "audit" else _explain(flags.kind)
+        return work()
     except (InputError, OSError) as error:
         print(plain(f"fxnan: error: {error}"), file=sys.stderr)
     except KeyboardInterrupt:
@@ -62,6 +77,15 @@ def _parsed(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="fxnan", description="Find the line that makes a PyTorch model go NaN.")
     parser.add_argument("--version", action="version", version=f"fxnan {version()}")
     commands = parser.add_subparsers(dest="command", required=True)
+    running = commands.add_parser(
+        "run",
+        help="run a training script, and diagnose its Inf or NaN",
+        usage="fxnan run [options] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        description=_RUN,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    _add_run_flags(running)
     auditing = commands.add_parser(
         "audit",
         help="analyse models, and fail on findings",
@@ -74,8 +98,26 @@ def _parsed(arguments: list[str]) -> argparse.Namespace:
     explaining = commands.add_parser("explain", help="describe a kind of finding, or list the kinds")
     explaining.add_argument("kind", nargs="?", metavar="KIND")
     if arguments[:1] == ["audit"]:  # a subcommand cannot otherwise have flags between its targets
-        return auditing.parse_intermixed_args(arguments[1:], argparse.Namespace(command="audit"))
-    return parser.parse_args(arguments)
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        given = argparse.Namespace(command="audit", arguments=arguments[end + 1 :])
+        return auditing.parse_intermixed_args(arguments[1:end], given)
+    flags = parser.parse_args(arguments)
+    if flags.command == "run":
+        if not (command := flags.script[flags.script[:1] == ["--"] :]):
+            running.error("name the script to run")
+        flags.script, *flags.arguments = command
+    return flags
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    actions = _argument(one_of("raise", "skip", "warn"))
+    parser.add_argument(
+        "--on-fault", metavar="ACTION", type=actions, default="raise", help="raise (the default), skip or warn"
+    )
+    parser.add_argument("--capture-dir", metavar="FOLDER", help="keep each fault there, with its batch and weights")
+    parser.add_argument("--output", metavar="FILE", help="write the report there, as .json or .html")
 
 
 def _add_audit_flags(parser: argparse.ArgumentParser) -> None:

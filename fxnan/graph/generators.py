@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
 
 from fxnan.graph.devices import accelerator_type, started_accelerator
 
@@ -19,6 +18,12 @@ RandomState = Mapping[Any, Any]
 def random_state(*generators: Any) -> RandomState:
     """By default, of all that are in use. Reading a GPU's does not wait for it."""
     return {each: _access(each)[0]() for each in generators or _in_use()}
+
+
+def torch_random_state() -> RandomState:
+    """Of PyTorch's generators on the CPU and on the current device, which are the quickest to read."""
+    kind = started_accelerator()
+    return {"cpu": torch.default_generator.get_state()} if kind is None else random_state("cpu", kind)
 
 
 def set_random_state(state: RandomState) -> None:
@@ -76,4 +81,6 @@ def _access(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 def _plain(state: Any) -> Any:
-    return fx.node.map_aggregate(state, lambda each: getattr(each, "tolist", lambda: each)())
+    if isinstance(state, dict):
+        return {key: _plain(each) for key, each in state.items()}
+    return tuple(map(_plain, state)) if isinstance(state, tuple) else getattr(state, "tolist", lambda: state)()

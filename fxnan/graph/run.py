@@ -12,9 +12,9 @@ from torch import nn
 
 from fxnan._torch.autograd import eager_only, on_this_thread, walk_graph, without_autocast
 from fxnan._torch.flex import flex_attention_by, op_by_op
-from fxnan._torch.ops import Op, meta_masks_keep_everything, outside_modes
+from fxnan._torch.ops import Op, is_random, meta_masks_keep_everything, outside_modes
 from fxnan.errors import InputError
-from fxnan.graph.checks import Refusal, made_safe
+from fxnan.graph.checks import TOO_LARGE, Refusal, is_refusal, made_safe
 from fxnan.graph.cuda import as_on_cuda
 from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.graph.generators import seed_everything
@@ -25,6 +25,7 @@ from fxnan.graph.step import SinkRole, Source
 from fxnan.graph.tensors import dense, peaks_of
 from fxnan.graph.undo import Undo
 
+NARROW = frozenset({torch.float16, torch.bfloat16})
 _SEED = 0
 _RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
 
@@ -187,6 +188,9 @@ class _Unrecorded:
     def __init__(self, program: Program) -> None:
         self.run, self.results = Run(program), list[StepResult]()
         self._refusals: list[Refusal] = []
+        self.error: Exception | None = None
+        self.narrow: set[torch.dtype] = set()
+        self.draws = False
         self.run.undo.launch = self._launch
 
     def step(self) -> bool:
@@ -195,6 +199,7 @@ class _Unrecorded:
             self.run.step(self.results.append)
         except Exception as error:
             raise_if_out_of_memory(error)
+            self.error = error
             return False
         return True
 
@@ -204,18 +209,46 @@ class _Unrecorded:
     def _launch(self, op: Op, args: Any, kwargs: Any) -> Any:
         args, refusals = made_safe(op, args)
         self._refusals += refusals
-        return op(*args, **kwargs)
+        self.draws = self.draws or (is_random(op) and _draws(op, args, kwargs))
+        if (dtype := getattr(result := op(*args, **kwargs), "dtype", None)) in NARROW:
+            self.narrow.add(dtype)
+        return result
+
+
+def _draws(op: Op, args: Any, kwargs: Any) -> bool:
+    """Attention is tagged as random whether or not it has dropout."""
+    return "attention" not in op.name() or bool(
+        kwargs.get("dropout_p") or any(type(each) is float and each for each in args)
+    )
+
+
+class Outcome(NamedTuple):
+    """Of a step that was run without recording."""
+
+    fails: bool | None
+    """Whether it left Inf or NaN, or failed one of PyTorch's domain checks. None if it raised any other error."""
+    narrow: frozenset[torch.dtype] = frozenset()
+    """The floats of fewer than 32 bits in which it computed."""
+    draws: bool = False
+    """Whether it drew random numbers."""
+
+
+def outcome_of(program: Program) -> Outcome:
+    plain = _Unrecorded(program)
+    with plain.run.isolated():
+        fails: bool | None
+        if plain.step():
+            with outside_modes():
+                peaks = peaks_of([result.tensor for result in plain.results] + plain.run.undo.written())
+                fails = not all(map(math.isfinite, peaks)) or plain.was_refused()
+        else:
+            fails = True if plain.error and (is_refusal(plain.error) or TOO_LARGE in str(plain.error)) else None
+    return Outcome(fails, frozenset(plain.narrow), plain.draws)
 
 
 def runs_clean(program: Program) -> bool:
     """Whether a step, run without recording, raises nothing and leaves only finite values."""
-    plain = _Unrecorded(program)
-    with plain.run.isolated():
-        if not plain.step():
-            return False
-        with outside_modes():
-            peaks = peaks_of([result.tensor for result in plain.results] + plain.run.undo.written())
-            return all(map(math.isfinite, peaks)) and not plain.was_refused()
+    return outcome_of(program).fails is False
 
 
 def outputs_of(program: Program) -> dict[str, torch.Tensor] | None:

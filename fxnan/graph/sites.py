@@ -5,9 +5,10 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import CodeType, FrameType
+from typing import Any
 
 from fxnan._torch.frames import Position, outward
 from fxnan.findings import TORCH_FOLDER, Frame
@@ -70,9 +71,34 @@ def stack_inside(boundary: CodeType) -> tuple[Frame, ...]:
         code = running.f_code
         if code is boundary or (code.co_filename == _BACKWARD and code.co_name == "_engine_run_backward"):
             break
-        if not is_plumbing(code.co_filename):
+        if code is called_from.__code__:
+            stack += reversed(running.f_locals["stack"])
+        elif not is_plumbing(code.co_filename):
             stack.append(_frame(code, running.f_lasti))
     return tuple(reversed(stack))
+
+
+def called_from(stack: tuple[Frame, ...], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Make a call again, so that its ops have the stack that it had at first."""
+    return function(*args, **kwargs)
+
+
+def positions_to_caller(frame: FrameType | None) -> list[Position]:
+    """What `caller_among` needs. A function of torch's that has handed its call to a mode is left out."""
+    positions = []
+    while frame is not None:
+        if (owner := _owner_of((code := frame.f_code).co_filename)) != "plumbing":
+            positions.append((code, frame.f_lasti))
+        frame = None if owner == "user" else frame.f_back
+    return positions
+
+
+@functools.lru_cache(maxsize=4096)
+def _owner_of(file: str) -> str:
+    frame = Frame(file, 0, "")
+    if is_plumbing(file) or (frame.in_torch and file.endswith("functional.py")):
+        return "plumbing"
+    return "library" if frame.in_library else "user"
 
 
 def stack_of(positions: Sequence[Position]) -> tuple[Frame, ...]:

@@ -8,21 +8,21 @@ import jinja2
 
 from fxnan.findings import SEVERITIES, Frame
 from fxnan.kinds.kind import KINDS
-from fxnan.report import plot, text
+from fxnan.report import plot, text, timeline
 from fxnan.report.results import Result
 
 
 def to_html(results: Sequence[Result], stale: Sequence[str] = ()) -> str:
-    return _render("page.html", results, stale)
+    return render("report.html", is_fragment=False, results=results, stale=stale)
 
 
 def to_fragment(results: Sequence[Result]) -> str:
     """For a notebook. Its styles apply to nothing outside it."""
-    return _render("report.html", results, ())
+    return render("report.html", is_fragment=True, results=results, stale=())
 
 
-def _render(name: str, results: Sequence[Result], stale: Sequence[str]) -> str:
-    return _templates().get_template(name).render(results=results, stale=stale)
+def render(name: str, *, is_fragment: bool, **values: Any) -> str:
+    return _templates().get_template(name if is_fragment else "page.html").render(body=name, **values)
 
 
 @cache
@@ -36,7 +36,14 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals |= {"kinds": KINDS, "plot": plot, "text": text, "pieces": _pieces, "worst": _worst}
+    environment.globals |= {
+        "kinds": KINDS,
+        "plot": plot,
+        "text": text,
+        "timeline": timeline,
+        "pieces": _pieces,
+        "worst": _worst,
+    }
     return environment
 
 

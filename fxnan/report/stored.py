@@ -1,13 +1,14 @@
 """Reports as JSON, and back. schema.json describes the format."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fxnan._util.files import short_path
-from fxnan.findings import SEVERITIES, Band, Finding, Frame, Hop, Link, Site, StoredFrame, Unchecked, Witness
+from fxnan.findings import SEVERITIES, Band, Event, Finding, Frame, Hop, Link, Site, StoredFrame, Unchecked, Witness
 from fxnan.kinds.kind import KINDS
 from fxnan.report.results import Contents, Result
 
@@ -100,3 +101,17 @@ def _site_from(kind: type[Site], data: Json, **nested: Any) -> Any:
         for f in data["stack"]
     )
     return kind(stack=stack, module=data["module"], **{name: data[name] for name in _FIELDS[kind]}, **nested)
+
+
+def event_to_json(event: Event) -> dict[str, Any]:
+    """`file` and `line` follow from the stack, and are there for other readers."""
+    return {"file": event.file, "line": event.line, **_plain(asdict(event))}
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no Inf or NaN, so they are the strings that `float` reads."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value

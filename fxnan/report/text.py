@@ -9,7 +9,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from fxnan._util.files import short_path
-from fxnan.findings import SEVERITIES, Event, Finding, Frame, Site, Unchecked
+from fxnan.findings import SEVERITIES, Diagnosis, Event, Finding, Forecast, Frame, Site, Unchecked
 from fxnan.kinds import INPLACE_WRITE
 from fxnan.kinds.kind import KINDS
 
@@ -43,15 +43,21 @@ def render_report(
 
 
 def render_event(event: Event, severity: str = "error", *outcomes: str) -> str:
-    headline = _headline(severity, event) + ("" if event.step is None else f", at global step {event.step}")
-    headline += "" if event.micro_batch is None else f", micro-batch {event.micro_batch}"
-    headline += "" if event.rank is None else f", on rank {event.rank}"
+    headline = ", ".join(filter(None, [_headline(severity, event), moment_of(event)]))
     lines = [headline, *_source(event, event.module), f"  {event.cause}", *_chain(event)]
     if event.samples:
-        shown, more = event.samples[:_MOST_SAMPLES], len(event.samples) - _MOST_SAMPLES
-        lines.append(f"  samples: {', '.join(map(str, shown))}" + (f" and {more} more" if more > 0 else ""))
-    lines += [*_ending(event), *[f"  captured: {event.capture}"] * bool(event.capture)]
+        lines.append(f"  samples: {listed(event.samples)}")
+    lines += [*_ending(event, _diagnosis(event.diagnosis)), *[f"  captured: {event.capture}"] * bool(event.capture)]
     return "\n".join(map(plain, [*lines, *(f"  {outcome}" for outcome in outcomes if outcome)]))
+
+
+def moment_of(event: Event) -> str:
+    parts = [(event.step, "at global step"), (event.micro_batch, "micro-batch"), (event.rank, "on rank")]
+    return ", ".join(f"{words} {number}" for number, words in parts if number is not None)
+
+
+def render_forecast(forecast: Forecast) -> str:
+    return plain(f"warning[growth]: at global step {forecast.step}, {forecast.text}")
 
 
 def verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked], hidden: Sequence[str] = ()) -> str:
@@ -61,6 +67,11 @@ def verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked], hidden:
         quiet = "no error or warning" if unchecked or findings else "safe under the assumptions below"
         parts.insert(0, "no new error or warning" if hidden else quiet)
     return ", ".join(parts + [counted(len(unchecked), "unchecked place")] * bool(unchecked) + [*hidden])
+
+
+def listed(numbers: Sequence[int]) -> str:
+    more = len(numbers) - _MOST_SAMPLES
+    return ", ".join(map(str, numbers[:_MOST_SAMPLES])) + (f" and {more} more" if more > 0 else "")
 
 
 def counted(number: int, noun: str) -> str:
@@ -106,8 +117,15 @@ def _headline(severity: str, fault: Finding | Event) -> str:
     return f"{severity}[{kind.name}]: {kind.title}" + ("" if kind is INPLACE_WRITE else f", in {PHASES[fault.phase]}")
 
 
-def _ending(fault: Finding | Event) -> list[str]:
-    return [f"  reaches: {fault.reaches}"] * bool(fault.reaches) + [f"  fix: {fault.fix}"]
+def _ending(fault: Finding | Event, diagnosis: Sequence[str] = ()) -> list[str]:
+    return [*[f"  reaches: {fault.reaches}"] * bool(fault.reaches), *diagnosis, f"  fix: {fault.fix}"]
+
+
+def _diagnosis(diagnosis: Diagnosis | None) -> list[str]:
+    if diagnosis is None:
+        return []
+    lines = [f"  diagnosis[{diagnosis.cause}]: {diagnosis.summary}", *(f"    {each}" for each in diagnosis.evidence)]
+    return lines + [f"    not {each}" for each in diagnosis.ruled_out]
 
 
 def _source(site: Site, module: str) -> list[str]:

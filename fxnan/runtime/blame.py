@@ -1,5 +1,7 @@
 """Say how an optimizer came to spoil a weight, from what it has left behind."""
 
+import math
+
 import torch
 from torch.optim import Optimizer
 
@@ -11,9 +13,11 @@ from fxnan.hazards.causes import number_text
 from fxnan.ranges.floats import dtype_name, nearest
 from fxnan.trace.scans import Extent
 
+SPOILED_STATE = "; its state held NaN before its first step in this run"
+
 
 def update_event(
-    optimizer: Optimizer, weight: torch.Tensor, name: str, stack: tuple[Frame, ...], *, is_prompt: bool
+    optimizer: Optimizer, weight: torch.Tensor, name: str, stack: tuple[Frame, ...], *, is_prompt: bool, is_first: bool
 ) -> Event:
     """`is_prompt` says that nothing has run since the step, so that `.grad` is what the optimizer saw."""
     values, title = local(weight.detach()), type(optimizer).__name__
@@ -35,6 +39,14 @@ def update_event(
         if isinstance(eps, float) and eps and weight.is_floating_point() and not nearest(eps, weight.dtype):
             cause += f"; eps is 0 in {dtype_name(weight.dtype)}"
             fix = "keep the weights in float32 and use autocast, or give the optimizer eps=1e-4"
+        elif _is_number(rate := group.get("lr")) and not math.isfinite(rate):
+            cause += f"; the learning rate is {number_text(float(rate))}"
+            fix = "mend the schedule that sets the learning rate, which may have run past its end or divided by 0"
+        elif (
+            is_first and eps != 0 and any(each.shape == values.shape and each[index].isnan() for each in state.values())
+        ):
+            cause += SPOILED_STATE
+            fix = "mend the optimizer's state in the checkpoint, or resume with a fresh optimizer"
     if not is_prompt:
         cause += "; nothing else has written to the weight since, unless through `.data`"
     return Event(

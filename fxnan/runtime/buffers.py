@@ -3,6 +3,7 @@
 import abc
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -42,10 +43,38 @@ class Saved(Copy):
         for group, flat in self._groups:
             yield from zip(group, pieces(flat, group), strict=True)
 
+    def again(self) -> "Saved":
+        """The same buffers as they are now."""
+        with torch.no_grad():
+            return Saved([buffer for group, _ in self._groups for buffer in group])
+
     def restore(self) -> None:
         for buffer, old in self.pairs():
             with torch.inference_mode(buffer.is_inference()):
                 buffer.data.copy_(old)
+
+
+class SavedModules(Saved):
+    """Also puts back a buffer that a module has rebound."""
+
+    __slots__ = ("_bound",)
+
+    def __init__(self, entries: list[tuple[dict[str, Any], str]]) -> None:
+        """Each entry is a module's table of buffers, and a name in it."""
+        self._bound = [(table, name, table[name]) for table, name in entries]
+        with torch.no_grad():
+            super().__init__([buffer for _, _, buffer in self._bound])
+
+    def present(self) -> list[torch.Tensor]:
+        return [table[name] for table, name, _ in self._bound if table.get(name) is not None]
+
+    def again(self) -> "SavedModules":
+        return SavedModules([(table, name) for table, name, _ in self._bound if table.get(name) is not None])
+
+    def restore(self) -> None:
+        super().restore()
+        for table, name, buffer in self._bound:
+            table[name] = buffer
 
 
 def restore(copies: Iterable[Copy]) -> None:

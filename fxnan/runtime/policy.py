@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from fxnan._torch.interception import listener
+from fxnan._util.files import check_directory
 from fxnan.errors import InputError, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event
 from fxnan.graph.sites import caller
@@ -37,7 +39,7 @@ class Policy:
             if isinstance(value := getattr(self, name), bool) or not isinstance(value, int) or value < least:
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
         if self.capture_dir is not None:
-            self.capture_dir = _directory(self.capture_dir)
+            self.capture_dir = check_directory(self.capture_dir)
 
     def _placed(self, event: Event) -> Event:
         """A trainer's callback adds the step."""
@@ -49,15 +51,6 @@ class Policy:
 
     def _log(self, event: Event) -> None:
         """A trainer's callback has a logger."""
-
-
-def _directory(given: object) -> Path:
-    if not isinstance(given, str | os.PathLike) or not given:
-        raise InputError(f"capture_dir must be the path of a directory, not {given!r}")
-    path = Path(given).expanduser().absolute()
-    if not os.path.isdir(nearest := next(filter(os.path.exists, (path, *path.parents)))):
-        raise InputError(f"capture_dir cannot be {path}, because {nearest} is not a directory")
-    return path
 
 
 def choose(policy: Policy, event: Event) -> Action:
@@ -100,6 +93,8 @@ def announce(
         event, trouble = _captured(event, model_call, Path(policy.capture_dir), policy)
     message = render_event(event, "error" if action == "raise" else "warning", trouble, outcome)
     policy._log(event)
+    if (journal := listener()) is not None:
+        journal.reader.hear(event, action, message)
     if action == "raise":
         raise NonFiniteError(message, event)
     # With no registry, Python shows a warning again although its text is the same.

@@ -21,6 +21,19 @@ def replicated(modules: Sequence[nn.Module]) -> nn.Module | None:
     return next(wrappers, None)
 
 
+def replicas_among(called: dict[nn.Module, bool], weights: list[torch.Tensor]) -> list[tuple[nn.Module, bool]]:
+    """Those that a `backward()` to the weights ran through. FSDP has the gradients on other tensors, which are added."""
+    found, reached = [], set(map(id, weights))
+    for module, reduces in list(called.items()):
+        if distributed.is_sharded(module):
+            del called[module]
+            weights += (each for each in module.parameters() if each.requires_grad and id(each) not in reached)
+            reached.update(map(id, weights))
+        if any(id(each) in reached for each in module.parameters()):
+            found.append((module, reduces))
+    return found
+
+
 class Ranks:
     """The ranks that run one `backward()` together. Each of them must call the same methods in the same order."""
 

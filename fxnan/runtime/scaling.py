@@ -12,6 +12,7 @@ from torch import nn
 from torch.amp import GradScaler
 
 from fxnan._torch import autograd, frames
+from fxnan._torch.interception import listener
 from fxnan.graph.aliases import tensors_in
 
 CANNOT_SKIP = "DeepSpeed keeps its own copy of the gradients and steps on it, so fxnan cannot skip a step there"
@@ -25,7 +26,9 @@ def noting_scalers(kind: type[GradScaler] = GradScaler) -> Iterator[None]:
     original = kind.scale
 
     def scale(scaler: GradScaler, outputs: Any) -> Any:
-        scaled = original(scaler, outputs)
+        own = None if torch.compiler.is_compiling() or not scaler.is_enabled() else listener()
+        run = functools.partial(original, scaler, outputs)
+        scaled = run() if own is None else own.scale(scaler, run, outputs)
         for each in () if torch.compiler.is_compiling() or not scaler.is_enabled() else tensors_in(scaled):
             if each.grad_fn is not None:
                 each.grad_fn.metadata[_KEY] = scaler  # type: ignore[index]

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,12 +14,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fxnan._torch import autograd
+from fxnan._torch.interception import listener
+from fxnan._torch.loaders import noting_batches
 from fxnan.findings import Event
+from fxnan.runtime.batches import Batches
 from fxnan.runtime.capture.encoding import ModelCall
+from fxnan.runtime.history.history import Histories
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.scaling import noting_scalers
-from fxnan.runtime.skips import Skips
+from fxnan.runtime.skips import Skips, Weights, weights_of
 from fxnan.runtime.updates import Updates, before_update
+
+_SAMPLED_EVERY = 8  # steps
 
 
 @dataclass
@@ -31,6 +38,12 @@ class Replica:
     guard: Policy | None = None
 
 
+def _diagnosed(event: Event, weights: Weights) -> Event:
+    from fxnan.runtime.diagnosis.diagnose import diagnosed  # which needs the state
+
+    return diagnosed(event, weights=weights)
+
+
 class State:
     """Its tables refer weakly to the user's weights, optimizers and modules, so each entry ends with its subject.
 
@@ -40,7 +53,13 @@ class State:
 
     def __init__(self) -> None:
         self.skips = Skips()
-        self.updates = Updates(self.skips)
+        self.updates = Updates(self.skips, _diagnosed)
+        self.batches = Batches()
+        self.histories = Histories()
+        self.judgements = 0
+        """How many steps the core has judged."""
+        self.experimenters: set[int] = set()
+        """The threads in which fxnan is running a step again."""
         self.replicas: weakref.WeakKeyDictionary[nn.Module, Replica] = weakref.WeakKeyDictionary()
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self._hooks: contextlib.ExitStack | None = None
@@ -48,6 +67,16 @@ class State:
 
     def replica(self, module: nn.Module) -> Replica:
         return self.replicas.setdefault(module, Replica())
+
+    @contextlib.contextmanager
+    def experimenting(self) -> Iterator[None]:
+        """Meanwhile no step of this thread is judged."""
+        is_outermost = (thread := threading.get_ident()) not in self.experimenters
+        self.experimenters.add(thread)
+        try:
+            yield
+        finally:
+            self.experimenters -= {thread} if is_outermost else set()
 
     def attach(self, user: object) -> None:
         """Have the hooks in place until the user detaches or is collected."""
@@ -58,6 +87,7 @@ class State:
                 self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
                 self._post_hook = self._hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
                 self._hooks.enter_context(noting_scalers())
+                self._hooks.enter_context(noting_batches(self.batches.note_batch))
 
     def detach(self, user: object = None) -> None:
         with self._lock:
@@ -74,9 +104,22 @@ class State:
 
     @autograd.untraced
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if listener() is None and not self.experimenters:
+            self._sample(optimizer)
         self.updates.after_step(optimizer, sys._getframe(2))
         if not self._users and autograd.can_remove_itself(self._post_hook):
             self.detach()
+
+    def _sample(self, optimizer: Optimizer) -> None:
+        """For an update that no journal hears of. The guard can afford to measure the weights only now and then."""
+        history = self.histories.find(optimizer.param_groups[0]["params"][:1])
+        if history is None and any(id(each) in self.updates.guarded for each in weights_of(optimizer)):
+            history = self.histories.take_in(weights_of(optimizer))[0]
+        count = 0 if history is None else history.count_update(optimizer)
+        if history is not None and (count <= _SAMPLED_EVERY or not count % _SAMPLED_EVERY or history.backwards):
+            history.note_weights(
+                [each for each in weights_of(optimizer) if each.requires_grad] or weights_of(optimizer), optimizer
+            )
 
 
 STATE = State()

@@ -21,7 +21,7 @@ from fxnan import kinds
 from fxnan._torch import frames
 from fxnan._torch.autograd import version_of, versions_of
 from fxnan._torch.tensors import is_freed, local
-from fxnan.findings import Event, Frame
+from fxnan.findings import Diagnosis, Event, Frame
 from fxnan.graph import sites
 from fxnan.runtime import events
 from fxnan.runtime.blame import update_event
@@ -54,6 +54,7 @@ class _Written(NamedTuple):
 class _History:
     """What is known of an optimizer's last step."""
 
+    steps: int = 0
     checked: int = 0
     backwards: int = -1
     """The count of healthy guarded `backward()` calls at that time."""
@@ -67,11 +68,12 @@ class _History:
 
 
 class Updates:
-    def __init__(self, skips: Skips) -> None:
+    def __init__(self, skips: Skips, diagnosed: Callable[[Event, Weights], Event]) -> None:
         self.healthy_backwards = 0
         """Guarded ones. After one, a weight that is spoiled is the optimizer's doing."""
+        self.has_unread = False
         self.guarded: dict[int, _Guarded] = {}
-        self._skips = skips
+        self._skips, self._diagnosed = skips, diagnosed
         self._histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
         self._first_looks = WeakIdKeyDictionary()
         """A check of each weight, with its position there. One that held a mask then is not the optimizer's doing."""
@@ -94,6 +96,12 @@ class Updates:
             cause = "the scaled gradients overflowed, and the optimizer was stepped past the GradScaler"
             event = events.unexplained(sites.users(sites.caller()), "backward", cause, "call scaler.step(optimizer)")
             event = replace(event, kind=kinds.OVERFLOW.name, spoiled=("gradients",))
+            event = replace(
+                event,
+                diagnosis=Diagnosis(
+                    cause="optimizer", summary="an update was taken that the scaler would have skipped"
+                ),
+            )
             action = choose(policy, event)
         if action == "warn" and (event or "warn" in taints):
             self._forget(spoiled_gradients(weights))
@@ -121,24 +129,26 @@ class Updates:
         if not check.is_ready or check.read():
             history.names |= {id(each): name_of(each) for each in weights if id(each) not in history.names}
             place = policy._placed(events.unexplained(sites.users(sites.caller()), "update", "", ""))
-            history.unread = _Written(weights, check, policy, place)
+            history.unread, self.has_unread = _Written(weights, check, policy, place), True
             if is_prompt:
                 self.judge(is_prompt=True)
 
     def judge(self, *, is_prompt: bool = False) -> None:
         """Read the checks that are waiting, and report a weight that an optimizer has spoiled."""
+        self.has_unread = False
         for optimizer, history in list(self._histories.items()):
             if history.unread is not None:
                 (weights, check, policy, place), history.unread = history.unread, None
                 if event := self._fault_of(optimizer, weights, check, history.names, place.stack, is_prompt=is_prompt):
                     self._forget([weights[at] for at in check.read()])
-                    event = replace(event, step=place.step)
+                    event = self._diagnosed(replace(event, step=place.step), weights)
                     announce(event, choose(policy, event), policy)
 
     def after_step(self, optimizer: Optimizer, frame: FrameType) -> None:
         versions = versions_of(optimizer, self.guarded)
         history = self._history(optimizer) if versions else self._histories.get(optimizer) or _History()
         is_excused, is_vouched = history.is_excused, history.backwards != self.healthy_backwards
+        history.steps += 1
         history.is_excused, history.backwards = False, self.healthy_backwards
         self._skips.note_step(optimizer, was_taken=not is_excused)
         history.versions = versions if is_vouched and not is_excused else {}
@@ -172,7 +182,14 @@ class Updates:
         looks = ((weights[at], self._first_looks.get(weights[at])) for at in sorted(check.read()))
         if not (spoiled := [weight for weight, look in looks if look and look[1] not in look[0].read()]):
             return None
-        event = update_event(optimizer, spoiled[0], names[id(spoiled[0])], stack, is_prompt=is_prompt)
+        event = update_event(
+            optimizer,
+            spoiled[0],
+            names[id(spoiled[0])],
+            stack,
+            is_prompt=is_prompt,
+            is_first=self._history(optimizer).steps <= 1,
+        )
         return events.with_damage(event, [("weight", names[id(each)] or str(at)) for at, each in enumerate(spoiled)])
 
     def _history(self, optimizer: Optimizer) -> _History:

@@ -1,6 +1,7 @@
 """Judge one `backward()` from its evidence: diagnose it, agree with the other ranks, protect the model, and tell."""
 
 import abc
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -9,13 +10,16 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fxnan._torch import frames
+from fxnan._torch.interception import listener
 from fxnan.errors import GuardWarning
-from fxnan.findings import Event
+from fxnan.findings import Diagnosis, Event
 from fxnan.graph import sites
 from fxnan.graph.step import SinkRole
 from fxnan.runtime import events
 from fxnan.runtime.buffers import Copy, restore
 from fxnan.runtime.capture.encoding import ModelCall
+from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.runtime.diagnosis.trial import Trial, trial_of, trial_unfinished
 from fxnan.runtime.finite import spoiled_gradients
 from fxnan.runtime.policy import ACTIONS, Action, Policy, announce, choose
 from fxnan.runtime.ranks import Ranks
@@ -60,6 +64,10 @@ class StepEvidence(abc.ABC):
     def model_call(self) -> ModelCall | None:
         """For a capture."""
 
+    def trial(self) -> Trial:
+        """For the diagnosis."""
+        return Trial() if (journal := listener()) is None else trial_of(journal, self.start.roots)
+
     def modules_to_replay(self) -> Sequence[nn.Module]:
         """Those whose weights FSDP has to gather for the diagnosis."""
         return ()
@@ -82,6 +90,9 @@ class Verdict(NamedTuple):
 
 def conclude(evidence: StepEvidence) -> bool:
     """Act on the evidence, and say whether the step was healthy."""
+    if STATE.experimenters and threading.get_ident() in STATE.experimenters:
+        return True
+    STATE.judgements += 1
     is_suspect = evidence.is_suspect()
     STATE.updates.judge()
     if not (is_suspect or evidence.replicas or STATE.skips.has_pending_fault()):
@@ -91,6 +102,7 @@ def conclude(evidence: StepEvidence) -> bool:
 
 def stop(event: Event, policy: Policy, saved: Iterable[Copy | None], call: ModelCall | None) -> None:
     """Raise for an op that PyTorch refused, after which the step cannot go on under any policy."""
+    event = diagnosed(event, trial_unfinished)
     restore(filter(None, saved))
     announce(event, "raise", policy, model_call=call)
 
@@ -137,7 +149,8 @@ class _Judge:
             return Verdict(is_overflow=scale > 1)
         damage = list(evidence.damage(scale))
         by_optimizer = STATE.updates.fault_among(list(dict.fromkeys((*evidence.weights_read(), *self._weights))))
-        return Verdict(by_optimizer or (events.with_damage(event, damage) if damage else event))
+        event = by_optimizer or (events.with_damage(event, damage) if damage else event)
+        return Verdict(diagnosed(event, evidence.trial, self._weights))
 
     def _agreed(self) -> Verdict:
         """The event of the lowest rank, among those that can tell most. Reduced gradients alarm the others too."""
@@ -161,7 +174,8 @@ class _Judge:
         cause = "the reduced gradients hold Inf or NaN from another rank; under Join the ranks cannot tell which"
         stack = sites.caller_of(self._evidence.start.frame)
         event = events.unexplained(stack, "backward", cause, "read the other ranks' messages")
-        return Verdict(replace(event, spoiled=("gradients",)))
+        diagnosis = Diagnosis(cause="unknown", summary="the fault is another rank's")
+        return Verdict(replace(event, spoiled=("gradients",), diagnosis=diagnosis))
 
     def _respond(self, event: Event) -> None:
         policy, ranks = self._policy, self._ranks

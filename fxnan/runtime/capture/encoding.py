@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fxnan._torch.modules import owner_of, unwrapped
-from fxnan.findings import Event, Frame, Link, Operand
+from fxnan.findings import Diagnosis, Event, Frame, Link, Operand
 from fxnan.graph.devices import current_autocast
 from fxnan.graph.generators import random_state
 from fxnan.graph.nested import attributes_of, is_record
@@ -39,25 +39,13 @@ _DEEPEST = 32  # a container may refer back to itself
 _SEQUENCES = {"tuple": tuple, "list": list}
 
 
-def event_to_json(event: Event) -> dict[str, Any]:
-    """`file` and `line` follow from the stack, and are there for other readers."""
-    return {"file": event.file, "line": event.line, **_plain(dataclasses.asdict(event))}
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no Inf or NaN, so they are the strings that `float` reads."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def event_from_json(data: Mapping[str, Any]) -> Event:
     given = {field.name: _tuples(data[field.name]) for field in dataclasses.fields(Event) if field.name in data}
     given["stack"] = _stack(data["stack"])
     given["operands"] = tuple(map(_operand, data["operands"]))
     given["chain"] = tuple(Link(**{**link, "stack": _stack(link["stack"])}) for link in data["chain"])
+    if diagnosis := data.get("diagnosis"):
+        given["diagnosis"] = Diagnosis(**{key: _tuples(value) for key, value in diagnosis.items()})
     return Event(**given)
 
 

@@ -22,7 +22,8 @@ from fxnan.findings import Event
 from fxnan.graph.aliases import Layout
 from fxnan.graph.program import argument_names
 from fxnan.ranges.floats import dtype_name
-from fxnan.runtime.capture.encoding import ModelCall, event_to_json, pack
+from fxnan.report.stored import event_to_json
+from fxnan.runtime.capture.encoding import ModelCall, pack
 
 FORMAT, VERSION = "fxnan-capture", 1
 EVENT_FILE, TENSOR_FILE = "event.json", "tensors.pt"

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import torch
 from torch import nn
 
+from fxnan._torch.distributed import is_distributed
 from fxnan.findings import Event, Frame
 from fxnan.graph import sites
 from fxnan.graph.step import SinkRole
@@ -13,12 +15,20 @@ from fxnan.runtime.compiled.calls import GraphCall
 from fxnan.runtime.compiled.events import born_outside
 from fxnan.runtime.compiled.flags import ExitCheck
 from fxnan.runtime.compiled.outside import Outside
+from fxnan.runtime.compiled.source import program_behind
 from fxnan.runtime.compiled.trail import CallTrail, in_time
+from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.skips import Weights
 from fxnan.runtime.verdict import StepEvidence
 
 _MOST_LENT = 2  # of each half, the calls for whose replay FSDP gathers weights
+
+
+def batch_of(calls: Sequence[GraphCall]) -> dict[str, torch.Tensor]:
+    """The inputs of the first graph that still has them."""
+    pairs = (zip(call.graph.names, call.args, strict=False) for call in calls if call.args)
+    return {name: each for (role, name), each in next(pairs, ()) if role == "input" and isinstance(each, torch.Tensor)}
 
 
 class CompiledEvidence(StepEvidence):
@@ -66,6 +76,14 @@ class CompiledEvidence(StepEvidence):
 
     def model_call(self) -> ModelCall | None:
         return next((call.model_call for call in (*self._first, *self._counted) if call.model_call), None)
+
+    def trial(self) -> Trial:
+        if (noted := super().trial()).program is not None:
+            return noted
+        model = next(iter(self.modules), None)
+        if is_distributed() or not self.start.roots or (program := program_behind(self.start.frame, model)) is None:
+            return Trial(inputs=batch_of(self._counted), obstacle="its code could not be put together again")
+        return Trial(program, program.inputs, saved=self.saved, is_compiled=True, keeps_random_state=False)
 
     def modules_to_replay(self) -> list[nn.Module]:
         alarms = {call: call.alarms for call in self._counted}

@@ -15,15 +15,18 @@ from torch.autograd.graph import Node
 
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_distributed, reduces_next_backward
+from fxnan._torch.interception import listener
 from fxnan.errors import NonFiniteError
 from fxnan.findings import Event
 from fxnan.graph.nested import named_tensors
 from fxnan.report.text import render_event
 from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.calls import GraphCall
-from fxnan.runtime.compiled.evidence import CompiledEvidence
+from fxnan.runtime.compiled.evidence import CompiledEvidence, batch_of
 from fxnan.runtime.compiled.invocation import Invocation
 from fxnan.runtime.compiled.outside import Outside, is_all_guarded, note_result
+from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.ranks import replicated
 from fxnan.runtime.state import STATE
@@ -152,6 +155,8 @@ def stop_at(event: Event, calls: Sequence[GraphCall]) -> None:
     if (supervisor := this_thread.state.supervisor) is not None:
         supervisor(event)
         raise NonFiniteError(render_event(event), event)
+    if listener() is None:
+        event = diagnosed(event, lambda: Trial(inputs=batch_of(calls)))
     stop(event, calls[0].graph.policy, (call.saved for call in calls), calls[0].model_call)
 
 
@@ -244,6 +249,9 @@ class _BackwardPass:
     def add(self, call: GraphCall) -> None:
         """Gradients are about to flow into the call."""
         self.calls.append(call)
+        if call.graph.trained and call.args and (weight := call.args[call.graph.trained[0]]).is_leaf:
+            if (history := STATE.histories.find([weight])) is not None:
+                history.note_gradient(weight)
         if call.saved is not None and any(each.is_leaf and each.grad is None for each in call.weights[:1]):
             self.fresh.add(id(call.weights[0]))
 

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from fxnan._torch import autograd, frames
-from fxnan._torch.distributed import is_sharded
 from fxnan.runtime.eager.record import Record
 from fxnan.runtime.state import STATE
 
@@ -45,17 +44,6 @@ class Backwards:
             self.running.numbers.add(number)
             leaves = self._leaves(frames.backward_start(self._thread))
             self._add(self.running, [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)])
-
-    def replicas_in(self, running: RunningBackward) -> list[tuple[nn.Module, bool]]:
-        """FSDP leaves the gradients on other tensors than those in the graph, so these are added to the weights."""
-        found = []
-        for module, reduces in list(self.replicas.items()):
-            if is_sharded(module):
-                del self.replicas[module]
-                running.weights.update((id(each), each) for each in module.parameters() if each.requires_grad)
-            if any(id(each) in running.weights for each in module.parameters()):
-                found.append((module, reduces))
-        return found
 
     def _begin(self, number: int, start: frames.BackwardStart) -> None:
         for entry in self._record.tape.entries[-len(start.roots) :] if start.roots else ():

@@ -15,6 +15,7 @@ from fxnan.findings import Event
 from fxnan.graph.step import SinkRole
 from fxnan.runtime.buffers import Copy
 from fxnan.runtime.capture.encoding import ModelCall
+from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.finite import FiniteCheck, LossAndGradients
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.skips import Weights
@@ -41,6 +42,9 @@ class Explainer(Protocol):
 
     def model_call(self) -> ModelCall | None: ...
 
+    def trial(self) -> Trial | None:
+        """If it has a better one than the journal's."""
+
 
 @dataclass
 class EagerEvidence(StepEvidence):
@@ -57,11 +61,14 @@ class EagerEvidence(StepEvidence):
     replicas: Sequence[tuple[nn.Module, bool]] = ()
     scaler: torch.amp.GradScaler | None = None
     """A trainer's, whose loss may come without its autograd graph."""
+    is_clear: bool = False
+    """Its numbers have been looked at already, and it is here only for the other ranks or for an earlier fault."""
 
     def __post_init__(self) -> None:
         # A step that is being skipped may keep its NaN where no `.grad` shows it yet, as FSDP does until it reduces.
-        watched = () if STATE.skips.is_being_skipped(self.weights) else STATE.skips.untainted(self.weights)
-        self._left = LossAndGradients([root for root in self.start.roots if root.numel() == 1], watched)
+        is_passed = self.is_clear or STATE.skips.is_being_skipped(self.weights)
+        losses = [root for root in self.start.roots if root.numel() == 1 and not self.is_clear]
+        self._left = LossAndGradients(losses, () if is_passed else STATE.skips.untainted(self.weights))
         self._buffers = FiniteCheck(self.buffers)
         for saved in self.saved if self.weights else ():
             STATE.skips.note_start(self.weights[0], saved, is_fresh=self.is_fresh)
@@ -84,6 +91,9 @@ class EagerEvidence(StepEvidence):
 
     def model_call(self) -> ModelCall | None:
         return self.explainer.model_call() if self.start.roots else None
+
+    def trial(self) -> Trial:
+        return self.explainer.trial() or super().trial()
 
     def scale(self) -> float:
         if self.scaler is not None:

@@ -200,6 +200,9 @@ class Record:
     def name_of(self, tensor: torch.Tensor) -> str:
         return self.trail().places.names.of(local(tensor))
 
+    def trial(self) -> None:
+        """The journal has noted the step."""
+
     def model_call(self) -> ModelCall | None:
         if self._given_call is not None or self._to_capture is None:
             return self._given_call

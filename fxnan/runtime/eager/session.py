@@ -20,19 +20,23 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_distributed, reduces_next_backward
 from fxnan._torch.flex import flex_attention_by
-from fxnan._torch.ops import outside_modes, unwatched
+from fxnan._torch.ops import outside_modes, untaped
 from fxnan.errors import INTERNAL_ERRORS, FxnanError, GuardWarning
 from fxnan.graph.checks import OVERWRITTEN, TOO_LARGE, is_refusal
 from fxnan.report.text import render_event
 from fxnan.runtime.buffers import restore
+from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.runtime.diagnosis.trial import trial_unfinished
 from fxnan.runtime.eager.backwards import Backwards, RunningBackward
 from fxnan.runtime.eager.evidence import EagerEvidence, begin_update
 from fxnan.runtime.eager.inplace import event_for_overwrite
 from fxnan.runtime.eager.mode import Taping, taped_flex_attention
 from fxnan.runtime.eager.modules import CalledModules
 from fxnan.runtime.eager.record import Record
+from fxnan.runtime.journal.journal import journal_for
+from fxnan.runtime.journal.vitals import Vitals
 from fxnan.runtime.policy import Policy, announce, choose
-from fxnan.runtime.ranks import replicated
+from fxnan.runtime.ranks import replicas_among, replicated
 from fxnan.runtime.state import STATE
 from fxnan.runtime.updates import before_update
 from fxnan.runtime.verdict import conclude, stop
@@ -52,7 +56,7 @@ class Session:
             passes_bce=policy.on_fault != "raise",
         )
         self.record = Record(self._mode.tape, CalledModules(model), anchor, captures=policy.capture_dir is not None)
-        self._exits = contextlib.ExitStack()
+        self._exits, self._lasting = contextlib.ExitStack(), contextlib.ExitStack()
         self._modules: list[nn.Module] = []
         self._backwards = Backwards(self._thread, self.record, self._after_backward)
         self._end_update: Callable[[], None] | None = None
@@ -61,9 +65,10 @@ class Session:
         """Of each optimizer, by id."""
 
     def __enter__(self) -> "Session":
+        self._journal = self._lasting.enter_context(journal_for(Vitals))
         with contextlib.ExitStack() as exits:
             STATE.attach(self)  # before the hooks below, which must find a faulty step's gradients dropped
-            exits.enter_context(unwatched())
+            exits.enter_context(untaped())
             exits.enter_context(autograd.eager_only)
             exits.enter_context(autograd.on_this_thread())
             exits.enter_context(flex_attention_by(functools.partial(taped_flex_attention, self._mode)))
@@ -78,7 +83,7 @@ class Session:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._exits.close()
         try:
-            with unwatched():
+            with self._aside():
                 if error is None:
                     if any(count > 1 for count in self._steps.values()):  # a whole loop ends here
                         STATE.updates.judge()
@@ -86,6 +91,7 @@ class Session:
                 elif isinstance(error, Exception) and not isinstance(error, FxnanError):
                     self._explain_error(error)
         finally:  # the mode and the session refer to each other, and the batch must not wait for the collector
+            self._lasting.close()
             self.record.close()
             STATE.detach(self)
             self._mode.anchor = self._backwards.running = self._end_update = None
@@ -93,7 +99,7 @@ class Session:
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
         """For the session's own work on tensors."""
-        with unwatched(), outside_modes():
+        with untaped(), outside_modes(), self._journal.suspended():
             yield
 
     def start_tape(self) -> None:
@@ -140,8 +146,8 @@ class Session:
         record.note_backward(start.frame)
         try:
             with self._aside():
-                replicas, saved = self._backwards.replicas_in(running), record.old_buffers()
-                weights, buffers = list(running.weights.values()), saved.present if saved else []
+                weights, saved = list(running.weights.values()), record.old_buffers()
+                replicas, buffers = replicas_among(self._backwards.replicas, weights), saved.present if saved else []
                 modules, copies = [call.module for call in record.modules.roots], [saved] if saved else []
                 conclude(
                     EagerEvidence(
@@ -180,6 +186,7 @@ class Session:
         record = self.record
         if (event := record.event_in_results(with_survivors=with_survivors)) is not None:
             STATE.updates.judge()
+            event = diagnosed(event, functools.partial(trial_unfinished, forward_only=True))
             action = choose(self._policy, event)
             restore(filter(None, [] if action == "warn" else [record.old_buffers()]))
             announce(event, action, self._policy, model_call=record.model_call())
@@ -196,7 +203,7 @@ class Session:
             elif is_refusal(error) or TOO_LARGE in str(error):
                 event = self.record.trail().event_behind_error()
             elif _may_be_about_nan(error) and (cause := self.record.event_in_results(with_survivors=True)):
-                error.add_note(render_event(cause))
+                error.add_note(render_event(diagnosed(cause, trial_unfinished)))
         except INTERNAL_ERRORS as failure:  # the user's own error goes on
             warnings.warn(f"fxnan could not explain the error: {failure!r}", GuardWarning, stacklevel=1)
         if event is not None:

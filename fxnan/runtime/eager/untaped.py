@@ -1,8 +1,10 @@
 """One batch of a compiled model. Its loss and gradients are checked, and after a fault it runs again uncompiled."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from torch import nn
 
 from fxnan._torch.autograd import version_of
-from fxnan._torch.distributed import reduces_next_backward
+from fxnan._torch.distributed import is_sharded, reduces_next_backward
 from fxnan._torch.frames import BackwardStart
 from fxnan._torch.modules import uncompiled, unwrapped, users_path
 from fxnan.errors import NonFiniteError
@@ -23,8 +25,12 @@ from fxnan.runtime import events
 from fxnan.runtime.buffers import Saved, statistics_of
 from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.monitor import this_thread
+from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.eager.evidence import EagerEvidence, SpoiledTensors
 from fxnan.runtime.events import rerun
+from fxnan.runtime.journal.journal import journal_for
+from fxnan.runtime.journal.vitals import Vitals
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.ranks import replicated
 from fxnan.runtime.state import STATE
@@ -60,6 +66,9 @@ class Untaped:
     def model_call(self) -> ModelCall | None:
         return None
 
+    def trial(self) -> Trial | None:
+        return Trial()
+
 
 class CompiledBatch(Untaped):
     def __init__(self, policy: Policy, model: nn.Module, model_call: ModelCall) -> None:
@@ -77,18 +86,24 @@ class CompiledBatch(Untaped):
 
     def __enter__(self) -> "CompiledBatch":
         STATE.skips.forget_cleared(self._weights)
+        self._exits = contextlib.ExitStack()  # the journal only keeps the history, and stays out of compiled code
+        self._exits.enter_context(self._exits.enter_context(journal_for(Vitals)).suspended())
         self._outer, this_thread.state.supervisor = this_thread.state.supervisor, self._heard.append
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         this_thread.state.supervisor = self._outer
+        with self._exits:
+            self._explain_error(error)
+
+    def _explain_error(self, error: BaseException | None) -> None:
         event = None
         if isinstance(error, NonFiniteError):
             event = error.event if any(each is error.event for each in self._heard) else None
         elif error is not None and is_refusal(error):
             event = self._run_again()
         if event is not None:
-            stop(event, self._policy, self._saved, self._model_call)
+            stop(diagnosed(event, self.trial), self._policy, self._saved, self._model_call)
 
     def can_repeat(self, loss_of: Callable[..., Any], inputs: dict[str, Any]) -> None:
         """`loss_of(model, **inputs)` is the forward pass."""
@@ -112,6 +127,12 @@ class CompiledBatch(Untaped):
 
     def model_call(self) -> ModelCall | None:
         return self._model_call
+
+    def trial(self) -> Trial:
+        if (program := self._program) is None or (self._replicas is not None and is_sharded(self._replicas)):
+            return Trial()
+        program = replace(program, caller=caller(), around=partial(drawing_from, self._model_call.random))
+        return Trial(program, program.inputs, saved=self._saved, is_compiled=True)
 
     def _run_again(self) -> Event | None:
         """Without the loss scale, under which most overflows are healthy."""

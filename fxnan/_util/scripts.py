@@ -1,0 +1,83 @@
+"""Run a script or a module in this process, as `python` would."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import runpy
+import sys
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fxnan.errors import InputError
+
+
+def check_script(script: str) -> None:
+    path = Path(script)
+    if not path.exists() or (path.is_dir() and not (path / "__main__.py").is_file()):
+        hint = f"; for a module, write -m {script}" * (
+            not path.exists() and all(map(str.isidentifier, script.split("."))) and path.suffix != ".py"
+        )
+        raise InputError(
+            f"cannot run {script}: {'it holds no __main__.py' if path.exists() else 'there is no such file'}{hint}"
+        )
+
+
+def run_as_main(target: str, arguments: Sequence[str], *, is_module: bool = False) -> None:
+    """It becomes `__main__` for good, since its exit handlers and its workers may still need it."""
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    vars(main).update(__builtins__=sys.modules["builtins"], __annotations__={})
+    sys.argv = ["-m" if is_module else target, *arguments]
+    is_folder = not is_module and (os.path.isdir(target) or zipfile.is_zipfile(target))
+    home = (
+        os.getcwd()
+        if is_module
+        else os.path.abspath(target)
+        if is_folder
+        else os.path.dirname(os.path.realpath(target))
+    )
+    sys.path[: not sys.flags.safe_path] = [home]
+    if is_module or is_folder:
+        vars(runpy)["_run_module_as_main"](target if is_module else "__main__", is_module)
+    else:
+        loader = importlib.machinery.SourceFileLoader("__main__", path := os.path.abspath(target))
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+@contextlib.contextmanager
+def once_imported(name: str, action: Callable[[], None]) -> Iterator[None]:
+    """Leave it to the script to import the module, since it may set the environment up first."""
+
+    class Finder:
+        def find_spec(self, wanted: str, *_: object) -> Any:
+            if wanted != name:
+                return None
+            with _without(self):
+                spec: Any = importlib.util.find_spec(name)
+            if spec is not None:
+                execute = spec.loader.exec_module
+                spec.loader.exec_module = lambda module: (execute(module), sys.meta_path.remove(self), action())
+            return spec
+
+    if name in sys.modules:
+        action()
+        yield
+        return
+    sys.meta_path.insert(0, finder := Finder())
+    try:
+        yield
+    finally:
+        sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+
+
+@contextlib.contextmanager
+def _without(finder: Any) -> Iterator[None]:
+    sys.meta_path.remove(finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.insert(0, finder)

@@ -1,0 +1,107 @@
+"""Run a failed step again with one thing changed. Each gives True if it still fails, and None if it cannot tell."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fxnan._torch.autograd import leaves_behind, without_autocast
+from fxnan.graph.generators import drawing_from, random_state
+from fxnan.graph.nested import named_tensors
+from fxnan.graph.run import NARROW
+from fxnan.graph.tensors import peaks_of
+from fxnan.runtime.diagnosis.trial import Trial
+
+
+def fails_without(trial: Trial, rows: Sequence[int], size: int) -> bool | None:
+    """The rows become copies of another, so that every shape stays."""
+    other = next((row for row in range(size) if row not in rows), None)
+    if trial.program is None or other is None or not trial.again.fails:
+        return None
+    chosen = [other if row in rows else row for row in range(size)]
+
+    def replaced(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        is_batch = tensor.shape[:1] == (size,) and tensor.layout is torch.strided
+        return tensor.detach()[chosen].requires_grad_(tensor.requires_grad) if is_batch else tensor
+
+    with trial.conditions():
+        program = trial.program.with_inputs(replaced)
+    return trial.run(program).fails
+
+
+def fails_on_earlier_batch(trial: Trial) -> bool | None:
+    """With today's weights."""
+    with trial.conditions():
+        program = trial.earlier()
+    return None if program is None else trial.run(program).fails
+
+
+def fails_in_float32(trial: Trial) -> bool | None:
+    if (program := trial.program) is None or not trial.again.fails or (trial.noted and trial.noted.has_strays):
+        return None
+
+    @contextlib.contextmanager
+    def around() -> Iterator[None]:
+        with program.around(), _Wide():
+            yield
+
+    return _fails_with_weights(trial, lambda each: each.float() if each.dtype in NARROW else None, around=around)
+
+
+def fails_with_smaller_weights(trial: Trial, factor: float) -> bool | None:
+    return _fails_with_weights(trial, lambda each: each / factor if each.is_floating_point() else None)
+
+
+def _fails_with_weights(trial: Trial, change: Callable[[torch.Tensor], Any], **changes: Any) -> bool | None:
+    if (program := trial.program) is None:
+        return None
+    with trial.conditions():
+        weights = {} if program.owner is None else dict(program.owner.named_parameters())
+        state = {name: new for name, each in weights.items() if (new := change(each.detach())) is not None}
+    return trial.run(replace(program, state=state, **changes)).fails
+
+
+class _Wide(TorchFunctionMode):
+    """Every function gets float32 where it was given a narrower float, as a tensor or as a dtype."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("half", "bfloat16"):
+            return args[0].float()
+        is_kept = name in ("__get__", "__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
+        widened = [each if is_kept and not at else _widened(each) for at, each in enumerate(args)]
+        with without_autocast():
+            return function(*widened, **{key: _widened(each) for key, each in (kwargs or {}).items()})
+
+
+def _widened(argument: Any) -> Any:
+    def widened(each: Any) -> Any:
+        if isinstance(each, torch.Tensor):
+            return each.float() if each.dtype in NARROW else each
+        return torch.float32 if isinstance(each, torch.dtype) and each in NARROW else each
+
+    return type(argument)(map(widened, argument)) if type(argument) in (list, tuple) else widened(argument)
+
+
+def fails_compiled(trial: Trial, *, reseeds: bool = True) -> bool | None:
+    """No mode may be active, or nothing would run compiled. So it puts back only buffers and random numbers."""
+    if trial.program is None:
+        return None
+    with trial.conditions(), drawing_from(random_state()), torch.set_grad_enabled(not trial.program.forward_only):
+        program = trial.program.with_inputs(lambda _, each: each.detach().clone().requires_grad_(each.requires_grad))
+        try:
+            if trial.noted is not None:
+                trial.noted.reseeds = reseeds
+            results = list(named_tensors(program.forward()).values())
+            if losses := [each for each in results if each.requires_grad and each.numel() == 1]:
+                results += torch.autograd.grad(losses, leaves_behind(losses), allow_unused=True)
+        except Exception:  # the user's code need not be fit to run twice
+            return None
+        finally:
+            if trial.noted is not None:
+                trial.noted.reseeds = True
+        return not all(map(math.isfinite, peaks_of(results))) if results else None

@@ -1,0 +1,152 @@
+"""Find the rows of a batch that hold what the others do not, and the samples of the data set behind them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from fxnan.graph import sites
+from fxnan.graph.later import Later
+from fxnan.hazards.causes import number_text
+from fxnan.report.text import listed
+from fxnan.runtime.batches import Origin, samples_behind
+from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.journal.inputs import Selection
+from fxnan.runtime.journal.models import variable_for
+from fxnan.trace.samples import batch_size
+
+_ABSURD_FACTOR, _ABSURD_SIZE, _LEAST_ABSURD = 100.0, 1e15, 50.0
+_LEAST_PEERS = 12  # values that keep a bound, before one that breaks it is suspect
+_MOST_ELEMENTS = 2**27
+
+
+class Suspects(NamedTuple):
+    field: str | None
+    rows: Sequence[int]
+    """Empty if the field has no dimension for the batch."""
+    columns: Sequence[int] = ()
+    holding: str = ""
+    """What is wrong with them, as in "NaN"."""
+
+
+class Batch:
+    """The inputs of a step, on the host."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self.size = trial, batch_size(trial.inputs.values()) or 0
+
+    @cached_property
+    def fields(self) -> dict[str, torch.Tensor]:
+        return _on_host(self._trial.inputs)
+
+    def spoiled(self, first: str | None) -> Suspects | None:
+        """Where NaN or Inf is. A field with nothing but -inf is a mask, unless it is the one to look at `first`."""
+        for name in sorted(self.fields, key=lambda name: name != first):
+            bad = ~(values := self.fields[name]).isfinite()
+            if (bad if name == first else bad & ~(values.real < 0)).any():
+                return self._at(name, bad, number_text(values[bad][0].real.item()))
+        return None
+
+    def absurd(self, earlier: Mapping[str, torch.Tensor]) -> Suspects | None:
+        """The values that dwarf those of the other rows, or those of an earlier batch."""
+        before, found = _on_host(earlier), list[tuple[float, Suspects]]()
+        for name, values in self._floats():
+            sizes = values.abs().nan_to_num(0, 0, 0)
+            peaks = sizes.reshape(len(sizes), -1).amax(1)
+            levels = [peaks[peaks > 0].quantile(0.7, interpolation="lower").item()] if (peaks > 0).sum() > 2 else []
+            levels += [before[name].abs().nan_to_num(0, 0, 0).max().item() or math.inf] if name in before else []
+            is_mask = bool(values.max() <= 0)
+            limit = min(_ABSURD_FACTOR * min(levels, default=math.inf), math.inf if is_mask else _ABSURD_SIZE)
+            if (bad := sizes > max(limit, _LEAST_ABSURD)).any():
+                worst, rest = values.flatten()[sizes.argmax()].item(), sizes[~bad]
+                usual = min(levels) if levels and min(levels) * _ABSURD_FACTOR < abs(worst) else None
+                usual = usual or (rest.max().item() if rest.numel() else 0)
+                words = number_text(worst) + f", where the usual size is {usual:.3g}" * bool(usual)
+                found.append((abs(worst) / limit, self._at(name, bad, words)))
+        return max(found, key=lambda each: each[0], default=(0, None))[1]
+
+    def out_of_bounds(self) -> Iterator[Suspects]:
+        """The few values below 0 or above 1, in a field whose others are not."""
+        for name, values in self._floats():
+            bounds = {"below 0": values < 0, "above 1": (values > 1) if bool((values >= 0).all()) else None}
+            for words, bad in bounds.items():
+                if bad is not None and bad.any() and values.numel() - bad.sum() >= _LEAST_PEERS:
+                    found = self._at(name, bad, f"{number_text(values[bad][0].item())}, and no other is {words}")
+                    yield from [found] * (0 < len(found.rows) <= self.size // 4 and bad.float().mean() <= 0.1)
+
+    def unlabelled(self) -> Suspects | None:
+        """A batch in which every label is a negative placeholder. A language model does not read a row's first."""
+        for name, values in self.fields.items():
+            if not (values.is_floating_point() or values.is_complex()) and values.dim() and values.dtype != torch.bool:
+                read = values[:, 1:] if values.dim() == 2 and values.shape[1] > 1 else values
+                if (label := read.flatten()[0].item()) < 0 and bool((read == label).all()):
+                    return Suspects(name, range(len(values)), (), f"no label but {label}")
+        return None
+
+    def blank(self, rows: Sequence[int]) -> Suspects:
+        """The rows, with the field in which they alone are uniform, if there is one."""
+        for name, values in self.fields.items():
+            if values.dim() > 1 and len(values) == self.size > max(rows, default=0) and not values.is_complex():
+                flat = values.flatten(1)
+                if flat.shape[1] > 1 and (flat == flat[:, :1]).all(1).nonzero().flatten().tolist() == list(rows):
+                    return Suspects(name, rows, (), f"nothing but {flat[rows[0], 0].item()}")
+        return Suspects(None, rows)
+
+    def typical_size(self) -> tuple[float, str]:
+        """Of the largest values in a row, for the field in which that is greatest."""
+        rows = (
+            (values.abs().reshape(len(values), -1).amax(1), name) for name, values in self._floats() if values.max() > 0
+        )
+        return max(((peaks.median().item(), name) for peaks, name in rows), default=(0.0, ""))
+
+    def samples(self, suspects: Suspects) -> tuple[list[int], str]:
+        """Their indices in the data set, and words for them."""
+        names = [name for name, each in self._trial.inputs.items() if each.shape[:1] == (self.size,)]
+        for name in [*filter(None, [suspects.field]), *names] if suspects.rows or self.size == 1 else ():
+            if name in self._trial.inputs and isinstance(source := self._trial.source_of(name), Origin):
+                if indices := samples_behind(source, self._trial.inputs[name], suspects.rows):
+                    return indices, f"{_counted('sample', indices)} of the data set"
+            elif name in self._trial.inputs and isinstance(source, Selection) and len(source.rows) == self.size:
+                indices, table = (
+                    sorted({source.rows[row] for row in suspects.rows}),
+                    variable_for(source.table, sites.frames()),
+                )
+                return indices, f"{_counted('row', indices)} of {f'`{table}`' if table else 'the table'}"
+        return [], f"{_counted('row', suspects.rows)} of the batch" if suspects.rows else "the batch"
+
+    def _floats(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, each.double()) for name, each in self.fields.items() if each.is_floating_point() and each.dim())
+
+    def _at(self, name: str, bad: torch.Tensor, holding: str) -> Suspects:
+        if self.size not in bad.shape[:2]:
+            return Suspects(name, (), (), holding)
+        bad = bad.movedim(bad.shape.index(self.size), 0)  # a sequence may have time first
+        rows = bad.reshape(self.size, -1).any(1).nonzero().flatten().tolist()
+        columns = bad.any(0).nonzero().flatten().tolist() if bad.dim() == 2 else []
+        return Suspects(name, rows, columns if len(columns) < bad.shape[-1] else (), holding)
+
+
+def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """With one wait for them all."""
+    dense = {name: each for name, each in tensors.items() if each.layout is torch.strided and not each.is_nested}
+    fit = {
+        name: each.detach() for name, each in dense.items() if 0 < each.numel() <= _MOST_ELEMENTS and not each.is_meta
+    }
+    pending = {
+        name: Later(each.float() if each.is_floating_point() and each.itemsize < 4 else each)
+        for name, each in fit.items()
+    }
+    return {name: each.on_host() for name, each in pending.items()}
+
+
+def _counted(noun: str, numbers: Sequence[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {listed(numbers)}"
+
+
+def place_of(suspects: Suspects) -> str:
+    """As in " in `x`, column 5"."""
+    return f" in `{suspects.field}`" * bool(suspects.field) + f", {_counted('column', suspects.columns)}" * bool(
+        suspects.columns
+    )

@@ -1,0 +1,123 @@
+"""Place a fault that does not happen again. All that is left of it is the autograd graph of its step."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+from fxnan._torch import autograd
+from fxnan.findings import Frame, Site
+from fxnan.graph.nested import named_tensors
+from fxnan.graph.run import Run
+from fxnan.graph.sites import stack_inside
+from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.finite import spoiled_gradients
+
+
+class Sighting(NamedTuple):
+    site: Site
+    words: str
+
+
+def first_spoiled(roots: Sequence[torch.Tensor]) -> int | None:
+    """The number of the first node that has saved a NaN or +inf. Call it before `backward()` frees them."""
+    for node in _in_order(roots):
+        floats = (each for each in autograd.saved_tensors(node) if each.is_floating_point() and each.itemsize > 1)
+        if any(each.layout is torch.strided and each.numel() and not each.max() < torch.inf for each in floats):
+            return autograd.sequence_number(node)
+    return None
+
+
+class Comparison:
+    """The graph of the failed step, beside that of a second run."""
+
+    def __init__(self, trial: Trial) -> None:
+        assert trial.program is not None
+        self._trial, self._first = trial, _in_order(trial.roots)
+        with trial.conditions(), (run := Run(trial.program)).isolated(), _Sites(run) as sites:
+            second = _in_order(named_tensors(run.program.forward()).values())
+        self._sites = [sites.of(node) for node in second]
+        names = [[node.name() for node in nodes] for nodes in (self._first, second)]
+        self.is_same = bool(second) and names[0][: len(second)] == names[1] and len(names[0]) - len(second) <= 1
+        """Whether both ran the same ops, but for a loss scale."""
+
+    def sighting(self) -> Sighting | None:
+        """A kernel from outside PyTorch is the first suspect."""
+        sites = dict(zip(self._first, self._sites, strict=False)) if self.is_same else {}
+        foreign = [node for node in sites if autograd.is_foreign(node)]
+        seen = next((node for node in sites if autograd.sequence_number(node) == self._trial.first_spoiled), None)
+        if seen is not None:
+            before = _behind(seen)
+            if near := [node for node in foreign if node in before]:
+                return Sighting(
+                    sites[near[-1]], "this is the last kernel from outside PyTorch before the first saved NaN"
+                )
+            return Sighting(
+                sites[seen],
+                "this is the first op that saved a NaN for its gradient, and it came from here or just before",
+            )
+        guilty = [node for node in foreign if _has_spoiled_all(node)]
+        if len(lines := {sites[node].frame for node in foreign}) == 1 or guilty:
+            words = (
+                "the step's only kernel from outside PyTorch" if len(lines) == 1 else "a kernel from outside PyTorch"
+            )
+            return Sighting(
+                sites[(guilty or foreign)[-1]],
+                f"this is {words}" + ", and every gradient behind it is spoiled" * bool(guilty),
+            )
+        return None
+
+
+def _in_order(roots: Iterable[torch.Tensor]) -> list[Node]:
+    """Autocast's cache decides how many casts there are, and DDP adds a node of its own."""
+    nodes = (node for node in autograd.walk_graph(roots) if autograd.leaf_of(node) is None)
+    return sorted(
+        (node for node in nodes if node.name() not in ("ToCopyBackward0", "_DDPSinkBackward")),
+        key=autograd.sequence_number,
+    )
+
+
+def _behind(start: Node) -> set[Node]:
+    pending, seen = [start], {start}
+    for node in pending:
+        pending += (following := {each for each, _ in node.next_functions if each is not None} - seen)
+        seen |= following
+    return seen
+
+
+def _has_spoiled_all(node: Node) -> bool:
+    leaves = [leaf for leaf in map(autograd.leaf_of, _behind(node)) if leaf is not None]
+    return bool(leaves) and len(spoiled_gradients(leaves)) == len(leaves)
+
+
+class _Sites(TorchFunctionMode):
+    """Gives each autograd node the place of the first function that ended after it was made."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run, self._next, self._sites = run, autograd.next_sequence_number(), dict[int, Site]()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if numbers := range(self._next, autograd.next_sequence_number()):
+            site = Site(
+                stack=self._run.program.caller + stack_inside(Comparison.__init__.__code__),
+                module=self._run.modules.current,
+            )
+            self._sites |= dict.fromkeys(numbers, site)
+            self._next = numbers.stop
+        return result
+
+    def of(self, node: Node) -> Site:
+        """A `Function` has the place of its call, and not that of a line inside it."""
+        site = self._sites.get(autograd.sequence_number(node), Site())
+        code = getattr(autograd.forward_of(node), "__code__", None)
+        lines = set() if code is None else {line for _, _, line in code.co_lines()}
+
+        def is_inside(frame: Frame) -> bool:
+            return code is not None and frame.file == code.co_filename and frame.line in lines
+
+        end = next((at for at, frame in enumerate(site.stack) if is_inside(frame)), None)
+        return Site(stack=site.stack[:end], module=site.module)

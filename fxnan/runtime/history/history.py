@@ -1,0 +1,166 @@
+"""Take the measures of each model that trains. Nothing here waits for a device."""
+
+import functools
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from fxnan._torch.tensors import norms
+from fxnan.graph.later import Later
+from fxnan.runtime.history.series import Sample, Series
+
+Measure = Literal["loss", "gradients", "weights", "learning rate", "activations", "float16", "buffers"]
+_MOST_SERIES = 32
+
+
+class Norms:
+    """Of some tensors, as they are now. One past 1.8e19 comes out infinite."""
+
+    __slots__ = ("_order", "_pending")
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        groups: dict[torch.device, list[int]] = {}
+        for position, tensor in enumerate(tensors):
+            groups.setdefault(tensor.device, []).append(position)
+        self._order = [at for group in groups.values() for at in group] if len(groups) > 1 else None
+        self._pending = [Later(norms([tensors[at] for at in group])) for group in groups.values()]
+
+    @property
+    def is_ready(self) -> bool:
+        return all(each.is_ready for each in self._pending)
+
+    def read(self) -> list[float]:
+        sizes = [size for each in self._pending for size in each.read()]
+        return sizes if self._order is None else [size for _, size in sorted(zip(self._order, sizes, strict=True))]
+
+
+class History:
+    """Of the weights that are trained together. It refers to them weakly."""
+
+    def __init__(self) -> None:
+        self.series: dict[tuple[Measure, Hashable], Series] = {}
+        """A GAN has two losses and two optimizers, so the key also says which."""
+        self.step = 0
+        """How many updates there have been."""
+        self.backwards, self.has_warned = 0, False
+        self.first_sizes: dict[int, float] = {}
+        """The norm of each weight, by id, when it was first seen."""
+        self.cleared: dict[int, int] = {}
+        """For a weight, by id: the last step at which a `backward()` found its gradient cleared."""
+        self.settings: dict[str, float] = {}
+        """Of the optimizer that stepped last."""
+        self.shock: tuple[int, Any] | None = None
+        """The last step at which the loss leapt on a batch with absurd values, and those values."""
+        self.subjects: dict[int, weakref.ref[Any]] = {}
+        """The weights and modules that have been measured, by id."""
+        self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._unread: deque[tuple[Norms, Callable[[list[float]], None]]] = deque()
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self._updates)
+
+    def of(self, measure: Measure) -> list[Series]:
+        return [series for (its, _), series in self.series.items() if its == measure]
+
+    def when_read(self, sizes: Norms, action: Callable[[list[float]], None]) -> None:
+        """Now, or once something else has fetched the numbers from their device."""
+        self._unread.append((sizes, action))
+        self.settle()
+
+    def settle(self, *, waits: bool = False) -> None:
+        while self._unread and (waits or self._unread[0][0].is_ready or len(self._unread) > 8 * _MOST_SERIES):
+            sizes, action = self._unread.popleft()
+            action(sizes.read())
+
+    def add(self, measure: Measure, key: Hashable, sample: Sample) -> Series:
+        if (series := self.series.get((measure, key))) is None:
+            series = Series()
+            if len(self.series) < _MOST_SERIES:
+                self.series[measure, key] = series
+        series.add(*sample)
+        return series
+
+    def count_update(self, optimizer: Optimizer) -> int:
+        count = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
+        self.step = max(self.step, count)
+        return count
+
+    def note_weights(self, weights: Sequence[torch.Tensor], optimizer: Optimizer | None = None) -> Norms:
+        """After an update. Without an optimizer, a change in the weights shows that there has been one."""
+        key, step, owners = id(weights[0]), self.step - 1, tuple(map(id, weights))
+        if optimizer is not None:
+            group = optimizer.param_groups[0]
+            self.settings = {name: value for name, value in group.items() if isinstance(value, float)}
+            if isinstance(rate := group.get("lr"), int | float) or (isinstance(rate, torch.Tensor) and rate.is_cpu):
+                self.add("learning rate", key, Sample(step, float(rate)))
+
+        def note(sizes: list[float]) -> None:
+            # A weight that came with a mask or a NaN would hide the growth of the others.
+            sizes = [
+                size if math.isfinite(self.first_sizes.get(at, 0.0)) else 0.0
+                for at, size in zip(owners, sizes, strict=True)
+            ]
+            total, known = math.hypot(*sizes), self.series.get(("weights", key))
+            if optimizer is not None:
+                self.add("weights", key, Sample(step, total, sizes, owners))
+            elif known is None or known.recent[-1].total != total:
+                self.step += known is not None
+                self.add("weights", key, Sample(self.step - 1, total, sizes, owners))
+
+        self.when_read(measured := Norms(weights), note)
+        return measured
+
+    def note_gradient(self, weight: torch.Tensor) -> None:
+        """Before a `backward()` adds to it."""
+        key, step = id(weight), self.step
+        if weight.grad is None:
+            self.cleared[key] = step
+        elif self.cleared.get(key) != step:
+            self.cleared.setdefault(key, step)
+            self.when_read(Norms([weight.grad]), lambda sizes: None if sizes[0] else self.cleared.update({key: step}))
+
+    def look_at(self, weights: Sequence[torch.Tensor]) -> None:
+        """For the first time."""
+        owners = tuple(map(id, weights))
+        self.when_read(Norms(weights), lambda sizes: self.first_sizes.update(zip(owners, sizes, strict=True)))
+
+
+class Histories:
+    """Each ends with the last of its weights."""
+
+    def __init__(self) -> None:
+        self._of: dict[int, tuple[weakref.ref[torch.Tensor], History]] = {}
+        self._latest: Callable[[], History | None] = lambda: None
+
+    @property
+    def latest(self) -> History | None:
+        return self._latest()
+
+    def find(self, weights: Sequence[torch.Tensor]) -> History | None:
+        return next((self._of[key][1] for key in map(id, weights) if key in self._of), None)
+
+    def take_in(self, weights: Sequence[torch.Tensor]) -> tuple[History, list[torch.Tensor]]:
+        """Also gives those that are new. An input that wants a gradient is new at each step, and is left out."""
+        history = self.find(weights) or History()
+        new = [each for each in weights if id(each) not in self._of]
+        if new and history.first_sizes:
+            new = [each for each in new if isinstance(each, nn.Parameter)]
+        for weight in new:
+            history.subjects[id(weight)] = weakref.ref(weight, functools.partial(self._forget, id(weight)))
+            self._of[id(weight)] = history.subjects[id(weight)], history
+        if new:
+            history.look_at(new)
+        self._latest = weakref.ref(history)
+        return history, new
+
+    def _forget(self, key: int, _: object) -> None:
+        if (entry := self._of.pop(key, None)) is not None:
+            for table in (entry[1].first_sizes, entry[1].cleared, entry[1].subjects):
+                table.pop(key, None)

@@ -1,0 +1,64 @@
+"""One measure over a whole run, in a fixed amount of memory."""
+
+import math
+import statistics
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_RECENT, _SPREAD = 64, 128  # samples
+
+
+class Sample(NamedTuple):
+    step: int
+    total: float
+    parts: Sequence[float] = ()
+    owners: Sequence[int] = ()
+    """The id of the weight or the module to which each part belongs."""
+
+
+class Series:
+    """It has each of the last samples, and some that are spread evenly over the time before."""
+
+    def __init__(self) -> None:
+        self.recent: deque[Sample] = deque(maxlen=_RECENT)
+        self.count = 0
+        self.start = 0.0
+        """The size at the start, or at the first sample that is not 0."""
+        self._spread: list[Sample] = []
+        self._stride = 1
+
+    def add(self, step: int, total: float, parts: Sequence[float] = (), owners: Sequence[int] = ()) -> None:
+        if self.recent and self.recent[-1].owners == owners:
+            owners = self.recent[-1].owners
+        self.recent.append(sample := Sample(step, total, array("f", parts) if parts else (), owners))
+        if not self.start and math.isfinite(total):
+            self.start = abs(total)
+        if not self.count % self._stride:
+            self._spread.append(sample)
+            if len(self._spread) > _SPREAD:
+                self._spread, self._stride = self._spread[::2], 2 * self._stride
+        self.count += 1
+
+    @property
+    def spread(self) -> list[Sample]:
+        return [each for each in self._spread if not math.isnan(each.total)]
+
+    @property
+    def samples(self) -> list[Sample]:
+        """All that are known and are not NaN, the oldest first."""
+        older = self._spread[: max(math.ceil((self.count - len(self.recent)) / self._stride), 0)]
+        return [each for each in (*older, *self.recent) if not math.isnan(each.total)]
+
+    def usual(self) -> float:
+        """The size that a healthy run does not exceed by much: that at the start, or one that it has long kept."""
+        sizes = sorted(abs(each.total) for each in self.spread)
+        return max(self.start, sizes[len(sizes) // 4] if sizes else 0.0)
+
+    def has_leapt(self, step: int, factor: float) -> bool:
+        """Whether its last sample is of this step, and far above the few before."""
+        recent = self.recent
+        if len(recent) < 2 or recent[-1].step != step or not abs(recent[-1].total) > factor * abs(recent[-2].total):
+            return False
+        return abs(recent[-1].total) > factor * statistics.median(abs(each.total) for each in list(recent)[:-1])

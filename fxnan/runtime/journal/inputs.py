@@ -1,0 +1,145 @@
+"""Decide where a second run starts: at the tensors that reach the model, or further back in the data's preparation."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fxnan._torch.autograd import base_of, version_of
+from fxnan.errors import INTERNAL_ERRORS
+from fxnan.runtime.batches import Origin
+from fxnan.runtime.journal.entries import Call, Stretch, Value, calls_behind, name_of
+from fxnan.runtime.journal.rerun import results_of
+
+_LONGEST_PREPARATION = 200  # calls
+_SELECTIONS = ("__getitem__", "index_select")
+
+
+class Selection(NamedTuple):
+    """The rows that a script has taken from a tensor by hand, to make a batch."""
+
+    table: torch.Tensor
+    rows: list[int]
+
+
+class Preparation:
+    """The calls that touch only data. Each tensor that a model reads was kept, so they need not run again."""
+
+    def __init__(self, stretch: Stretch) -> None:
+        self._stretch = stretch
+        self._overwritten = {value for call in stretch.calls for value in call.written}
+        self._tensors: dict[Value, torch.Tensor | None] = {}
+
+    def tensor_of(self, value: Value) -> torch.Tensor | None:
+        """As it was made, which takes another call if it is gone or has been overwritten."""
+        if value not in self._tensors:
+            tensor = value.reference()
+            if tensor is None or value in self._overwritten or self.has_changed(value):
+                tensor = None if value.call is None or value.is_derived else self._made_again(value, value.call)
+            self._tensors[value] = tensor
+        return self._tensors[value]
+
+    def has_changed(self, value: Value) -> bool:
+        """Whether anything has written to a tensor since it was kept. A weight may move."""
+        return value.kept is not None and not value.kept.requires_grad and version_of(value.kept) != value.version
+
+    def is_short(self, value: Value) -> bool:
+        return len(calls_behind([value], self._stretch)) <= _LONGEST_PREPARATION
+
+    def source_of(self, value: Value) -> Origin | Selection | None:
+        """The loader or the table from which it has its rows."""
+        size = None if value.kept is None else value.kept.shape[:1]
+        lineage = [value]
+        while lineage[-1].origin is None and (call := lineage[-1].call) and call.operands:
+            lineage.append(next((each for each in call.operands if each.origin), call.operands[0]))
+        if (origin := lineage[-1].origin) is not None:
+            return origin
+        selections = map(self.selection_of, lineage if len(lineage) <= _LONGEST_PREPARATION else [])
+        return next((each for each in selections if each is not None and size in (None, (len(each.rows),))), None)
+
+    def selection_of(self, value: Value) -> Selection | None:
+        if value.call is None or name_of(value.call.function) in ("split", "chunk", "tensor_split"):
+            return _slice_behind(value.reference())
+        call = value.call
+        if name_of(call.function) not in _SELECTIONS or call.kwargs or value.is_derived:
+            return None
+        table, *rest = call.args
+        index = rest[-1] if len(rest) == 1 or rest[0] == 0 else None
+        index = index[0] if type(index) is tuple and index else index
+        index = self.tensor_of(index) if isinstance(index, Value) else index
+        if index is None or (table := self.tensor_of(table)) is None or not table.dim():
+            return None
+        try:
+            is_mask = not isinstance(index, slice) and (index := torch.as_tensor(index).cpu()).dtype == torch.bool
+            rows = torch.arange(len(table), device="cpu")[index]
+        except INTERNAL_ERRORS:  # it is an index of another kind
+            return None
+        return Selection(table, rows.tolist()) if rows.dim() == 1 and len(rows) < len(table) and not is_mask else None
+
+    def start_of(self, value: Value, *, only_batches: bool) -> tuple[list[Call], list[Value]] | None:
+        """The calls that make the value, and those of their operands that they do not make. None if it cannot be done.
+
+        With `only_batches`, whatever does not come from a loader or a table is taken as it is.
+        """
+        if value.call is None or value.kept is None or not self.is_short(value):
+            return None
+        every = calls_behind([value], self._stretch)
+        if any(call.is_derived or not call.has_ended for call in every):
+            return None
+        values = {value, *(each for call in every for each in call.operands)}
+        cuts = {each for each in values if each.call is None or self._is_batch(each, value)}
+        varying = {each for each in values if each.origin or (each in cuts and self._is_batch(each, value))}
+        for call in every:
+            if varying.intersection(call.operands):
+                varying.update(each for each in values if each.call is call)
+        cuts |= {each for each in values if (only_batches and each not in varying) or not self._can_be_made(each)}
+        calls = calls_behind([value], self._stretch, stop_at=cuts)
+        starts = list(dict.fromkeys(each for call in calls for each in call.operands if each in cuts))
+        return (calls, starts) if calls and self._gives(value, calls, starts) else None
+
+    def _is_batch(self, value: Value, end: Value) -> bool:
+        selection, source = self.selection_of(value), self.source_of(end)
+        return (
+            selection is not None
+            and not isinstance(source, Origin)
+            and (source is None or source.rows == selection.rows)
+        )
+
+    def _can_be_made(self, value: Value) -> bool:
+        return value.call is not None and all(self.tensor_of(each) is not None for each in value.call.operands)
+
+    def _made_again(self, value: Value, call: Call) -> torch.Tensor | None:
+        given = {each: self.tensor_of(each) for each in call.operands}
+        return self._outcome(value, [call], given)
+
+    def _gives(self, value: Value, calls: Sequence[Call], starts: Iterable[Value]) -> bool:
+        """The journal does not see every write, so this is tried."""
+        made, kept = self._outcome(value, calls, {each: self.tensor_of(each) for each in starts}), value.kept
+        if (
+            made is None
+            or kept is None
+            or (made.shape, made.device, made.layout) != (kept.shape, kept.device, torch.strided)
+        ):
+            return False
+        return bool(((made == kept) | (made.isnan() & kept.isnan())).all())
+
+    def _outcome(self, value: Value, calls: Sequence[Call], given: dict[Value, Any]) -> torch.Tensor | None:
+        if any(each is None for each in given.values()):
+            return None
+        written = {each for call in calls for each in call.written}
+        copies = {key: each.clone() if key in written else each for key, each in given.items()}
+        try:
+            return results_of(calls, copies, [value])[0]
+        except INTERNAL_ERRORS:
+            return None
+
+
+def _slice_behind(tensor: torch.Tensor | None) -> Selection | None:
+    """A run of whole rows, as `split` gives."""
+    table = None if tensor is None else base_of(tensor)
+    if tensor is None or table is None or not tensor.dim() or tensor.layout is not torch.strided:
+        return None
+    if table.shape[1:] != tensor.shape[1:] or table.stride() != tensor.stride() or not 0 < len(tensor) < len(table):
+        return None
+    first = (tensor.storage_offset() - table.storage_offset()) // max(table.stride(0), 1)
+    return Selection(table, list(range(first, first + len(tensor))))

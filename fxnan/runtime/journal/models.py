@@ -1,0 +1,124 @@
+"""What the journal learns once about each outermost module, and the names that the user has for things."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fxnan._torch.distributed import is_sharded
+from fxnan._torch.frames import outward
+from fxnan._torch.modules import is_compiled, own_buffers, uncompiled, unwrapped, users_path
+from fxnan.findings import Frame
+from fxnan.graph.generators import RandomState, random_state, torch_random_state
+from fxnan.graph.sites import is_plumbing
+from fxnan.runtime.buffers import SavedModules
+
+_TRIAL_CALLS = 3
+_LARGEST_BUFFER = 2**16  # elements; a larger one is most often a constant table, and is not copied at each step
+
+
+class ModelFacts:
+    """It refers weakly to the module, and so ends with it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        inner = unwrapped(module)
+        self.is_open = hasattr(inner, "training_step")
+        """Lightning calls its module only to reach another method, so the calls inside are noted one by one."""
+        self.is_replicated = isinstance(uncompiled(module), DistributedDataParallel) or is_sharded(module)
+        self.is_compiled = is_compiled(module)
+        self.innocent_alarms = 0
+        """How often its result held Inf or NaN that did no harm."""
+        self._holders = [weakref.ref(each) for each in module.modules() if own_buffers(each)]
+        self._calls, self._draws_outside_torch = 0, False
+        frames = list(outward(sys._getframe(1)))
+        owners = (each.f_locals.get("self") for each in reversed(frames) if not is_plumbing(each.f_code.co_filename))
+        owner = next((each for each in owners if isinstance(each, nn.Module) and inner in each.modules()), inner)
+        self.owner = weakref.ref(unwrapped(owner))
+        """The outermost module that holds it, among those whose methods were running."""
+        self.name = variable_for(module if owner is inner else owner, frames) or type(owner).__name__
+
+    def save_buffers(self) -> SavedModules | None:
+        if not self._holders:
+            return None
+        tables = [own_buffers(each) for holder in self._holders if (each := holder()) is not None and each.training]
+        entries = [(table, name) for table in tables for name, buffer in table.items() if _is_worth_a_copy(buffer)]
+        return SavedModules(entries) if entries else None
+
+    def random_state(self) -> RandomState:
+        """Reading Python's and NumPy's is slow, so those are kept only for a module that was seen to use them."""
+        self._calls += 1
+        return random_state() if self._draws_outside_torch or self._calls <= _TRIAL_CALLS else torch_random_state()
+
+    def note_draws(self, before: RandomState) -> None:
+        if self._calls <= _TRIAL_CALLS:
+            self._draws_outside_torch |= has_drawn_outside_torch(before)
+
+
+def has_drawn_outside_torch(before: RandomState) -> bool:
+    return any(random_state(each)[each] != before[each] for each in ("python", "numpy") if each in before)
+
+
+def _is_worth_a_copy(buffer: torch.Tensor | None) -> bool:
+    is_plain = type(buffer) is torch.Tensor and buffer.layout is torch.strided and not buffer.is_meta
+    return is_plain and buffer is not None and buffer.numel() <= _LARGEST_BUFFER
+
+
+FACTS: weakref.WeakKeyDictionary[nn.Module, ModelFacts] = weakref.WeakKeyDictionary()
+
+
+def facts_of(module: nn.Module) -> ModelFacts:
+    return FACTS.get(module) or FACTS.setdefault(module, ModelFacts(module))
+
+
+def variable_for(thing: object, frames: Iterable[FrameType]) -> str:
+    """The name that the thing has in the user's running code, or ""."""
+    own = [each for each in frames if not is_plumbing(file := each.f_code.co_filename) and not _is_library(file)]
+    names = (name for frame in own for name, each in _variables(frame) if each is thing)
+    return next((name for name in names if name != "self" and not name.startswith("_")), "")
+
+
+def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
+    variables = dict(frame.f_locals)
+    yield from variables.items()
+    yield from getattr(variables.get("self"), "__dict__", {}).items()
+    yield from list(frame.f_globals.items())
+
+
+def _is_library(file: str) -> bool:
+    return Frame(file, 0, "").in_library
+
+
+def names_in_running_code(model: nn.Module | None) -> Callable[[object], str]:
+    """Names a weight or a module by its path in the model or in any other that has been seen, or by its variable."""
+
+    names: dict[int, str] = {}
+
+    def name_of(thing: object) -> str:
+        for root in () if names else (model, *(each.owner() for each in list(FACTS.values()))):
+            for name, each in (
+                () if root is None else (*root.named_modules(), *root.named_parameters(), *root.named_buffers())
+            ):
+                names.setdefault(id(each), users_path(name))
+        return names[id(thing)] if id(thing) in names else variable_for(thing, outward(sys._getframe(1)))
+
+    return name_of
+
+
+def holder_of(modules: Iterable[nn.Module]) -> nn.Module:
+    """A module under which all of these have the paths that the user knows. Several models keep their variables."""
+    owners = {owner: facts.name for facts in map(facts_of, modules) if (owner := facts.owner()) is not None}
+    stateful = [each for each in owners if next(each.parameters(), None) is not None]
+    outermost = [
+        each for each in stateful if not any(each is not other and each in other.modules() for other in stateful)
+    ]
+    if len(outermost) == 1:
+        return outermost[0]
+    holder = nn.Module()
+    for number, each in enumerate(outermost):
+        holder.add_module(f"{owners[each]}_{number}" if hasattr(holder, owners[each]) else owners[each], each)
+    return holder

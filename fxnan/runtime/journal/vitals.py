@@ -1,0 +1,139 @@
+"""Feed a model's history from the journal: its loss, gradients and weights, and now and then its activations."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from fxnan._torch import autograd, interception
+from fxnan._torch.interception import Arguments
+from fxnan._torch.modules import has_own_weights
+from fxnan._torch.tensors import scale_of
+from fxnan.runtime.history.history import History, Measure, Norms
+from fxnan.runtime.history.series import Sample
+from fxnan.runtime.journal.entries import Call
+from fxnan.runtime.journal.journal import Journal, Reader
+from fxnan.runtime.skips import weights_of
+from fxnan.runtime.state import STATE
+
+_MEASURED_EVERY = 16  # calls of `backward()`
+TIGHT = 65504 / 16
+"""From this float16 value on, the activations are measured at every step."""
+
+
+class Vitals(Reader):
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.weights: list[torch.Tensor] = []
+        """Those that the running `backward()` reaches."""
+        self.history: History | None = None
+        self.masks: set[int] = set()
+        """The ids of the buffers that held Inf or NaN from the start."""
+        self._peaks: list[tuple[Measure, nn.Module, torch.Tensor]] = []
+
+    def wants_measures(self, call: Call) -> bool:
+        if not call.has_gradients or len(self._peaks) > 4096 or (history := STATE.histories.latest) is None:
+            return False
+        is_tight = any(series.recent[-1].total > TIGHT for series in history.of("float16"))
+        return is_tight or history.backwards % _MEASURED_EVERY == 1
+
+    def measure(self, module: nn.Module, args: Arguments, result: Any) -> None:
+        """A layer with weights. In float16 its operand counts too, since a product of two layers is no module's result."""
+        if has_own_weights(module) and not interception.is_tracing():
+            for tensor in (result, *args[:1]):
+                is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
+                is_half = is_plain and tensor.dtype is torch.float16
+                if (
+                    is_plain
+                    and (is_half or (tensor is result and tensor.dtype in (torch.float32, torch.bfloat16)))
+                    and tensor.numel()
+                ):
+                    low, high = tensor.detach().aminmax()
+                    self._peaks.append(("float16" if is_half else "activations", module, high.maximum(-low)))
+
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
+        is_real = not (interception.is_tracing() or any(each.is_meta for each in roots))
+        self.weights = weights = autograd.leaves_behind(roots) if is_real else []
+        self.history = None
+        if weights:
+            self.history, new = STATE.histories.take_in(weights)
+            self.history.backwards += 1
+            self.history.note_gradient(weights[0])
+            if not self.history.has_optimizer and (
+                own := [each for each in weights if id(each) in self.history.subjects]
+            ):
+                self.history.note_weights(own)
+            if new:
+                self.meet(new)
+
+    def meet(self, weights: Sequence[torch.Tensor]) -> None:
+        """For the first time."""
+
+    def after_backward(self, roots: list[torch.Tensor]) -> None:
+        self.take_measures(roots)
+        self.weights = []
+
+    def take_measures(self, roots: list[torch.Tensor]) -> Norms | None:
+        """Gives the norms of the gradients, the buffers, the losses and the loss scale."""
+        peaks, self._peaks = self._peaks, []
+        if (history := self.history) is None:
+            return None
+        weights = [each for each in self.weights if each.grad is not None]
+        buffers = [each for each in self.buffers() if id(each) not in self.masks]
+        losses = [each for each in roots if each.numel() == 1]
+        scale = [] if self.journal.scaler is None else [scale_of(self.journal.scaler)]
+        sign = [losses[0].detach().clamp_min(0)] if losses else []
+        measured = Norms([*(each.grad for each in weights), *buffers, *losses, *sign, *scale])  # type: ignore[misc]
+        value = self.journal.known(roots[0]) if roots else None
+        key = (len(weights) if value is None or value.call is None else tuple(value.call.positions[-1:]), len(roots))
+        step, owners, count, has_loss = history.step, tuple(map(id, weights)), len(buffers), bool(losses)
+        is_scaled = bool(scale)
+
+        def note(sizes: list[float]) -> None:
+            factor = (sizes[-1] or 1.0) if is_scaled else 1.0
+            gradients, rest = [each / factor for each in sizes[: len(owners)]], sizes[len(owners) :]
+            if math.isfinite(total := math.hypot(*gradients)) or factor <= 1:
+                history.add("gradients", key, Sample(step, total, gradients, owners))
+            if count:
+                history.add("buffers", key, Sample(step, math.hypot(*rest[:count])))
+            if has_loss:
+                history.add(
+                    "loss", key, Sample(step, math.copysign(rest[count], rest[-1 - is_scaled] - 1e-45) / factor)
+                )
+
+        history.when_read(measured, note)
+        for measure in {each[0] for each in peaks}:
+            _note_peaks(history, measure, [(module, peak) for its, module, peak in peaks if its == measure])
+        return measured
+
+    def buffers(self) -> list[torch.Tensor]:
+        """Those that the step may have changed."""
+        present = (each for saved in self.journal.stretch.saved for each in saved.present())
+        return list({id(each): each for each in present if each.is_floating_point()}.values())
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self.note_update(optimizer)
+
+    def note_update(self, optimizer: Optimizer) -> Norms | None:
+        if not (weights := [each for each in weights_of(optimizer) if each.requires_grad]) or interception.is_tracing():
+            return None
+        history = STATE.histories.take_in(weights)[0]
+        history.count_update(optimizer)
+        return history.note_weights(weights, optimizer)
+
+
+def _note_peaks(history: History, measure: Measure, peaks: list[tuple[nn.Module, torch.Tensor]]) -> None:
+    step, owners = history.step, [id(module) for module, _ in peaks]
+    history.subjects.update((id(module), weakref.ref(module)) for module, _ in peaks)
+
+    def note(sizes: list[float]) -> None:
+        largest: dict[int, float] = {}
+        for owner, size in zip(owners, sizes, strict=True):
+            largest[owner] = max(largest.get(owner, 0.0), size)
+        history.add(measure, owners[0], Sample(step, max(largest.values()), list(largest.values()), tuple(largest)))
+
+    history.when_read(Norms([peak for _, peak in peaks]), note)
