@@ -20,6 +20,7 @@ from benchmarks.guard_footprint import footprint, in_own_process
 from benchmarks.timing import median_ratio, ratio, take_turns, unguarded
 from benchmarks.training import JOBS, Training, device_named, job_named
 
+MODES = ["default", "reduce-overhead", "max-autotune"]
 MOST_TIME = 1.02
 TITLES = ["model", "dtype", "mode", "plain step", "guarded / plain", "plain / plain", "memory", "watch / eager"]
 
@@ -56,7 +57,7 @@ def main():
     parser.add_argument("jobs", nargs="*", type=job_named, default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--device", type=device_named, default="cuda")
     parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float16"], default=["bfloat16", "float16"])
-    parser.add_argument("--modes", nargs="+", default=["default", "reduce-overhead"], help="of torch.compile")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:2], help="of torch.compile")
     parser.add_argument("--seconds", type=float, default=10, help="time to measure each row for")
     parser.add_argument("--no-tests", action="store_true", help="only the table")
     options = parser.parse_args()

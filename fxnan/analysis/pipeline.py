@@ -23,7 +23,7 @@ from fxnan.guarantees import Guarantee
 from fxnan.hazards.faults import OpLine
 from fxnan.ranges.assumptions import assumptions
 from fxnan.ranges.floats import dtype_name
-from fxnan.ranges.inputs import input_ranges
+from fxnan.ranges.inputs import InputRange, input_ranges
 from fxnan.report.collect import all_findings, collect_unchecked, suspect_findings
 from fxnan.report.depth import bands_of
 from fxnan.report.paths import with_path
@@ -80,10 +80,24 @@ def analyze(
     Raises:
         InputError: An argument cannot be used, or the model cannot run on the example.
     """
-    program = for_device(program_of(model, example_input, loss_fn, target, optimizer), device)
-    _check_options(program, weights, confirm, budget, seed)
+    program = program_of(model, example_input, loss_fn, target, optimizer)
     seen = [] if batches is None else [tensors_by_name(batch, program) for batch in first_batches(batches)]
     inputs = input_ranges(program.inputs, {} if ranges is None else ranges, seen)
+    return analyse_program(program, inputs, weights=weights, confirm=confirm, budget=budget, seed=seed, device=device)
+
+
+def analyse_program(
+    program: Program,
+    inputs: Mapping[str, InputRange],
+    *,
+    weights: str = "reachable",
+    confirm: bool | None = None,
+    budget: float | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+) -> Report:
+    program = for_device(program, device)
+    _check_options(program, weights, confirm, budget, seed)
     job = Job(
         program, inputs, trains=weights == "reachable", probes=confirm is not False and not program.is_meta, seed=seed
     )

@@ -130,6 +130,7 @@ def _target(given: Any, path: Path) -> Target:
     readers = OPTIONS | {
         "target": _text,
         "name": _text,
+        "arguments": partial(_each, _text),
         "inputs": partial(_by_name, parse_input),
         "ranges": partial(_by_name, parse_range),
     }
@@ -140,7 +141,9 @@ def _target(given: Any, path: Path) -> Target:
     line = next((at for at, each in enumerate(read_text(path).split("\n"), 1) if text in each), 1)
     target = parse_target(text, path.parent, path.parent)
     target = replace(target, name=read.pop("name", target.name), home=Frame(str(path), line, ""))
-    return target.overridden(read.pop("inputs", {}), read.pop("ranges", {}), **read)
+    if (arguments := read.pop("arguments", ())) and not target.is_script:
+        raise InputError(f"`arguments` are for a script, and {text} is none")
+    return replace(target, arguments=arguments).overridden(read.pop("inputs", {}), read.pop("ranges", {}), **read)
 
 
 def _ignore(given: Any, folder: Path) -> Ignore:

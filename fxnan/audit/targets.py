@@ -66,7 +66,7 @@ def _guarantee(name: str, arguments: str) -> Guarantee:
 
 
 HUBS = ("hf", "timm", "torchvision")
-_FORMS = "package.module:factory, path/file.py:factory, hf:NAME, timm:NAME or torchvision:NAME"
+_FORMS = "train.py, package.module:factory, path/file.py:factory, hf:NAME, timm:NAME or torchvision:NAME"
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,12 @@ class Target:
     """Some of `confirm`, `budget`, `seed`, `weights`, `autocast` and `device`."""
     home: Frame | None = None
     """Its line in the config."""
+    arguments: tuple[str, ...] = ()
+    """For a script."""
+
+    @property
+    def is_script(self) -> bool:
+        return not self.member
 
     def overridden(self, inputs: Mapping[str, Input], ranges: Mapping[str, Declared], **options: Any) -> "Target":
         given = {key: value for key, value in options.items() if value is not None}
@@ -96,6 +102,9 @@ def parse_target(text: str, folder: Path, project: Path) -> Target:
     hub, _, model = (part.strip() for part in text.partition(":"))
     if hub.lower() in HUBS and model:
         return Target(hub.lower(), model, f"{hub.lower()}:{model}", folder)
+    if text.strip().lower().endswith(".py"):
+        path = os.path.abspath(folder / text.strip().replace("\\", "/"))
+        return Target(path, "", Path(os.path.relpath(path, project)).as_posix(), folder)
     source, _, member = (part.strip() for part in text.rpartition(":"))
     if not source or not all(map(str.isidentifier, member.split("."))):
         raise InputError(f"{text!r} is no target; write {_FORMS}")

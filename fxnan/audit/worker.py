@@ -6,42 +6,53 @@ import pickle
 import sys
 import traceback
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fxnan.analysis.pipeline import WithModel, analyze
+from fxnan.analysis.pipeline import WithModel, analyse_program, analyze
 from fxnan.audit.diffs import plain_edit
 from fxnan.audit.factories import arguments_from, definition_of, factory_of
 from fxnan.audit.hubs import Arguments, from_hub
 from fxnan.audit.ignores import with_ignores
 from fxnan.audit.runner import Answer, Request
+from fxnan.audit.scripts import Seen, audit_script
 from fxnan.audit.targets import HUBS, Target
-from fxnan.errors import FxnanError
+from fxnan.errors import FxnanError, InputError
 from fxnan.findings import Finding, Frame
 from fxnan.graph.cuda import built_as_for_cuda
 from fxnan.graph.nested import named_tensors
+from fxnan.graph.program import Program
 from fxnan.graph.sites import ON_BEHALF_OF, is_plumbing
+from fxnan.ranges.inputs import input_ranges
 from fxnan.report.regression.runtime import seed_all
 from fxnan.report.report import Report
 from fxnan.report.results import Result
 from fxnan.report.text import where
+
+_IN_THE_DATA = "seen in the script's data; --range declares another"
 
 
 def answer(request: Request) -> Answer:
     target, home = request.target, request.target.home
     try:
         seed_all(target.options.get("seed", 0))
+        arguments: Arguments | None = None
         lacks_cuda = target.options.get("device") == "cuda" and not torch.cuda.is_available()
         with built_as_for_cuda() if lacks_cuda else contextlib.nullcontext():
-            if target.source in HUBS:
+            if target.is_script:
+                home = home or Frame(target.source, 1, "")
+                report = audit_script(target.source, target.arguments, partial(_analysed_step, target))
+            elif target.source in HUBS:
                 arguments, definition = from_hub(target), None
             else:
                 factory = factory_of(target)
                 home = (definition := definition_of(factory)) or home
                 arguments = arguments_from(factory(), target)
-        report = _analysed(arguments, target, definition)
+        if arguments is not None:
+            report = _analysed(arguments, target, definition)
         result = with_ignores(Result(target.name, _without_model(report), home=home), request.ignores)
         if not (request.wants_edits and isinstance(report._follow_up, WithModel)):
             return Answer(result)
@@ -49,6 +60,23 @@ def answer(request: Request) -> Answer:
         return Answer(result, [plain_edit(edit) for edit in mending.accepted])
     except (Exception, SystemExit) as error:
         return Answer(Result(target.name, error=_explained(error), home=home))
+
+
+def _analysed_step(target: Target, program: Program, seen: Seen) -> Report:
+    """A range that the user gives goes before the one seen in the data."""
+    options: dict[str, Any] = dict(target.options)
+    if options.pop("autocast", "off") != "off" or target.inputs:
+        raise InputError("a script has its own inputs and its own autocast, so --input and --autocast do not apply")
+    options |= {
+        "confirm": options.get("confirm") or None,
+        "budget": (options.get("confirm") and options.get("budget")) or None,
+    }
+    given, found = input_ranges(program.inputs, target.ranges), input_ranges(program.inputs, seen)
+    inputs = {
+        name: each if each.origin == "declared" or name not in seen else replace(found[name], origin=_IN_THE_DATA)
+        for name, each in given.items()
+    }
+    return analyse_program(program, inputs, **options)
 
 
 def _analysed(arguments: Arguments, target: Target, definition: Frame | None) -> Report:

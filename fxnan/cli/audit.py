@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
@@ -62,6 +63,10 @@ def _targets(flags: Namespace, config: Config) -> list[Target]:
         config.with_defaults(each).overridden(dict(flags.input), dict(flags.range), **options)
         for each in chosen.values()
     ]
+    if flags.arguments:
+        if not all(each.is_script for each in targets):
+            raise InputError("what follows -- goes to a script, as in `fxnan audit train.py -- --epochs 1`")
+        targets = [replace(each, arguments=tuple(flags.arguments)) for each in targets]
     if flags.budget is not None and not any(each.options.get("confirm") for each in targets):
         raise InputError("--budget is the time for the search, so it needs --confirm")
     return targets

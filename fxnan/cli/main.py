@@ -31,10 +31,11 @@ torchrun -m fxnan run SCRIPT, or accelerate launch -m fxnan run SCRIPT.
 Exit code: 1 if a fault stopped the run, and otherwise the script's own."""
 _AUDIT = """Prove which ops of a model can make Inf or NaN.
 
-A target is package.module:factory or path/file.py:factory, where the factory
-returns (model, example_input) or a dict of the arguments of fxnan.analyze; or
-it is hf:NAME, timm:NAME or torchvision:NAME. With none, the targets are those
-of [tool.fxnan] in pyproject.toml.
+A target is a training script, which runs to its first optimizer step, with the
+arguments that follow --. Or it is package.module:factory or path/file.py:factory,
+where the factory returns (model, example_input) or a dict of the arguments of
+fxnan.analyze. Or it is hf:NAME, timm:NAME or torchvision:NAME. With none, the
+targets are those of [tool.fxnan] in pyproject.toml.
 
 Exit code: 0 clean, 1 findings at or above --fail-on, 2 could not analyse."""
 
@@ -89,7 +90,7 @@ def _parsed(arguments: list[str]) -> argparse.Namespace:
     auditing = commands.add_parser(
         "audit",
         help="analyse models, and fail on findings",
-        usage="fxnan audit [TARGET ...] [options]",
+        usage="fxnan audit [TARGET ...] [options] [-- ARGUMENT ...]",
         description=_AUDIT,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -99,6 +100,10 @@ def _parsed(arguments: list[str]) -> argparse.Namespace:
     explaining.add_argument("kind", nargs="?", metavar="KIND")
     if arguments[:1] == ["audit"]:  # a subcommand cannot otherwise have flags between its targets
         end = arguments.index("--") if "--" in arguments else len(arguments)
+        if not any(each.lower().endswith(".py") for each in arguments[:end]) and all(
+            ":" in each for each in arguments[end + 1 :]
+        ):
+            end = len(arguments)  # the -- only ends the flags, before targets
         given = argparse.Namespace(command="audit", arguments=arguments[end + 1 :])
         return auditing.parse_intermixed_args(arguments[1:end], given)
     flags = parser.parse_args(arguments)

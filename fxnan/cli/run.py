@@ -15,6 +15,7 @@ import fxnan
 from fxnan._util.files import check_directory
 from fxnan._util.scripts import check_script, once_imported, run_as_main
 from fxnan.errors import GrowthWarning, GuardWarning, NonFiniteError, NonFiniteWarning
+from fxnan.findings import Event
 from fxnan.report.run import RunReport, check_output
 
 _FAULT = 1
@@ -45,7 +46,8 @@ class ScriptRun:
         except SystemExit as error:
             if not self._finish(error):
                 raise
-            print(error.code, file=sys.stderr) if isinstance(error.code, str) else None
+            if isinstance(error.code, str):
+                print(error.code, file=sys.stderr)
         except BaseException as error:
             self._finish(error, is_shown=True)
             sys.excepthook = functools.partial(_show_without_own_frames, sys.excepthook)
@@ -74,23 +76,26 @@ class ScriptRun:
         stopped = [] if self._session is None else self._session._stopped
         sys.stdout.flush()
         for event, message in stopped[:1]:
-            if event.rank is None or str(event.rank) == os.environ.get("RANK", str(event.rank)):
-                if not (is_shown and message in getattr(error, "__notes__", ())):
-                    print(message, file=sys.stderr)
+            if _is_ours(event) and not (is_shown and message in getattr(error, "__notes__", ())):
+                print(message, file=sys.stderr)
         if error is None and not stopped and not (self._session and self._session._has_seen_anything):
             print("fxnan: no model ran in the script's main thread, so nothing was checked", file=sys.stderr)
         return bool(stopped)
 
 
+def _is_ours(event: Event | None) -> bool:
+    """Of several ranks, the guilty one tells a fault, and the first a warning."""
+    rank = 0 if event is None else event.rank
+    return rank is None or os.environ.get("RANK", str(rank)) == str(rank)
+
+
 def _plainly(show: Callable[..., None]) -> Callable[..., None]:
-    """fxnan's own warnings have their place in their text. Under several ranks, the guilty one tells a fault."""
+    """fxnan's own warnings have their place in their text."""
 
     def show_own(message: Any, category: Any, *rest: Any, **named: Any) -> None:
         if not isinstance(message, NonFiniteWarning | GrowthWarning):
             show(message, category, *rest, **named)
-        elif (rank := getattr(getattr(message, "event", None), "rank", None)) is None or str(rank) == os.environ.get(
-            "RANK", str(rank)
-        ):
+        elif _is_ours(getattr(message, "event", None)):
             print(message, file=sys.stderr)
 
     return show_own

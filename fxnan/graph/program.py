@@ -28,6 +28,8 @@ class Program:
     loss_fn: Callable[..., Any] | None = None
     target: Any = None
     optimizer: torch.optim.Optimizer | None = None
+    update_caller: tuple[Frame, ...] = ()
+    """The line that steps the optimizer, if that is not the caller."""
     forward_only: bool = False
     around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """The context in which the model is called."""

@@ -21,6 +21,7 @@ from fxnan.graph.generators import seed_everything
 from fxnan.graph.modules import ModuleTracker
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
+from fxnan.graph.sites import called_from
 from fxnan.graph.step import SinkRole, Source
 from fxnan.graph.tensors import dense, peaks_of
 from fxnan.graph.undo import Undo
@@ -145,7 +146,7 @@ class Run:
                 self.modules.name_state(weight, optimizer.state.get(weight, {}))
         self.is_updating = True
         with without_autocast():
-            optimizer.step()
+            called_from(self.program.update_caller, optimizer.step, (), {})
 
     def _tangent(self, output: torch.Tensor, name: str, *, is_loss: bool) -> torch.Tensor:
         """1 for a loss. Otherwise noise of the size that a mean would send: a constant cancels in softmax and norms."""

@@ -1,5 +1,6 @@
 """The callback for Lightning, under either of its names."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -31,7 +32,7 @@ _AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 @dataclass(kw_only=True, eq=False)
 class FxnanCallback(Supervisor, _Callback):  # type: ignore[misc]
-    """Name the line, the global step and the rows of each Inf or NaN in training, before a weight is spoiled.
+    """Name the line, the global step and the rows of each Inf or NaN in training or evaluation.
 
     It takes the arguments of `fxnan.watch`. Pass it as `Trainer(callbacks=[FxnanCallback()])`.
     """
@@ -39,7 +40,7 @@ class FxnanCallback(Supervisor, _Callback):  # type: ignore[misc]
     def __post_init__(self) -> None:
         super().__post_init__()
         self._trainer: Any = None
-        self._batch: Session | CompiledBatch | None = None
+        self._batch: Session | CompiledBatch | contextlib.ExitStack | None = None
         self._loss: torch.Tensor | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -84,6 +85,23 @@ class FxnanCallback(Supervisor, _Callback):  # type: ignore[misc]
         self._after_update()
         self._close()
 
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._close()
+        self._trainer, self._batch = trainer, contextlib.ExitStack()
+        self._batch.enter_context(self._evaluation(trainer.global_step))
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._close()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        STATE.attach(self)  # before a loader's workers get their first indices
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        STATE.detach(self)
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._close()  # a module can end the epoch from its own on_train_batch_start
         self._trainer = trainer
@@ -108,7 +126,7 @@ class FxnanCallback(Supervisor, _Callback):  # type: ignore[misc]
         batch, self._batch, self._end_update, self._loss = self._batch, None, None, None
         try:
             if batch is not None:
-                batch.__exit__(None, error, None)
+                batch.__exit__(error and type(error), error, None)
         finally:
             self._trainer = None
 

@@ -20,6 +20,7 @@ from fxnan.runtime.eager.session import Session
 from fxnan.runtime.eager.untaped import CompiledBatch, Untaped
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.scaling import CANNOT_SKIP
+from fxnan.runtime.script.evaluation import evaluation
 from fxnan.runtime.state import STATE
 
 
@@ -56,6 +57,11 @@ class Supervisor(Policy):
         session = Session(self, None, unwrapped(model))
         session.record.note_batch(model_call, batch)
         return session
+
+    def _evaluation(self, step: int) -> contextlib.AbstractContextManager[None]:
+        """A context for one batch without gradients."""
+        self._position = step, None
+        return evaluation(self)
 
     def _before_update(self, optimizer: Optimizer, model: nn.Module) -> None:
         self._end_update = begin_update(optimizer, self, Untaped(model, self._versions), look=None)

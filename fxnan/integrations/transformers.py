@@ -29,17 +29,25 @@ _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 @dataclass(kw_only=True, eq=False)
 class FxnanCallback(Supervisor, TrainerCallback):  # type: ignore[misc]
-    """Name the line, the global step and the rows of each Inf or NaN in training, before a weight is spoiled.
+    """Name the line, the global step and the rows of each Inf or NaN in training or evaluation.
 
     It takes the arguments of `fxnan.watch`. Pass it as `Trainer(..., callbacks=[FxnanCallback()])`.
     """
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Evaluation has no event before its first batch, and may come without training."""
+        if (trainer := _running_trainer()) is not None:
+            self._follow_evaluation(trainer)
+
+    def _follow_evaluation(self, trainer: Trainer) -> None:
+        if not isinstance(vars(trainer).get("prediction_step"), _Evaluating):
+            vars(trainer)["prediction_step"] = _Evaluating(self, trainer, trainer.prediction_step)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """A callback is shown no batch and hears of no error, so this wraps the trainer's `training_step`."""
-        owners = (frame.f_locals.get("self") for frame in frames())
-        trainer = next((each for each in owners if isinstance(each, Trainer)), None)
-        if trainer is None:
+        if (trainer := _running_trainer()) is None:
             raise InputError("FxnanCallback must be run by a Trainer: pass it as Trainer(..., callbacks=[callback])")
+        self._follow_evaluation(trainer)
         _unwrap(trainer)  # after an error there is no on_train_end
         self._begin(under_deepspeed=trainer.is_deepspeed_enabled or trainer.accelerator.distributed_type == "DEEPSPEED")
         self._trainer, self._micro_batch = trainer, 0
@@ -96,6 +104,20 @@ class _Wrapped:
         if self._callback not in self._trainer.callback_handler.callbacks:  # it was removed after an error
             return step()
         return self._callback._run_batch(step, model, inputs)
+
+
+class _Evaluating(_Wrapped):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        callback, trainer = self._callback, self._trainer
+        if callback not in trainer.callback_handler.callbacks:
+            return self.inner(*args, **kwargs)
+        with replacing(callback, "_trainer", trainer), callback._evaluation(trainer.state.global_step):
+            return self.inner(*args, **kwargs)
+
+
+def _running_trainer() -> Trainer | None:
+    owners = (frame.f_locals.get("self") for frame in frames())
+    return next((each for each in owners if isinstance(each, Trainer)), None)
 
 
 def _unwrap(trainer: Trainer) -> None:

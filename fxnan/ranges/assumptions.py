@@ -31,7 +31,7 @@ def assumptions(steps: Sequence[Step], inputs: Mapping[str, InputRange], *, trai
 
 def _about_input(name: str, given: InputRange) -> str:
     if given.promise is not None:
-        return f"`{name}` holds {given.promise.words} (declared)"
+        return f"`{name}` holds {given.promise.words} ({given.origin})"
     if given.range.dtype == torch.bool:
         return f"`{name}` can be any pattern of True and False" if given.range.only is None else f"`{name}` is fixed"
     return f"`{name}` is in {given.range} ({given.origin})"

@@ -22,7 +22,7 @@ def replicated(modules: Sequence[nn.Module]) -> nn.Module | None:
 
 
 def replicas_among(called: dict[nn.Module, bool], weights: list[torch.Tensor]) -> list[tuple[nn.Module, bool]]:
-    """Those that a `backward()` to the weights ran through. FSDP has the gradients on other tensors, which are added."""
+    """Those that a `backward()` to the weights ran through. FSDP's own weights are added to the list."""
     found, reached = [], set(map(id, weights))
     for module, reduces in list(called.items()):
         if distributed.is_sharded(module):

@@ -12,7 +12,7 @@ from fxnan import kinds
 from fxnan.findings import Operand
 from fxnan.graph.step import info
 from fxnan.hazards.faults import NORMS, Fault, Sighting
-from fxnan.ranges.floats import format_of
+from fxnan.ranges.floats import HALF_LIMIT, format_of
 from fxnan.ranges.interpreter import Interpreter
 from fxnan.ranges.range import Range, range_of
 from fxnan.ranges.registry import has_rule
@@ -69,7 +69,20 @@ def born_at(scan: Scan, first: First) -> Fault:
     if not born:
         return Fault(node, kinds.OVERFLOW if has_rule(node.target) else kinds.UNEXPLAINED, sighting=seen)
     hazard = min(born, key=lambda each: (each.deliberate == math.isnan(seen.value), each.kind.magnitude))
+    if hazard.kind is kinds.CONSTANT_OVERFLOW and not any(map(_looks_written, summaries)):
+        return Fault(node, kinds.OVERFLOW, hazard.operand, seen)
     return Fault(node, hazard.kind, hazard.operand, seen, deliberate=hazard.deliberate)
+
+
+def _looks_written(operand: Operand) -> bool:
+    """To the rule any one element is a constant. One that a person wrote is round, or the end of a dtype."""
+    sizes = [abs(each) for each in ((operand.low, operand.high) if operand.value is None else [operand.value])]
+    return any(
+        each > 1e38
+        or (each > HALF_LIMIT and math.isclose(each, float(f"{each:.1e}"), rel_tol=1e-6))
+        or not operand.shape
+        for each in sizes
+    )
 
 
 def _only(number: complex, dtype: torch.dtype) -> Range:

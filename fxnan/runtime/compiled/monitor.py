@@ -249,9 +249,9 @@ class _BackwardPass:
     def add(self, call: GraphCall) -> None:
         """Gradients are about to flow into the call."""
         self.calls.append(call)
-        if call.graph.trained and call.args and (weight := call.args[call.graph.trained[0]]).is_leaf:
-            if (history := STATE.histories.find([weight])) is not None:
-                history.note_gradient(weight)
+        first = [call.args[at] for at in call.graph.trained[:1] if call.args]
+        if (history := STATE.histories.find(first)) is not None:
+            history.note_gradient(first[0])
         if call.saved is not None and any(each.is_leaf and each.grad is None for each in call.weights[:1]):
             self.fresh.add(id(call.weights[0]))
 

@@ -152,19 +152,14 @@ class _Inquiry:
     def _data(self, suspects: Suspects, batch: Batch, *, lead: str = "", keeps_fix: bool = False) -> Event:
         indices, samples = batch.samples(suspects)
         verb = "hold" if len(indices or suspects.rows) > 1 else "holds"
+        place = place_of(suspects._replace(field=None) if f"`{suspects.field}`" in samples else suspects)
+        place = place.replace(",", " in", 1) if place.startswith(",") else place
         first, comma, rest = suspects.holding.partition(",")
-        summary = (
-            f"{lead}{samples} {verb} {first}{place_of(suspects)}{comma}{rest}" if first else f"{samples} cannot be used"
-        )
-        fix = (
-            f"mend or drop {samples}"
-            if suspects.rows
-            else f"mend the code or the file that {f'`{suspects.field}`' if suspects.field else 'the value'} comes from"
-        )
+        summary = f"{lead}{samples} {verb} {first}{place}{comma}{rest}" if first else f"{samples} cannot be used"
+        subject = f"`{suspects.field}`" if suspects.field else "the value"
+        fix = f"mend or drop {samples}" if suspects.rows else f"mend the code or the file that {subject} comes from"
         if len(suspects.rows) == batch.size > 1 and suspects.field:
-            fix = (
-                f"every row of the batch has it, so mend the code or the file that makes the values{place_of(suspects)}"
-            )
+            fix = f"every row has it, so mend the code or the file that makes the values{place_of(suspects)}"
         if batch is self._batch and suspects.rows:
             self._event = replace(self._event, samples=self._event.samples or tuple(suspects.rows))
         more = {"dataset_indices": tuple(indices), "field": suspects.field, "columns": tuple(suspects.columns)}
@@ -184,7 +179,7 @@ class _Inquiry:
         self._evidence.append("from the same batch, weights and random state, a second run is finite")
         if trial.is_compiled and (fails := experiments.fails_compiled(trial)) is not False:
             if fails and not (trial.again.draws and not experiments.fails_compiled(trial, reseeds=False)):
-                fix = "leave this function uncompiled, with torch.compiler.disable, and report it to the compiler's makers"
+                fix = "leave this function uncompiled, with torch.compiler.disable, and report it as the compiler's bug"
                 return self._verdict("compiler", "the compiled step fails again, and the uncompiled one does not", fix)
             trial.doubts.append("compiled code draws other random numbers" if fails else "it could not run compiled")
         comparison = Comparison(trial) if trial.roots and not (trial.doubts or trial.is_compiled) else None
@@ -301,7 +296,7 @@ class _Inquiry:
         if self._kind is kinds.OVERFLOW and self._trial.program is None and self._growth is None:
             return self._verdict("unknown", "a value overflowed, and nothing is known of the steps before")
         rows = event.samples if batch.size > 1 else (0,) * batch.size
-        is_few = 0 < len(rows) < batch.size or batch.size == 1
+        is_few = 0 < len(rows) <= max(batch.size // 4, 1)
         suspects = batch.blank(rows) if is_few else None
         if suspects is None or not self._is_cured_without(suspects):
             return self._verdict("code", "an op left its domain on ordinary data and weights")

@@ -9,7 +9,7 @@ from fxnan.runtime.history.history import History, Measure
 
 _UNCLEARED_STEPS = 3
 _UNSCALED = 100.0
-_WORDS: dict[Measure, str] = {
+WORDS: dict[Measure, str] = {
     "loss": "the loss",
     "gradients": "the gradients' norm",
     "weights": "the weights' norm",
@@ -35,7 +35,7 @@ class Growth:
                 for each in history.of(measure)
                 if (rise := rise_of(each, is_finite=has_finite_weights and measure == "weights"))
             ]
-            for measure in _WORDS
+            for measure in WORDS
         }
         self.rises: Mapping[Measure, Rise] = {
             measure: max(found, key=lambda rise: rise.factor) for measure, found in rises.items() if found
@@ -74,7 +74,7 @@ class Growth:
 
     def evidence(self) -> list[str]:
         return [
-            f"{_WORDS[measure]} went from {abs(rise.samples[0].total):.3g} at step {max(rise.samples[0].step, 0)} to "
+            f"{WORDS[measure]} went from {abs(rise.samples[0].total):.3g} at step {max(rise.samples[0].step, 0)} to "
             + ("more than 1e19" if math.isinf(rise.peak) else f"{rise.peak:.3g}")
             for measure, rise in self.grown.items()
         ]
@@ -83,6 +83,10 @@ class Growth:
         history, (size, field) = self._history, typical_input
         trained = {owner for series in history.of("weights") for owner in series.recent[-1].owners}
         since = min((step for weight, step in history.cleared.items() if weight in trained), default=history.step)
+        if history.shock is not None and abs(history.shock[0] - self.onset) <= 1:
+            return Reason(
+                f"an absurd value in the batch of step {history.shock[0]} threw the run off", "mend that sample"
+            )
         if history.step - since >= _UNCLEARED_STEPS:
             words = (
                 f"the gradients have not been zeroed since step {since}, so each update adds all the earlier ones again"

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from fxnan.graph import sites
 from fxnan.graph.later import Later
 from fxnan.hazards.causes import number_text
 from fxnan.report.text import listed
@@ -36,6 +35,10 @@ class Batch:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self.size = trial, batch_size(trial.inputs.values()) or 0
+        if len(trial.inputs) == 1 and all(
+            each.dim() == 1 and not trial.source_of(name) for name, each in trial.inputs.items()
+        ):
+            self.size = 0  # it is one observation
 
     @cached_property
     def fields(self) -> dict[str, torch.Tensor]:
@@ -111,7 +114,7 @@ class Batch:
             elif name in self._trial.inputs and isinstance(source, Selection) and len(source.rows) == self.size:
                 indices, table = (
                     sorted({source.rows[row] for row in suspects.rows}),
-                    variable_for(source.table, sites.frames()),
+                    variable_for(source.table),
                 )
                 return indices, f"{_counted('row', indices)} of {f'`{table}`' if table else 'the table'}"
         return [], f"{_counted('row', suspects.rows)} of the batch" if suspects.rows else "the batch"

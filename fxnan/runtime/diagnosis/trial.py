@@ -140,10 +140,18 @@ def trial_unfinished(*, forward_only: bool = False) -> Trial:
     if (journal := listener()) is None:
         return Trial()
     stretch = journal.stretch
+    latest = {call.function: call.time for call in stretch.calls if call.is_unit}
+    since = min(latest.values(), default=0) if stretch.has_gradients else 0  # a loop without `no_grad` has many batches
     failed = [call for call in stretch.calls[-1:] if not call.has_ended]
     used = {each for call in (*failed, *(value.call for value in stretch.results)) if call for each in call.operands}
     trial = trial_behind(
-        journal, [each for each in stretch.results if each not in used and comes_from_floats(each)], failed
+        journal,
+        [
+            each
+            for each in stretch.results
+            if each not in used and each.call and each.call.time >= since and comes_from_floats(each)
+        ],
+        failed,
     )
     if trial.program is not None and forward_only:
         trial.program = replace(trial.program, forward_only=True)

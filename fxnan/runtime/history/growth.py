@@ -57,7 +57,7 @@ def rise_of(series: Series, *, is_finite: bool = False) -> Rise | None:
 def pace_of(series: Series, *, least_factor: float, least_gain: float) -> float | None:
     """The logarithm of the growth in a step, if the series is far above its usual size and rises without slowing.
 
-    It is looked at in blocks of 1, 4 and 16 samples, and as a whole. Each of the last three must gain on the one before.
+    It is looked at in blocks of 1, 4 and 16 samples, and as a whole. Each block must gain on the one before.
     """
     if (
         not (last := abs(series.recent[-1].total)) > least_factor * series.start

@@ -81,20 +81,22 @@ class History:
 
     def add(self, measure: Measure, key: Hashable, sample: Sample) -> Series:
         if (series := self.series.get((measure, key))) is None:
-            series = Series()
+            series = Series(1.0 if measure in ("weights", "activations", "buffers") else 0.0)
             if len(self.series) < _MOST_SERIES:
                 self.series[measure, key] = series
         series.add(*sample)
         return series
 
     def count_update(self, optimizer: Optimizer) -> int:
+        if not self._updates:
+            self.series.pop(("weights", None), None)
         count = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
         self.step = max(self.step, count)
         return count
 
     def note_weights(self, weights: Sequence[torch.Tensor], optimizer: Optimizer | None = None) -> Norms:
         """After an update. Without an optimizer, a change in the weights shows that there has been one."""
-        key, step, owners = id(weights[0]), self.step - 1, tuple(map(id, weights))
+        key, step, owners = None if optimizer is None else id(weights[0]), self.step - 1, tuple(map(id, weights))
         if optimizer is not None:
             group = optimizer.param_groups[0]
             self.settings = {name: value for name, value in group.items() if isinstance(value, float)}
@@ -109,6 +111,9 @@ class History:
             ]
             total, known = math.hypot(*sizes), self.series.get(("weights", key))
             if optimizer is not None:
+                if known is None:
+                    first = [size if math.isfinite(size := self.first_sizes.get(at, 0.0)) else 0.0 for at in owners]
+                    self.add("weights", key, Sample(step - 1, math.hypot(*first), first, owners))
                 self.add("weights", key, Sample(step, total, sizes, owners))
             elif known is None or known.recent[-1].total != total:
                 self.step += known is not None

@@ -21,7 +21,9 @@ class Sample(NamedTuple):
 class Series:
     """It has each of the last samples, and some that are spread evenly over the time before."""
 
-    def __init__(self) -> None:
+    def __init__(self, least: float = 0.0) -> None:
+        """Below `least`, a size is too small for growth from there to mean anything."""
+        self._least = least
         self.recent: deque[Sample] = deque(maxlen=_RECENT)
         self.count = 0
         self.start = 0.0
@@ -34,7 +36,7 @@ class Series:
             owners = self.recent[-1].owners
         self.recent.append(sample := Sample(step, total, array("f", parts) if parts else (), owners))
         if not self.start and math.isfinite(total):
-            self.start = abs(total)
+            self.start = max(abs(total), self._least)
         if not self.count % self._stride:
             self._spread.append(sample)
             if len(self._spread) > _SPREAD:

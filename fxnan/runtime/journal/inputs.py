@@ -89,6 +89,8 @@ class Preparation:
         values = {value, *(each for call in every for each in call.operands)}
         cuts = {each for each in values if each.call is None or self._is_batch(each, value)}
         varying = {each for each in values if each.origin or (each in cuts and self._is_batch(each, value))}
+        if only_batches and not varying and self._is_made_up(value, values):
+            varying = {each for each in values if each.call is not None}
         for call in every:
             if varying.intersection(call.operands):
                 varying.update(each for each in values if each.call is call)
@@ -104,6 +106,12 @@ class Preparation:
             and not isinstance(source, Origin)
             and (source is None or source.rows == selection.rows)
         )
+
+    def _is_made_up(self, value: Value, lineage: set[Value]) -> bool:
+        """Whether it is drawn at random, row by row. Statistics over the rows would be those of a whole data set."""
+        drawn = {each for each in lineage if any(call.random for call in calls_behind([each], self._stretch))}
+        shapes = {None if (tensor := self.tensor_of(each)) is None else tensor.shape[:1] for each in drawn}
+        return value in drawn and len(shapes) == 1 and all(each.call is not None for each in lineage)
 
     def _can_be_made(self, value: Value) -> bool:
         return value.call is not None and all(self.tensor_of(each) is not None for each in value.call.operands)

@@ -1,6 +1,7 @@
 """What the journal learns once about each outermost module, and the names that the user has for things."""
 
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -40,7 +41,7 @@ class ModelFacts:
         owner = next((each for each in owners if isinstance(each, nn.Module) and inner in each.modules()), inner)
         self.owner = weakref.ref(unwrapped(owner))
         """The outermost module that holds it, among those whose methods were running."""
-        self.name = variable_for(module if owner is inner else owner, frames) or type(owner).__name__
+        self.name = variable_for(module if owner is inner else owner) or type(owner).__name__
 
     def save_buffers(self) -> SavedModules | None:
         if not self._holders:
@@ -75,8 +76,10 @@ def facts_of(module: nn.Module) -> ModelFacts:
     return FACTS.get(module) or FACTS.setdefault(module, ModelFacts(module))
 
 
-def variable_for(thing: object, frames: Iterable[FrameType]) -> str:
-    """The name that the thing has in the user's running code, or ""."""
+def variable_for(thing: object) -> str:
+    """The name that the thing has in the user's running code, or in that which an error has just ended; or ""."""
+    ended = [frame for frame, _ in traceback.walk_tb(getattr(sys.exception(), "__traceback__", None))]
+    frames = [*reversed(ended), *outward(sys._getframe(1))]
     own = [each for each in frames if not is_plumbing(file := each.f_code.co_filename) and not _is_library(file)]
     names = (name for frame in own for name, each in _variables(frame) if each is thing)
     return next((name for name in names if name != "self" and not name.startswith("_")), "")
@@ -104,7 +107,7 @@ def names_in_running_code(model: nn.Module | None) -> Callable[[object], str]:
                 () if root is None else (*root.named_modules(), *root.named_parameters(), *root.named_buffers())
             ):
                 names.setdefault(id(each), users_path(name))
-        return names[id(thing)] if id(thing) in names else variable_for(thing, outward(sys._getframe(1)))
+        return names[id(thing)] if id(thing) in names else variable_for(thing)
 
     return name_of
 

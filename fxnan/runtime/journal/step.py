@@ -123,9 +123,13 @@ class NotedStep:
             names[value] = f"{name}.{number}" if name in names.values() else name
         return names
 
+    def more_of(self, value: Value) -> Origin | Selection | None:
+        """Where an input has more of its kind, unless it has been changed on its way from there."""
+        return value.origin or self._preparation.selection_of(value)
+
     def _variable_for(self, value: Value) -> str:
         """Its own or, failing that, that of what it was made from."""
-        if (tensor := value.reference()) is not None and (name := variable_for(tensor, sites.frames())):
+        if (tensor := value.reference()) is not None and (name := variable_for(tensor)):
             return name
         is_plain = value.call is not None and value.call.operands and self._preparation.is_short(value)
         return self._variable_for(value.call.operands[0]) if is_plain and value.call else ""

@@ -13,16 +13,16 @@ from fxnan._torch import autograd, interception
 from fxnan._torch.interception import Arguments
 from fxnan._torch.modules import has_own_weights
 from fxnan._torch.tensors import scale_of
+from fxnan.ranges.floats import HALF_LIMIT
 from fxnan.runtime.history.history import History, Measure, Norms
-from fxnan.runtime.history.series import Sample
+from fxnan.runtime.history.series import Sample, Series
 from fxnan.runtime.journal.entries import Call
 from fxnan.runtime.journal.journal import Journal, Reader
 from fxnan.runtime.skips import weights_of
 from fxnan.runtime.state import STATE
 
 _MEASURED_EVERY = 16  # calls of `backward()`
-TIGHT = 65504 / 16
-"""From this float16 value on, the activations are measured at every step."""
+_MOST_PEAKS = 4096  # in a step
 
 
 class Vitals(Reader):
@@ -36,13 +36,12 @@ class Vitals(Reader):
         self._peaks: list[tuple[Measure, nn.Module, torch.Tensor]] = []
 
     def wants_measures(self, call: Call) -> bool:
-        if not call.has_gradients or len(self._peaks) > 4096 or (history := STATE.histories.latest) is None:
-            return False
-        is_tight = any(series.recent[-1].total > TIGHT for series in history.of("float16"))
-        return is_tight or history.backwards % _MEASURED_EVERY == 1
+        if not call.has_gradients or len(self._peaks) > _MOST_PEAKS or (history := STATE.histories.latest) is None:
+            return call.has_gradients and not self._peaks
+        return history.backwards % _MEASURED_EVERY < 1 or any(map(_is_tight, history.of("float16")))
 
     def measure(self, module: nn.Module, args: Arguments, result: Any) -> None:
-        """A layer with weights. In float16 its operand counts too, since a product of two layers is no module's result."""
+        """A layer with weights. In float16 its operand counts too, which may be the product of two layers."""
         if has_own_weights(module) and not interception.is_tracing():
             for tensor in (result, *args[:1]):
                 is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
@@ -124,6 +123,12 @@ class Vitals(Reader):
         history = STATE.histories.take_in(weights)[0]
         history.count_update(optimizer)
         return history.note_weights(weights, optimizer)
+
+
+def _is_tight(halves: Series) -> bool:
+    """If so, the float16 activations are measured at every step."""
+    last = halves.recent[-1].total
+    return last > HALF_LIMIT / 16 or (halves.count > 1 and last > 2 * halves.recent[-2].total)
 
 
 def _note_peaks(history: History, measure: Measure, peaks: list[tuple[nn.Module, torch.Tensor]]) -> None:

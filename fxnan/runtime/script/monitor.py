@@ -46,6 +46,7 @@ class Monitor(Vitals):
     ) -> None:
         super().__init__(journal)
         self.policy, self.passes = policy, Passes(journal, policy)
+        self.masks = self.passes.masks
         self.histories: dict[History, dict[int, str]] = {}
         """The last few, each with the names of its weights. A report needs them after the model is gone."""
         self._on_forecast, self._presence, self._users = on_forecast, Presence(), journal.users + 1
@@ -90,7 +91,7 @@ class Monitor(Vitals):
         self.passes.note_read(call)
 
     def after_pass(self) -> None:
-        self.passes.judge(self.masks) if not self._defers else self.passes.forget()
+        self.passes.judge() if not self._defers else self.passes.forget()
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         self.passes.forget()
@@ -162,7 +163,15 @@ class Monitor(Vitals):
             is_new = history.shock is None or history.shock[0] < history.step - 8
             if is_new and (suspects := (batch := Batch(trial)).absurd({} if earlier is None else earlier.inputs)):
                 history.shock = history.step, (suspects, batch)
-        if not history.has_warned and (forecast := forecast_for(history, names_in_running_code(None))) is not None:
+        if (
+            not history.has_warned
+            and (
+                forecast := forecast_for(
+                    history, names_in_running_code(None), lambda: Batch(trial_of(self.journal, roots))
+                )
+            )
+            is not None
+        ):
             history.has_warned = True
             self._on_forecast(forecast)
 

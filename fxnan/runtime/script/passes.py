@@ -17,7 +17,7 @@ from fxnan.runtime.buffers import Saved, restore
 from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.trial import Trial, trial_behind, trial_unfinished
 from fxnan.runtime.finite import FiniteCheck
-from fxnan.runtime.journal.entries import Call, comes_from_floats
+from fxnan.runtime.journal.entries import Call, Stretch, Value, comes_from_floats
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.models import facts_of, holder_of, names_in_running_code
 from fxnan.runtime.policy import Policy, announce, choose
@@ -25,6 +25,7 @@ from fxnan.runtime.state import STATE
 from fxnan.runtime.verdict import stop
 
 _MOST_RESULTS = 4  # of one module; a language model also returns its whole cache
+_MOST_NAMES = 4
 _MOST_INNOCENT = 3  # alarms of one module, each of which costs a second run
 
 
@@ -36,6 +37,8 @@ class Passes:
         self._reads: list[Call] = []
         """Those that gave Python an Inf or NaN."""
         self.count = 0
+        self.masks: set[int] = set()
+        """The ids of the buffers that held Inf or NaN from the start."""
 
     def forget(self) -> None:
         self._largest, self._reads = [], []
@@ -63,7 +66,8 @@ class Passes:
         if is_spoiled and tensor is not None and not (tensor.requires_grad or self._journal.stretch.has_gradients):
             self._reads += [call] * comes_from_floats(call.operands[0])
 
-    def judge(self, masks: set[int]) -> None:
+    def judge(self) -> None:
+        masks = self.masks
         largest, reads, stretch = self._largest, self._reads, self._journal.stretch
         self.forget()
         self.count += 1
@@ -71,8 +75,14 @@ class Passes:
             return
         present = [] if stretch.has_gradients else [each for saved in stretch.saved for each in saved.present()]
         check = FiniteCheck(buffers := [each for each in present if id(each) not in masks])
+        ends = [value for value in stretch.results if value.call and not (value.call.is_unit or stretch.has_gradients)]
+        losses = [(value, tensor) for value in ends if (tensor := value.reference()) is not None and not tensor.dim()]
+        kept = FiniteCheck([tensor for _, tensor in losses])
         alarmed = [call for call, each in largest if not each.read()[0] < math.inf]
         masks |= spoiled_from_the_start(stretch.saved) if check.read() else set()
+        reads += (
+            value.call for value, _ in (losses[at] for at in kept.read()) if value.call and _is_an_end(value, stretch)
+        )
         spoiled = [buffers[at] for at in check.read() if id(buffers[at]) not in masks]
         if alarmed or reads or spoiled:
             STATE.updates.judge()
@@ -103,7 +113,7 @@ class Passes:
             )
             if whole.again.fails is not False or whole.doubts:
                 return None
-        cause = "Inf or NaN leaves this call" if alarmed else "Inf or NaN is read here"
+        cause = "Inf or NaN leaves this call" if alarmed else "Inf or NaN has reached this line"
         stack = sites.caller_among((alarmed or reads)[0].positions)
         return replace(
             events.unexplained(stack, "forward", cause, "run this batch under fxnan.watch()"), spoiled=("outputs",)
@@ -116,12 +126,20 @@ class Passes:
         event = events.with_damage(event, [("output", "output"), *damage])
         weights = [] if trial.noted is None else list(trial.noted.holder.parameters())
         event = diagnosed(STATE.updates.fault_among(weights) or event, lambda: trial)
-        if any(call.saved and not call.has_gradients for call in stretch.calls) and buffers:
-            fix = "; and call model.eval() first, since this pass without gradients changes the running statistics"
-            event = replace(event, fix=event.fix + fix)
+        if buffers and event.diagnosis is not None:
+            names = [f"`{name}`" for _, name in damage]
+            more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+            line = f"a pass without gradients ran in training mode, and spoiled {', '.join(names[:_MOST_NAMES])}{more}"
+            diagnosis = replace(event.diagnosis, evidence=(*event.diagnosis.evidence, line))
+            event = replace(event, diagnosis=diagnosis, fix=f"{event.fix}; and call model.eval() before an evaluation")
         if (action := choose(self._policy, event)) != "warn":
             restore(stretch.saved)
         announce(event, action, self._policy, model_call=trial.noted and trial.noted.model_call())
+
+
+def _is_an_end(value: Value, stretch: Stretch) -> bool:
+    """A number that is still held and from which nothing was computed, as is a loss that a trainer will log."""
+    return comes_from_floats(value) and not any(each.call and value in each.call.operands for each in stretch.results)
 
 
 def spoiled_from_the_start(copies: Sequence[Saved]) -> set[int]:

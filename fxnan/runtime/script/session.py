@@ -129,10 +129,10 @@ class run(Policy):
         return RunReport(self._subject, self.faults, self.warnings, steps, curves)
 
     def _write(self) -> None:
-        """All ranks get a fault, and each writes it before it raises. One with nothing to tell overwrites no other's."""
+        """Every rank writes a fault before it raises. One with nothing to tell overwrites no other's report."""
         if self._path is None:
             return
-        is_news = self.faults or self.warnings
+        is_news = bool(self.faults)
         if is_news or (os.environ.get("RANK", "0") == "0" and self._written == _time_of(self._path)):
             try:
                 self._report().write(self._path)
