@@ -17,7 +17,15 @@ def footprint():
     hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
     hooks += module._global_forward_pre_hooks, module._global_forward_hooks
     classes = torch._TorchCompileWrapper, torch.amp.GradScaler, torch.autocast, torch.Tensor
-    return [dict(each) for each in (*hooks, *map(vars, classes))], torch._C._len_torch_dispatch_stack()
+    classes += torch.nn.Module, torch.autograd.function._SingleLevelFunction, torch.utils.data.DataLoader
+    classes += (torch.utils.data.dataloader._BaseDataLoaderIter,)
+    functions = torch.compile, torch.autograd._engine_run_backward, warnings.showwarning
+    return (
+        [dict(each) for each in (*hooks, *map(vars, classes))],
+        functions,
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._len_torch_function_stack(),
+    )
 
 
 def main():
@@ -36,11 +44,12 @@ def main():
     assert footprint() == before, "after the imports"
 
     fxnan.analyze(model, x, device="cuda")
-    with fxnan.watch():
-        step(model, 1)
-        optimizer.step()
-        assert footprint() != before
-    assert footprint() == before, "after a healthy block"
+    for block in (fxnan.watch, fxnan.run):
+        with block():
+            step(model, 1)
+            optimizer.step()
+            assert footprint() != before
+        assert footprint() == before, "after a healthy block"
 
     with warnings.catch_warnings(action="ignore"), fxnan.watch(on_fault="skip"):
         step(model, 0)

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 eval_frame: Any = torch._C._dynamo.eval_frame
 Storage = StorageWeakRef
-_ACCUMULATE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_ACCUMULATE: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 # A guarded step calls these, so they are PyTorch's own functions, with no Python frame in between.
@@ -190,7 +190,7 @@ def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any], *, since: int) 
 
 def leaf_of(node: Node) -> torch.Tensor | None:
     """The tensor into whose `.grad` the node accumulates."""
-    return node.variable if isinstance(node, _ACCUMULATE) else None  # type: ignore[attr-defined]
+    return node.variable if isinstance(node, _ACCUMULATE) else None
 
 
 def stale_tensors(node: Node, complaint: str) -> list[torch.Tensor]:

@@ -209,7 +209,7 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @passed_through
 def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    run = super(_SingleLevelFunction, kind).apply  # type: ignore[misc]
+    run = super(_SingleLevelFunction, kind).apply
     if (own := _listeners.get(get_ident())) is None or own.is_inside:
         return run(*args, **kwargs)
     return own.call(kind.apply, run, args, kwargs)

@@ -222,3 +222,21 @@ def untaped() -> Iterator[None]:
     finally:
         for mode in modes:
             mode.is_paused = False
+
+
+@contextlib.contextmanager
+def before_kernels(targets: Sequence[Op], replacement: Callable[..., Any]) -> Iterator[None]:
+    """Stand below autograd and above each device's kernel, for these ops alone and in every thread.
+
+    The replacement gets the op, a function that runs its kernel, the arguments and the keywords.
+    """
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(op, partial(op.redispatch, keys & below), args, kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in targets:
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "BackendSelect"):
+                library.impl(op, partial(kernel, op), "BackendSelect", with_keyset=True)
+        yield

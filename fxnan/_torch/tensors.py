@@ -68,10 +68,12 @@ def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor:
 
 def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """The Euclidean norm of each of the tensors, which share a device. That of a sharded one is this rank's."""
-    is_plain = (type(each) in _PLAIN and each.dtype is torch.float32 and not each.is_sparse for each in tensors)
+    is_plain = (
+        type(each) in _PLAIN and each.dtype is torch.float32 and each.layout is torch.strided for each in tensors
+    )
     with torch.no_grad():
         if all(is_plain):
-            return torch.stack(torch._foreach_norm(tensors))
+            return torch.stack(torch._foreach_norm(list(tensors)))
         values = [local(each) for each in tensors]
         if all(each.dtype in _NARROW for each in values):
             return torch.stack(torch._foreach_norm(values, dtype=torch.float32))

@@ -1,6 +1,7 @@
 """Run a script or a module in this process, as `python` would."""
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -60,8 +61,13 @@ def once_imported(name: str, action: Callable[[], None]) -> Iterator[None]:
                 spec: Any = importlib.util.find_spec(name)
             if spec is not None:
                 execute = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: (execute(module), sys.meta_path.remove(self), action())
+                spec.loader.exec_module = functools.partial(self._execute, execute)
             return spec
+
+        def _execute(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+            execute(module)
+            sys.meta_path.remove(self)
+            action()
 
     if name in sys.modules:
         action()

@@ -18,7 +18,7 @@ from fxnan.graph.program import Program
 from fxnan.guarantees import Guarantee, Labels, Mask
 from fxnan.report.report import Report
 from fxnan.runtime.batches import Origin, more_batches
-from fxnan.runtime.journal.entries import Call, Stretch, Trait, Value, calls_behind, name_of, traits_of
+from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, Trait, calls_behind, name_of, traits_of
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.journal import Journal, Reader, journal_for
 from fxnan.runtime.journal.step import NotedStep
@@ -68,7 +68,7 @@ class _FirstStep(Reader):
     def __init__(self, journal: Journal, analyse: Analyse) -> None:
         self.outcome: Report | Exception | None = None
         self._journal, self._analyse = journal, analyse
-        self._losses: dict[object, tuple[list[Value], Stretch, Any]] = {}
+        self._losses: dict[object, tuple[list[NotedTensor], Stretch, Any]] = {}
         """The last `backward()` from each line. A scaler may skip the first steps."""
         self._count, self._is_busy = 0, False
 
@@ -96,7 +96,10 @@ class _FirstStep(Reader):
 
     def _report(self, optimizer: Optimizer | None) -> Report:
         if not self._losses:
-            raise InputError(f"the script {'ended' if optimizer is None else 'stepped'} without calling backward()")
+            hint = "; to name a factory in it, write FILE.py:factory" * (optimizer is None)
+            raise InputError(
+                f"the script {'ended' if optimizer is None else 'stepped'} without calling backward(){hint}"
+            )
         calls = [call for _, stretch, _ in self._losses.values() for call in stretch.calls]
         units = [unit for _, _, unit in self._losses.values() if unit is not None]
         roots, stretch = [value for values, _, _ in self._losses.values() for value in values], Stretch(calls)
@@ -117,10 +120,10 @@ def _total(losses: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack([each.float().sum() for each in losses]).sum()
 
 
-def _decisions_about(roots: list[Value], stretch: Stretch) -> list[Call]:
+def _decisions_about(roots: list[NotedTensor], stretch: Stretch) -> list[Call]:
     """Where Python has read something that shares an operand with the loss, other than to print it."""
 
-    def lineage(values: list[Value]) -> set[Value]:
+    def lineage(values: list[NotedTensor]) -> set[NotedTensor]:
         found = {*values, *(each for call in calls_behind(values, stretch) for each in call.operands)}
         return {each for each in found if each.call is not None or not each.is_derived}
 

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-import fxnan
 from fxnan._util.files import check_directory
 from fxnan._util.scripts import check_script, once_imported, run_as_main
 from fxnan.errors import GrowthWarning, GuardWarning, NonFiniteError, NonFiniteWarning
@@ -19,7 +18,7 @@ from fxnan.findings import Event
 from fxnan.report.run import RunReport, check_output
 
 _FAULT = 1
-_OWN = (os.path.dirname(fxnan.__file__) + os.sep, "<frozen runpy>")
+_OWN = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>")
 _HANDED_OVER = "handle_torch_function"
 
 
@@ -60,7 +59,9 @@ class ScriptRun:
         if threading.current_thread() is not threading.main_thread():
             return
         try:
-            session = fxnan.run(on_fault=self._flags.on_fault, capture_dir=self._capture_dir, output=self._output)
+            from fxnan.runtime.script.session import run  # only now that the script has imported torch
+
+            session = run(on_fault=self._flags.on_fault, capture_dir=self._capture_dir, output=self._output)
             session._subject = self._flags.script
             warnings.showwarning = _plainly(warnings.showwarning)
             self._session = exits.enter_context(session)

@@ -70,6 +70,11 @@ def demands_of(op: Any) -> tuple[Demand, ...]:
     return _DEMANDS.get((name, overload)) or _DEMANDS.get((name, None), ())
 
 
+def demanding_ops() -> list[Op]:
+    packets = (getattr(aten, name.partition("::")[2]) for name in dict.fromkeys(name for name, _ in _DEMANDS))
+    return [op for packet in packets for overload in packet.overloads() if demands_of(op := getattr(packet, overload))]
+
+
 def confined(call: CallOp, demand: Demand, x: Any, like: torch.Tensor) -> tuple[Any, Any]:
     """The operand with a harmless value where it is outside, and whether it was. `like` has its dtype and device."""
     is_inside = demand.test(call, x) if demand.test else _inside(call, x, demand.domain)

@@ -223,7 +223,7 @@ def _draws(op: Op, args: Any, kwargs: Any) -> bool:
     )
 
 
-class Outcome(NamedTuple):
+class PlainRun(NamedTuple):
     """Of a step that was run without recording."""
 
     fails: bool | None
@@ -234,7 +234,7 @@ class Outcome(NamedTuple):
     """Whether it drew random numbers."""
 
 
-def outcome_of(program: Program) -> Outcome:
+def outcome_of(program: Program) -> PlainRun:
     plain = _Unrecorded(program)
     with plain.run.isolated():
         fails: bool | None
@@ -244,7 +244,7 @@ def outcome_of(program: Program) -> Outcome:
                 fails = not all(map(math.isfinite, peaks)) or plain.was_refused()
         else:
             fails = True if plain.error and (is_refusal(plain.error) or TOO_LARGE in str(plain.error)) else None
-    return Outcome(fails, frozenset(plain.narrow), plain.draws)
+    return PlainRun(fails, frozenset(plain.narrow), plain.draws)
 
 
 def runs_clean(program: Program) -> bool:

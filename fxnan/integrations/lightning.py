@@ -126,7 +126,7 @@ class FxnanCallback(Supervisor, _Callback):  # type: ignore[misc]
         batch, self._batch, self._end_update, self._loss = self._batch, None, None, None
         try:
             if batch is not None:
-                batch.__exit__(error and type(error), error, None)
+                batch.__exit__(None if error is None else type(error), error, None)
         finally:
             self._trainer = None
 

@@ -39,7 +39,7 @@ def update_event(
         if isinstance(eps, float) and eps and weight.is_floating_point() and not nearest(eps, weight.dtype):
             cause += f"; eps is 0 in {dtype_name(weight.dtype)}"
             fix = "keep the weights in float32 and use autocast, or give the optimizer eps=1e-4"
-        elif _is_number(rate := group.get("lr")) and not math.isfinite(rate):
+        elif _is_number(rate := group.get("lr", 0.0)) and not math.isfinite(rate):
             cause += f"; the learning rate is {number_text(float(rate))}"
             fix = "mend the schedule that sets the learning rate, which may have run past its end or divided by 0"
         elif (

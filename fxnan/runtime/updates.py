@@ -51,7 +51,7 @@ class _Written(NamedTuple):
 
 
 @dataclass
-class _History:
+class _LastUpdate:
     """What is known of an optimizer's last step."""
 
     steps: int = 0
@@ -74,7 +74,7 @@ class Updates:
         self.has_unread = False
         self.guarded: dict[int, _Guarded] = {}
         self._skips, self._diagnosed = skips, diagnosed
-        self._histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
+        self._histories: weakref.WeakKeyDictionary[Optimizer, _LastUpdate] = weakref.WeakKeyDictionary()
         self._first_looks = WeakIdKeyDictionary()
         """A check of each weight, with its position there. One that held a mask then is not the optimizer's doing."""
 
@@ -146,7 +146,7 @@ class Updates:
 
     def after_step(self, optimizer: Optimizer, frame: FrameType) -> None:
         versions = versions_of(optimizer, self.guarded)
-        history = self._history(optimizer) if versions else self._histories.get(optimizer) or _History()
+        history = self._history(optimizer) if versions else self._histories.get(optimizer) or _LastUpdate()
         is_excused, is_vouched = history.is_excused, history.backwards != self.healthy_backwards
         history.steps += 1
         history.is_excused, history.backwards = False, self.healthy_backwards
@@ -192,8 +192,8 @@ class Updates:
         )
         return events.with_damage(event, [("weight", names[id(each)] or str(at)) for at, each in enumerate(spoiled)])
 
-    def _history(self, optimizer: Optimizer) -> _History:
-        return self._histories.get(optimizer) or self._histories.setdefault(optimizer, _History())
+    def _history(self, optimizer: Optimizer) -> _LastUpdate:
+        return self._histories.get(optimizer) or self._histories.setdefault(optimizer, _LastUpdate())
 
     def _look_at(self, weights: Weights) -> None:
         new = [each for each in weights if each not in self._first_looks and not is_freed(local(each))]

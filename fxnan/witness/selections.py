@@ -88,7 +88,9 @@ def _fewest(mask: Value) -> int:
 def _origin(mask: Value, step: Step) -> Value | None:
     """The tensor to empty: an input or the result of a test. Of other masks, nothing says that they can be empty."""
     while mask.op in CASTS or (mask.op in RULES and RULES[mask.op].moves and len(mask.operands()) == 1):
-        mask = mask.operands()[0]
+        if mask.numel < (whole := mask.operands()[0]).numel and _fewest(whole) > 1 and whole.node in step.sources:
+            return mask  # what is promised of an input's rows does not hold for a part of it
+        mask = whole
     if mask.range.tiny < 1 or _fewest(mask) > 1 or mask.constant is not None or _is_built_by_position(mask):
         return None
     if mask.node in step.sources:

@@ -40,7 +40,7 @@ CUSTOM = """
         ("models:Net", 2, "missing a required argument: 'step'"),
         ("modles:sound", 2, "no module is called `modles`"),
         ("absent.py:sound", 2, "absent.py is no file"),
-        ("models.py", 2, "is no target; write package.module:factory"),
+        ("models.py", 2, "ended without calling backward(); to name a factory in it, write FILE.py:factory"),
         ("", 2, "nothing to audit"),
         ("models:sound --range y=0:1", 2, "ranges names 'y'"),
         ("models:sound --range input=1:0", 2, "the low end must come first"),

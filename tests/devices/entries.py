@@ -40,6 +40,11 @@ def watch(model, batches, device, **options):
         _loop(model, model, batches, device)
 
 
+def run(model, batches, device, **options):
+    with fxnan.run(**options):
+        _loop(model, model, batches, device)
+
+
 def guard(model, batches, device, **options):
     torch.compiler.reset()
     _loop(torch.compile(model, backend=fxnan.Guard(compiler="aot_eager", **options)), model, batches, device)
@@ -103,15 +108,16 @@ def under_transformers(model, batches, device, **options):
 
 
 def _compiled(entry):
-    def run(model, batches, device, **options):
+    def compiled(model, batches, device, **options):
         torch.compiler.reset()
         model.compile(backend="aot_eager")
         entry(model, batches, device, **options)
 
-    return run
+    return compiled
 
 
 ENTRIES = {
+    "run": run,
     "watch": watch,
     "guard": guard,
     "lightning": under_lightning,

@@ -18,13 +18,13 @@ from tests.guard.test_flags import assert_exact
 from tests.lines import is_culprit
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxnan.NonFiniteWarning")
-LOOPS = ["watch", "guard"]
+LOOPS = ["run", "watch", "guard"]
 
 
 @contextlib.contextmanager
 def checked(entry, model, **options):
-    with fxnan.watch(**options) if entry == "watch" else contextlib.nullcontext():
-        yield model if entry == "watch" else torch.compile(model, backend=eager(**options))
+    with contextlib.nullcontext() if entry == "guard" else getattr(fxnan, entry)(**options):
+        yield torch.compile(model, backend=eager(**options)) if entry == "guard" else model
 
 
 class Root(Model):

@@ -211,9 +211,9 @@ def test_with_the_loss_outside_a_fault_in_the_model_is_named(backend):
 def test_an_uncompiled_loss_that_is_infinite_with_finite_gradients():
     model = nn.Linear(2, 1)
     step, optimizer = torch.compile(model, backend=eager("skip")), torch.optim.SGD(model.parameters(), lr=1)
-    before, loss = snapshot(model), F.l1_loss(step(torch.ones(2)), torch.zeros(1).log())
-    with pytest.warns(fxnan.NonFiniteWarning, match="born in uncompiled code") as caught:
-        loss.backward()  # culprit
+    before, loss = snapshot(model), F.l1_loss(step(torch.ones(2)), torch.zeros(1).log())  # culprit
+    with pytest.warns(fxnan.NonFiniteWarning, match="log-domain") as caught:
+        loss.backward()
     assert is_culprit(caught[0].message.event) and caught[0].message.event.spoiled == ("loss",)
     assert model.weight.grad.isfinite().all()
     optimizer.step()

@@ -105,3 +105,24 @@ def test_ten_thousand_nodes_make_a_short_page(show, browser):
     assert len(find("*")) < 2000
     assert len(find("details:first-of-type .gap")) == 2
     assert find(".spoiled")
+
+
+@pytest.mark.filterwarnings("ignore::fxnan.GrowthWarning")
+def test_a_runs_timeline_marks_its_warning_and_its_fault(show, tmp_path):
+    model, x = nn.Sequential(OrderedDict([(MARKUP.replace(".", ""), nn.Linear(4, 4))])), torch.randn(16, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 5)
+    with pytest.raises(fxnan.NonFiniteError), fxnan.run(output=tmp_path / "run.html"):
+        while True:
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    find = show((tmp_path / "run.html").read_text())
+    titles = texts(find("h3"))
+    assert titles[:3] == ["loss", "gradient norm", "learning rate"] and MARKUP in titles[3]
+    assert not find("img, script")
+    for figure in find("svg"):
+        warning, fault = (
+            figure.find_element(By.CSS_SELECTOR, f".{each} line").rect["x"] for each in ("warning", "error")
+        )
+        curve = figure.find_element(By.TAG_NAME, "polyline").rect
+        assert curve["x"] < warning < fault and curve["x"] + curve["width"] <= fault + 2

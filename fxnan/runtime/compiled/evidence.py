@@ -10,6 +10,7 @@ from fxnan._torch.distributed import is_distributed
 from fxnan.findings import Event, Frame
 from fxnan.graph import sites
 from fxnan.graph.step import SinkRole
+from fxnan.runtime.buffers import Saved
 from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.calls import GraphCall
 from fxnan.runtime.compiled.events import born_outside
@@ -44,7 +45,7 @@ class CompiledEvidence(StepEvidence):
         self._escapes = {call: alarms for call, alarms in escapes.items() if alarms}
         self._first = [*in_time(self._escapes, "forward"), *in_time(self._escapes, "backward")][:1]
         self.policy = self._first[0].graph.policy if self._first else policy  # each model may have a Guard of its own
-        self.saved = [call.saved for call in calls if call.saved]
+        self.saved: list[Saved] = [call.saved for call in calls if call.saved]
         self.modules = [module for call in counted for module in call.stack.modules[-1:]]
         own = [weight for call in counted if "backward" in call.readings for weight in call.weights]
         self.weights = [each for each in dict.fromkeys((*own, *outside.leaves)) if each.requires_grad and each.is_leaf]

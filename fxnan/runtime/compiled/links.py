@@ -20,7 +20,7 @@ _MOST_KEPT = 2**16  # bytes of a gradient from uncompiled code
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class GraphOrigin:
     """A result of one half of a call."""
 
     call: weakref.ref[Any]
@@ -37,7 +37,7 @@ def can_let_go(value: Any) -> bool:
 
 def note_origin(tensor: torch.Tensor, call: Any, half: Half, key: tuple[SinkRole, str]) -> None:
     """On its memory, so that the note ends with that."""
-    vars(tensor.untyped_storage())[_ORIGIN] = Origin(
+    vars(tensor.untyped_storage())[_ORIGIN] = GraphOrigin(
         weakref.ref(call), half, key, Layout.of(tensor), version_of(tensor)
     )
 
@@ -48,7 +48,7 @@ class ResultLink:
 
     storage: weakref.ref[torch.UntypedStorage]
     call: Any
-    origin: Origin
+    origin: GraphOrigin
     layout: Layout
 
     def rebuilt(self, result: torch.Tensor) -> torch.Tensor:

@@ -122,7 +122,8 @@ def _only_computes(call: ast.Call, variables: Mapping[str, Any]) -> bool:
     """A model, a function of torch's, a tensor's method, or a function that is given a tensor or a model."""
     head, path = call.func, list[str]()
     while isinstance(head, ast.Attribute):
-        head, path = head.value, [head.attr, *path]
+        path.insert(0, head.attr)
+        head = head.value
     if not isinstance(head, ast.Name) or (head.id in _PURE and head.id not in variables):
         return True
     chain = [variables.get(head.id)]

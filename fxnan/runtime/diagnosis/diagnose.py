@@ -1,5 +1,6 @@
 """Test each cause of a fault in turn, from the plainest evidence to the least plain, and give advice that fits it."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from fxnan.kinds.kind import KINDS
 from fxnan.ranges.floats import dtype_name
 from fxnan.runtime.blame import SPOILED_STATE
 from fxnan.runtime.diagnosis import experiments
-from fxnan.runtime.diagnosis.divergence import Growth
+from fxnan.runtime.diagnosis.divergence import Trends
 from fxnan.runtime.diagnosis.suspects import Batch, Suspects, place_of
 from fxnan.runtime.diagnosis.transient import Comparison
 from fxnan.runtime.diagnosis.trial import Trial
@@ -42,8 +43,10 @@ def diagnosed(event: Event, trial: Callable[[], Trial] = Trial, weights: Sequenc
     if (journal := listener()) is not None:
         journal.stretch.is_spoiled = True
     try:
-        with outside_modes(), unwatched():
-            return _Inquiry(event, trial(), weights, journal).conclude()
+        with outside_modes(), contextlib.nullcontext() if journal is None else journal.suspended():
+            step = trial()
+            with unwatched():
+                return _Inquiry(event, step, weights, journal).conclude()
     except Exception as error:
         if not is_out_of_memory(error):
             warnings.warn(f"fxnan could not diagnose a fault: {error!r}", GuardWarning, stacklevel=1)
@@ -56,11 +59,10 @@ class _Inquiry:
         if not event.op and event.phase != "update" and (born := trial.birth()) is not None:
             event = replace(born, reaches=event.reaches or born.reaches, spoiled=event.spoiled or born.spoiled)
         self._event, self._trial, self._batch, self._journal = event, trial, Batch(trial), journal
-        owner = trial.program and trial.program.owner
-        self._weights = list(weights or (owner.parameters() if owner else ()))
+        self._weights = list(weights or (() if trial.model is None else trial.model.parameters()))
         self._history = STATE.histories.find(self._weights)
         has_finite_weights = event.phase != "update" and event.kind != kinds.ARRIVED.name
-        self._growth = None if self._history is None else Growth(self._history, has_finite_weights=has_finite_weights)
+        self._growth = None if self._history is None else Trends(self._history, has_finite_weights=has_finite_weights)
         self._kind = KINDS[event.kind]
         self._evidence: list[str] = []
         self._ruled_out: dict[Cause, str] = {}
@@ -80,8 +82,7 @@ class _Inquiry:
 
     @cached_property
     def _name_of(self) -> Callable[[object], str]:
-        owner = self._trial.noted.holder if self._trial.noted else self._trial.program and self._trial.program.owner
-        return names_in_running_code(owner)
+        return names_in_running_code(self._trial.model)
 
     @cached_property
     def _fails_earlier(self) -> bool | None:

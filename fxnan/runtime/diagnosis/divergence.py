@@ -23,7 +23,7 @@ class Reason(NamedTuple):
     advice: str
 
 
-class Growth:
+class Trends:
     """What has grown by the time of a fault or a warning."""
 
     def __init__(self, history: History, *, has_finite_weights: bool = True) -> None:
@@ -46,12 +46,11 @@ class Growth:
 
     def is_divergence(self, *, is_overflow: bool, is_narrow: bool) -> bool:
         """Near a pole the loss or the gradients grow as well, but then the weights do not."""
-        weights, loss, gradients = map(self.factor, ("weights", "loss", "gradients"))
+        weights, loss, gradients = self.factor("weights"), self.factor("loss"), self.factor("gradients")
         if weights >= 1e3 or (weights >= 10 and max(loss, gradients) >= 10 and (is_overflow or loss >= 10)):
             return True
-        is_gradual = any(
-            len(rise.samples) > 2 and rise.factor >= 1e3 for rise in map(self.rises.get, ("loss", "gradients")) if rise
-        )
+        rises = (rise for measure, rise in self.rises.items() if measure in ("loss", "gradients"))
+        is_gradual = any(len(rise.samples) > 2 and rise.factor >= 1e3 for rise in rises)
         if is_gradual and (weights >= 2 or (is_overflow and loss >= 100)):
             return True
         return is_overflow and not is_narrow and max(self.factor("activations"), self.factor("buffers")) >= 1e4
@@ -68,7 +67,7 @@ class Growth:
 
     def module(self, name_of: Callable[[object], str]) -> str:
         for measure in ("gradients", "weights", "activations", "buffers"):
-            if (rise := self.grown.get(measure)) is not None and (leader := rise.leader()) is not None:  # type: ignore[call-overload]
+            if (rise := self.grown.get(measure)) is not None and (leader := rise.leader()) is not None:
                 return module_of(self._history, leader, name_of)
         return ""
 

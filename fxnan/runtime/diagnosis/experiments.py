@@ -92,16 +92,12 @@ def fails_compiled(trial: Trial, *, reseeds: bool = True) -> bool | None:
     if trial.program is None:
         return None
     with trial.conditions(), drawing_from(random_state()), torch.set_grad_enabled(not trial.program.forward_only):
-        program = trial.program.with_inputs(lambda _, each: each.detach().clone().requires_grad_(each.requires_grad))
+        program = trial.program if reseeds or trial.noted is None else trial.noted.as_program(reseeds=False)
+        program = program.with_inputs(lambda _, each: each.detach().clone().requires_grad_(each.requires_grad))
         try:
-            if trial.noted is not None:
-                trial.noted.reseeds = reseeds
             results = list(named_tensors(program.forward()).values())
             if losses := [each for each in results if each.requires_grad and each.numel() == 1]:
                 results += torch.autograd.grad(losses, leaves_behind(losses), allow_unused=True)
         except Exception:  # the user's code need not be fit to run twice
             return None
-        finally:
-            if trial.noted is not None:
-                trial.noted.reseeds = True
         return not all(map(math.isfinite, peaks_of(results))) if results else None

@@ -16,7 +16,7 @@ from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.finite import spoiled_gradients
 
 
-class Sighting(NamedTuple):
+class Placement(NamedTuple):
     site: Site
     words: str
 
@@ -43,7 +43,7 @@ class Comparison:
         self.is_same = bool(second) and names[0][: len(second)] == names[1] and len(names[0]) - len(second) <= 1
         """Whether both ran the same ops, but for a loss scale."""
 
-    def sighting(self) -> Sighting | None:
+    def sighting(self) -> Placement | None:
         """A kernel from outside PyTorch is the first suspect."""
         sites = dict(zip(self._first, self._sites, strict=False)) if self.is_same else {}
         foreign = [node for node in sites if autograd.is_foreign(node)]
@@ -51,10 +51,10 @@ class Comparison:
         if seen is not None:
             before = _behind(seen)
             if near := [node for node in foreign if node in before]:
-                return Sighting(
+                return Placement(
                     sites[near[-1]], "this is the last kernel from outside PyTorch before the first saved NaN"
                 )
-            return Sighting(
+            return Placement(
                 sites[seen],
                 "this is the first op that saved a NaN for its gradient, and it came from here or just before",
             )
@@ -63,7 +63,7 @@ class Comparison:
             words = (
                 "the step's only kernel from outside PyTorch" if len(lines) == 1 else "a kernel from outside PyTorch"
             )
-            return Sighting(
+            return Placement(
                 sites[(guilty or foreign)[-1]],
                 f"this is {words}" + ", and every gradient behind it is spoiled" * bool(guilty),
             )

@@ -14,12 +14,14 @@ from torch import nn
 from fxnan._torch.interception import listener
 from fxnan._torch.ops import outside_modes, unwatched
 from fxnan.findings import Event
+from fxnan.graph.devices import is_out_of_memory
 from fxnan.graph.program import Program
-from fxnan.graph.run import Outcome, outcome_of
+from fxnan.graph.run import PlainRun, outcome_of
 from fxnan.runtime import events
 from fxnan.runtime.batches import Origin
 from fxnan.runtime.buffers import Saved, restore
-from fxnan.runtime.journal.entries import Call, Value, comes_from_floats
+from fxnan.runtime.capture.encoding import ModelCall
+from fxnan.runtime.journal.entries import Call, NotedTensor, comes_from_floats
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.step import NotedStep
@@ -50,11 +52,18 @@ class Trial:
 
     def source_of(self, name: str) -> Origin | Selection | None:
         """The loader or the table from which an input has its rows."""
-        noted = self.noted
-        found = noted and next((noted.sources[value] for value, its in noted.names.items() if its == name), None)
+        names = {} if self.noted is None else self.noted.names
+        found = next((self.noted.sources[value] for value, its in names.items() if self.noted and its == name), None)
         if found is None and name in self.inputs:
             return STATE.batches.origin_of(self.inputs[name]) or STATE.batches.search_for(self.inputs[name])
         return found
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self.noted.holder if self.noted else self.program.owner if self.program else None
+
+    def model_call(self) -> ModelCall | None:
+        return None if self.noted is None else self.noted.model_call()
 
     @contextlib.contextmanager
     def conditions(self) -> Iterator[None]:
@@ -80,17 +89,24 @@ class Trial:
                 weight.grad = None
             yield
 
-    def run(self, program: Program) -> Outcome:
+    def run(self, program: Program) -> PlainRun:
         with self.conditions():
             return outcome_of(program)
 
     @cached_property
-    def again(self) -> Outcome:
+    def again(self) -> PlainRun:
         """Of a second, uncompiled run. If that is finite and a module counts its calls, the count is put back."""
         if self.program is None:
-            return Outcome(None)
+            return PlainRun(None)
         changes: Counters = {}
-        outcome = self.run(replace(self.program, around=lambda: _noting_changes(self.program, changes)))
+        try:
+            outcome = self.run(replace(self.program, around=lambda: _noting_changes(self.program, changes)))
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            events.failed_replay(error)
+            self.program, self.obstacle = None, "the replay ran out of memory"
+            return PlainRun(None)
         numbers = {key: each for key, each in changes.items() if not isinstance(each, torch.Tensor)}
         if outcome.fails is False and numbers:
             self._counters = {key: 2 * getattr(*key) - each for key, each in numbers.items()}
@@ -101,7 +117,7 @@ class Trial:
 
     def birth(self) -> Event | None:
         """Where a second run fails."""
-        if self.program is None or self.again.fails is False:
+        if self.again.fails is False or self.program is None:
             return None
         with self.conditions():
             return events.rerun(self.program)
@@ -158,7 +174,7 @@ def trial_unfinished(*, forward_only: bool = False) -> Trial:
     return trial
 
 
-def trial_behind(journal: Journal, values: Sequence[Value], also: Sequence[Call] = ()) -> Trial:
+def trial_behind(journal: Journal, values: Sequence[NotedTensor], also: Sequence[Call] = ()) -> Trial:
     noted, earlier = NotedStep(values, journal.stretch, also), journal.earlier
     if noted.obstacle:
         return Trial(inputs=noted.program.inputs, obstacle=noted.obstacle, noted=noted)

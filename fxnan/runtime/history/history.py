@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fxnan._torch.tensors import norms
+from fxnan._torch.distributed import is_distributed
+from fxnan._torch.tensors import is_freed, local, norms
 from fxnan.graph.later import Later
 from fxnan.runtime.history.series import Sample, Series
 
@@ -26,6 +27,8 @@ class Norms:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         groups: dict[torch.device, list[int]] = {}
+        if is_distributed():  # FSDP may have taken a tensor's memory away
+            tensors = [torch.zeros((), device=each.device) if is_freed(local(each)) else each for each in tensors]
         for position, tensor in enumerate(tensors):
             groups.setdefault(tensor.device, []).append(position)
         self._order = [at for group in groups.values() for at in group] if len(groups) > 1 else None

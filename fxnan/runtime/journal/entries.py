@@ -16,7 +16,7 @@ from fxnan.runtime.batches import Origin
 from fxnan.runtime.buffers import SavedModules
 
 
-class Value:
+class NotedTensor:
     """A tensor: the result of a call or, without one, a source. It keeps the tensor only if a second run needs it."""
 
     __slots__ = ("call", "is_derived", "is_float", "kept", "origin", "position", "reference", "version")
@@ -36,7 +36,7 @@ class Nested(NamedTuple):
     """An argument that is an object with tensors in it."""
 
     template: Any
-    values: dict[str, Value]
+    values: dict[str, NotedTensor]
 
 
 @dataclass(slots=True, eq=False)
@@ -46,7 +46,7 @@ class Call:
     function: Any
     args: Any
     kwargs: dict[str, Any]
-    operands: list[Value]
+    operands: list[NotedTensor]
     positions: list[Position]
     time: int
     oldest: int
@@ -56,7 +56,7 @@ class Call:
     is_unit: bool = False
     autocast: Mapping[str, torch.dtype] | None = None
     random: RandomState | None = None
-    written: tuple[Value, ...] = ()
+    written: tuple[NotedTensor, ...] = ()
     """What it overwrote, and the tensor of which that is a view."""
     numbers: range = range(0)
     """For a unit, those of the autograd nodes that it made."""
@@ -72,7 +72,7 @@ class Stretch:
     """The calls since the last `backward()` or the last batch."""
 
     calls: list[Call] = field(default_factory=list)
-    results: list[Value] = field(default_factory=list)
+    results: list[NotedTensor] = field(default_factory=list)
     """The derived ones that hold floats."""
     modules: dict[nn.Module, None] = field(default_factory=dict)
     saved: list[SavedModules] = field(default_factory=list)
@@ -133,10 +133,10 @@ def traits_of(function: Any) -> tuple[Trait, bool]:
     return trait, not overloads or any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
 
 
-def calls_behind(values: Iterable[Value], stretch: Stretch, *, stop_at: Iterable[Value] = ()) -> list[Call]:
+def calls_behind(values: Iterable[NotedTensor], stretch: Stretch, *, stop_at: Iterable[NotedTensor] = ()) -> list[Call]:
     """Those on which the values depend, in the order in which they ran. That includes writes through a view."""
     pending, seen, found = list(values), set(stop_at), set[Call]()
-    writers: dict[Value, list[Call]] = {}
+    writers: dict[NotedTensor, list[Call]] = {}
     for call in stretch.calls:
         for value in call.written[1:]:
             writers.setdefault(value, []).append(call)
@@ -149,7 +149,7 @@ def calls_behind(values: Iterable[Value], stretch: Stretch, *, stop_at: Iterable
     return sorted(found, key=lambda call: call.time)
 
 
-def comes_from_floats(value: Value) -> bool:
+def comes_from_floats(value: NotedTensor) -> bool:
     """Not a metric that is made of counts, such as the precision of a class that was never predicted."""
     pending, seen = [value], {value}
     for each in pending:

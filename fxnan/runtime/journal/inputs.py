@@ -8,7 +8,7 @@ import torch
 from fxnan._torch.autograd import base_of, version_of
 from fxnan.errors import INTERNAL_ERRORS
 from fxnan.runtime.batches import Origin
-from fxnan.runtime.journal.entries import Call, Stretch, Value, calls_behind, name_of
+from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, calls_behind, name_of
 from fxnan.runtime.journal.rerun import results_of
 
 _LONGEST_PREPARATION = 200  # calls
@@ -28,9 +28,9 @@ class Preparation:
     def __init__(self, stretch: Stretch) -> None:
         self._stretch = stretch
         self._overwritten = {value for call in stretch.calls for value in call.written}
-        self._tensors: dict[Value, torch.Tensor | None] = {}
+        self._tensors: dict[NotedTensor, torch.Tensor | None] = {}
 
-    def tensor_of(self, value: Value) -> torch.Tensor | None:
+    def tensor_of(self, value: NotedTensor) -> torch.Tensor | None:
         """As it was made, which takes another call if it is gone or has been overwritten."""
         if value not in self._tensors:
             tensor = value.reference()
@@ -39,14 +39,14 @@ class Preparation:
             self._tensors[value] = tensor
         return self._tensors[value]
 
-    def has_changed(self, value: Value) -> bool:
+    def has_changed(self, value: NotedTensor) -> bool:
         """Whether anything has written to a tensor since it was kept. A weight may move."""
         return value.kept is not None and not value.kept.requires_grad and version_of(value.kept) != value.version
 
-    def is_short(self, value: Value) -> bool:
+    def is_short(self, value: NotedTensor) -> bool:
         return len(calls_behind([value], self._stretch)) <= _LONGEST_PREPARATION
 
-    def source_of(self, value: Value) -> Origin | Selection | None:
+    def source_of(self, value: NotedTensor) -> Origin | Selection | None:
         """The loader or the table from which it has its rows."""
         size = None if value.kept is None else value.kept.shape[:1]
         lineage = [value]
@@ -57,7 +57,7 @@ class Preparation:
         selections = map(self.selection_of, lineage if len(lineage) <= _LONGEST_PREPARATION else [])
         return next((each for each in selections if each is not None and size in (None, (len(each.rows),))), None)
 
-    def selection_of(self, value: Value) -> Selection | None:
+    def selection_of(self, value: NotedTensor) -> Selection | None:
         if value.call is None or name_of(value.call.function) in ("split", "chunk", "tensor_split"):
             return _slice_behind(value.reference())
         call = value.call
@@ -66,7 +66,7 @@ class Preparation:
         table, *rest = call.args
         index = rest[-1] if len(rest) == 1 or rest[0] == 0 else None
         index = index[0] if type(index) is tuple and index else index
-        index = self.tensor_of(index) if isinstance(index, Value) else index
+        index = self.tensor_of(index) if isinstance(index, NotedTensor) else index
         if index is None or (table := self.tensor_of(table)) is None or not table.dim():
             return None
         try:
@@ -76,7 +76,7 @@ class Preparation:
             return None
         return Selection(table, rows.tolist()) if rows.dim() == 1 and len(rows) < len(table) and not is_mask else None
 
-    def start_of(self, value: Value, *, only_batches: bool) -> tuple[list[Call], list[Value]] | None:
+    def start_of(self, value: NotedTensor, *, only_batches: bool) -> tuple[list[Call], list[NotedTensor]] | None:
         """The calls that make the value, and those of their operands that they do not make. None if it cannot be done.
 
         With `only_batches`, whatever does not come from a loader or a table is taken as it is.
@@ -99,7 +99,7 @@ class Preparation:
         starts = list(dict.fromkeys(each for call in calls for each in call.operands if each in cuts))
         return (calls, starts) if calls and self._gives(value, calls, starts) else None
 
-    def _is_batch(self, value: Value, end: Value) -> bool:
+    def _is_batch(self, value: NotedTensor, end: NotedTensor) -> bool:
         selection, source = self.selection_of(value), self.source_of(end)
         return (
             selection is not None
@@ -107,20 +107,20 @@ class Preparation:
             and (source is None or source.rows == selection.rows)
         )
 
-    def _is_made_up(self, value: Value, lineage: set[Value]) -> bool:
+    def _is_made_up(self, value: NotedTensor, lineage: set[NotedTensor]) -> bool:
         """Whether it is drawn at random, row by row. Statistics over the rows would be those of a whole data set."""
         drawn = {each for each in lineage if any(call.random for call in calls_behind([each], self._stretch))}
         shapes = {None if (tensor := self.tensor_of(each)) is None else tensor.shape[:1] for each in drawn}
         return value in drawn and len(shapes) == 1 and all(each.call is not None for each in lineage)
 
-    def _can_be_made(self, value: Value) -> bool:
+    def _can_be_made(self, value: NotedTensor) -> bool:
         return value.call is not None and all(self.tensor_of(each) is not None for each in value.call.operands)
 
-    def _made_again(self, value: Value, call: Call) -> torch.Tensor | None:
+    def _made_again(self, value: NotedTensor, call: Call) -> torch.Tensor | None:
         given = {each: self.tensor_of(each) for each in call.operands}
         return self._outcome(value, [call], given)
 
-    def _gives(self, value: Value, calls: Sequence[Call], starts: Iterable[Value]) -> bool:
+    def _gives(self, value: NotedTensor, calls: Sequence[Call], starts: Iterable[NotedTensor]) -> bool:
         """The journal does not see every write, so this is tried."""
         made, kept = self._outcome(value, calls, {each: self.tensor_of(each) for each in starts}), value.kept
         if (
@@ -131,7 +131,7 @@ class Preparation:
             return False
         return bool(((made == kept) | (made.isnan() & kept.isnan())).all())
 
-    def _outcome(self, value: Value, calls: Sequence[Call], given: dict[Value, Any]) -> torch.Tensor | None:
+    def _outcome(self, value: NotedTensor, calls: Sequence[Call], given: dict[NotedTensor, Any]) -> torch.Tensor | None:
         if any(each is None for each in given.values()):
             return None
         written = {each for call in calls for each in call.written}

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from fxnan._torch import autograd, interception
 from fxnan._torch.distributed import reduces_next_backward
 from fxnan._torch.interception import Arguments, Keywords, Listener
-from fxnan._torch.modules import uncompiled
 from fxnan._torch.ops import has_modes, outside_modes
 from fxnan.errors import FxnanError, GuardWarning
 from fxnan.findings import Event
@@ -24,7 +23,7 @@ from fxnan.graph.generators import random_state, torch_random_state
 from fxnan.graph.nested import map_tensors, named_tensors
 from fxnan.graph.sites import positions_to_caller
 from fxnan.runtime.buffers import CLOCK
-from fxnan.runtime.journal.entries import Call, Nested, Stretch, Trait, Value, traits_of
+from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, Stretch, Trait, traits_of
 from fxnan.runtime.journal.models import facts_of
 from fxnan.runtime.policy import Action
 from fxnan.runtime.state import STATE
@@ -34,7 +33,8 @@ _MOST_KEPT = 2**26  # bytes in a stretch that is no single step
 _SMALL_SOURCES = 2**22  # bytes of data that a stretch keeps before it knows whether a model reads them
 _MOST_BACKWARDS = 4  # that a value with a gradient is followed through
 _SCALARS = frozenset({int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device})
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 class Reader:
@@ -97,7 +97,7 @@ class Journal(Listener):
         self.reader = Reader()
         self.users = 0
         self.stretch = Stretch()
-        self.earlier: tuple[list[Value], Stretch] | None = None
+        self.earlier: tuple[list[NotedTensor], Stretch] | None = None
         """The roots of the last `backward()`, with their stretch."""
         self.scaler: torch.amp.GradScaler | None = None
         """The one that has scaled a loss of this stretch."""
@@ -106,7 +106,7 @@ class Journal(Listener):
         self.unit: Call | None = None
         """The one that is running."""
         self.has_failed = self.is_in_users_code = False
-        self._known: dict[int, Value] = {}
+        self._known: dict[int, NotedTensor] = {}
         self._backwards, self._is_in_backward = 0, False
 
     def step_aside(self, error: Exception) -> None:
@@ -118,7 +118,7 @@ class Journal(Listener):
     def clear(self) -> None:
         self.stretch, self.earlier, self._known = Stretch(), None, {}
 
-    def known(self, tensor: torch.Tensor) -> Value | None:
+    def known(self, tensor: torch.Tensor) -> NotedTensor | None:
         value = self._known.get(id(tensor))
         return value if value is not None and value.reference() is tensor else None
 
@@ -185,7 +185,11 @@ class Journal(Listener):
 
     @_safely
     def updated(self, optimizer: Optimizer) -> None:
-        self.reader.after_update(optimizer)
+        try:
+            self.reader.after_update(optimizer)
+        finally:
+            if not self.stretch.results and self.unit is None:  # clipping has put the gradients among its sources
+                self._turn_over()
 
     @autograd.passed_through
     def scale(self, scaler: torch.amp.GradScaler, run: Callable[[], Any], outputs: Any) -> Any:
@@ -230,7 +234,7 @@ class Journal(Listener):
         self.scaler = scaler
         for loss, result in zip(named_tensors(outputs).values(), named_tensors(scaled).values(), strict=False):
             if (value := self.known(loss)) is not None:
-                self._known[id(result)] = Value(result, value.call, value.position)
+                self._known[id(result)] = NotedTensor(result, value.call, value.position)
 
     @_safely
     def _before_function(self, function: Any, args: Any, kwargs: Any, trait: Trait, is_random: bool) -> Call | None:
@@ -248,7 +252,7 @@ class Journal(Listener):
             call.written = self._written(out)
         return call
 
-    def _written(self, tensor: Any) -> tuple[Value, ...]:
+    def _written(self, tensor: Any) -> tuple[NotedTensor, ...]:
         return tuple(filter(None, map(self.known, (tensor, autograd.base_of(tensor)))))
 
     @_safely
@@ -282,8 +286,9 @@ class Journal(Listener):
             is_over = not stretch.has_gradients or stretch.bytes > _MOST_KEPT or len(stretch.calls) > _LONGEST_STRETCH
             if is_over and function in stretch.modules:
                 self._end_pass_before_unit()
-            if facts.is_replicated and torch.is_grad_enabled():
-                self.replicas[uncompiled(function)] = reduces_next_backward(uncompiled(function))
+            for reference in facts.replicas if torch.is_grad_enabled() else ():
+                if (replica := reference()) is not None:
+                    self.replicas[replica] = reduces_next_backward(replica)
             if facts.is_open:
                 return None
         self.unit = call = self._new_call(function, args, kwargs, is_unit=True)
@@ -319,7 +324,7 @@ class Journal(Listener):
         self.reader.after_unit(call, tensors)
 
     def _new_call(self, function: Any, args: Any, kwargs: Any, *, is_unit: bool) -> Call:
-        operands: list[Value] = []
+        operands: list[NotedTensor] = []
         noted = self._noted(args, operands)
         named = {key: self._noted(each, operands) for key, each in kwargs.items()} if kwargs else kwargs
         is_derived, oldest, has_gradients = is_unit, self._backwards, torch.is_grad_enabled()
@@ -340,7 +345,7 @@ class Journal(Listener):
         self.stretch.calls.append(call)
         return call
 
-    def _noted(self, argument: Any, operands: list[Value]) -> Any:
+    def _noted(self, argument: Any, operands: list[NotedTensor]) -> Any:
         if isinstance(argument, torch.Tensor):
             value = self._known.get(id(argument))
             if value is None or value.reference() is not argument:
@@ -356,8 +361,8 @@ class Journal(Listener):
         values = {name: self._noted(each, operands) for name, each in tensors.items()}
         return Nested(map_tensors(lambda _, tensor: tensor, argument), values)
 
-    def _add_source(self, tensor: torch.Tensor) -> Value:
-        value = self._known[id(tensor)] = Value(tensor)
+    def _add_source(self, tensor: torch.Tensor) -> NotedTensor:
+        value = self._known[id(tensor)] = NotedTensor(tensor)
         if isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor):
             value.kept = tensor
             return value
@@ -367,13 +372,13 @@ class Journal(Listener):
             self._keep(value)
         return value
 
-    def _keep(self, value: Value) -> None:
+    def _keep(self, value: NotedTensor) -> None:
         value.kept = tensor = value.reference()
         if tensor is not None:
             value.version = autograd.version_of(tensor)
             self.stretch.bytes += _size(tensor)
 
-    def _add_result(self, tensor: torch.Tensor, call: Call, position: int) -> Value | None:
+    def _add_result(self, tensor: torch.Tensor, call: Call, position: int) -> NotedTensor | None:
         """A new leaf, such as a weight that is kept outside any module, is a source from here on."""
         if tensor.requires_grad:
             if tensor.grad_fn is None:
@@ -383,7 +388,7 @@ class Journal(Listener):
                     STATE.batches.note(tensor, value.origin)
                 return None
             self.stretch.has_gradients = True
-        value = self._known[id(tensor)] = Value(tensor, call, position)
+        value = self._known[id(tensor)] = NotedTensor(tensor, call, position)
         if call.is_derived and tensor.is_floating_point():
             value.is_float = True
             self.stretch.results.append(value)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.frames import outward
-from fxnan._torch.modules import is_compiled, own_buffers, uncompiled, unwrapped, users_path
+from fxnan._torch.modules import is_compiled, own_buffers, unwrapped, users_path
 from fxnan.findings import Frame
 from fxnan.graph.generators import RandomState, random_state, torch_random_state
 from fxnan.graph.sites import is_plumbing
@@ -30,13 +30,14 @@ class ModelFacts:
         inner = unwrapped(module)
         self.is_open = hasattr(inner, "training_step")
         """Lightning calls its module only to reach another method, so the calls inside are noted one by one."""
-        self.is_replicated = isinstance(uncompiled(module), DistributedDataParallel) or is_sharded(module)
+        self.replicas = list(map(weakref.ref, _replicas_in(module)))
+        """The outermost DDP and FSDP modules in it."""
         self.is_compiled = is_compiled(module)
         self.innocent_alarms = 0
         """How often its result held Inf or NaN that did no harm."""
         self._holders = [weakref.ref(each) for each in module.modules() if own_buffers(each)]
         self._calls, self._draws_outside_torch = 0, False
-        frames = list(outward(sys._getframe(1)))
+        frames = list(outward(sys._getframe(2)))
         owners = (each.f_locals.get("self") for each in reversed(frames) if not is_plumbing(each.f_code.co_filename))
         owner = next((each for each in owners if isinstance(each, nn.Module) and inner in each.modules()), inner)
         self.owner = weakref.ref(unwrapped(owner))
@@ -57,10 +58,16 @@ class ModelFacts:
 
     def note_draws(self, before: RandomState) -> None:
         if self._calls <= _TRIAL_CALLS:
-            self._draws_outside_torch |= has_drawn_outside_torch(before)
+            self._draws_outside_torch |= _has_drawn_outside_torch(before)
 
 
-def has_drawn_outside_torch(before: RandomState) -> bool:
+def _replicas_in(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, DistributedDataParallel) or is_sharded(module):
+        return [module]
+    return [each for child in module.children() for each in _replicas_in(child)]
+
+
+def _has_drawn_outside_torch(before: RandomState) -> bool:
     return any(random_state(each)[each] != before[each] for each in ("python", "numpy") if each in before)
 
 
@@ -114,7 +121,9 @@ def names_in_running_code(model: nn.Module | None) -> Callable[[object], str]:
 
 def holder_of(modules: Iterable[nn.Module]) -> nn.Module:
     """A module under which all of these have the paths that the user knows. Several models keep their variables."""
-    owners = {owner: facts.name for facts in map(facts_of, modules) if (owner := facts.owner()) is not None}
+    owners: dict[nn.Module, str] = {
+        owner: facts.name for facts in map(facts_of, modules) if (owner := facts.owner()) is not None
+    }
     stateful = [each for each in owners if next(each.parameters(), None) is not None]
     outermost = [
         each for each in stateful if not any(each is not other and each in other.modules() for other in stateful)

@@ -16,7 +16,7 @@ from fxnan.graph.devices import current_autocast, under_autocast
 from fxnan.graph.generators import drawing_from
 from fxnan.graph.nested import map_tensors, named_tensors
 from fxnan.graph.sites import called_from, caller_among
-from fxnan.runtime.journal.entries import Call, Nested, Value
+from fxnan.runtime.journal.entries import Call, Nested, NotedTensor
 
 
 class OtherPath(RuntimeError):
@@ -28,7 +28,11 @@ class _Updating(Exception):
 
 
 def results_of(
-    calls: Sequence[Call], given: Mapping[Value, torch.Tensor], wanted: Sequence[Value], *, reseeds: bool = True
+    calls: Sequence[Call],
+    given: Mapping[NotedTensor, torch.Tensor],
+    wanted: Sequence[NotedTensor],
+    *,
+    reseeds: bool = True,
 ) -> list[torch.Tensor]:
     """The `given` values stand in for every result that none of the calls makes."""
     results: dict[Call, list[torch.Tensor]] = {}
@@ -37,7 +41,7 @@ def results_of(
     kept = {each.call for each in wanted}
 
     def resolved(argument: Any) -> Any:
-        if isinstance(argument, Value):
+        if isinstance(argument, NotedTensor):
             return (
                 given[argument]
                 if argument in given or argument.call is None
@@ -94,7 +98,9 @@ def _stop(*_: Any) -> None:
 class _Strays(TorchFunctionMode):
     """Finds each such tensor again, by the place of its autograd node among those of the unit."""
 
-    def __init__(self, call: Call, strays: Mapping[Value, torch.Tensor], found: dict[Value, torch.Tensor]) -> None:
+    def __init__(
+        self, call: Call, strays: Mapping[NotedTensor, torch.Tensor], found: dict[NotedTensor, torch.Tensor]
+    ) -> None:
         super().__init__()
         self._wanted = {_place(tensor, call.numbers.start): value for value, tensor in strays.items()}
         self._first, self._found = autograd.next_sequence_number(), found

@@ -18,7 +18,7 @@ from fxnan.graph.program import Program, positional_names
 from fxnan.runtime.batches import Origin
 from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.finite import FiniteCheck
-from fxnan.runtime.journal.entries import Call, Nested, Stretch, Value, calls_behind, name_of
+from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, Stretch, calls_behind, name_of
 from fxnan.runtime.journal.inputs import Preparation, Selection
 from fxnan.runtime.journal.models import facts_of, holder_of, variable_for
 from fxnan.runtime.journal.rerun import made_by, results_of
@@ -27,7 +27,7 @@ from fxnan.trace.samples import batch_size
 
 class NotedStep:
     def __init__(
-        self, roots: Sequence[Value], stretch: Stretch, also: Sequence[Call] = (), *, from_batches: bool = False
+        self, roots: Sequence[NotedTensor], stretch: Stretch, also: Sequence[Call] = (), *, from_batches: bool = False
     ) -> None:
         """It has the calls behind the `roots` and, with theirs, those in `also`.
 
@@ -49,10 +49,8 @@ class NotedStep:
         self.units = [call for call in self.calls if call.is_unit]
         self.modules = [call.function for call in self.units if isinstance(call.function, nn.Module)]
         self._given = {each: self._preparation.tensor_of(each) if each.kept is None else each.kept for each in met}
-        self.reseeds = True
-        """Whether each call draws the random numbers that it drew at first."""
 
-    def _calls_for(self, roots: Sequence[Value], also: Sequence[Call]) -> list[Call]:
+    def _calls_for(self, roots: Sequence[NotedTensor], also: Sequence[Call]) -> list[Call]:
         """With the units that made a tensor without returning it."""
         calls = calls_behind([*roots, *(each for call in also for each in call.operands)], self._stretch)
         strays = [each.kept for call in (*calls, *also) for each in call.operands if each.call is None]
@@ -99,7 +97,7 @@ class NotedStep:
         return holder_of([*self.modules, *(each for each in owners if isinstance(each, nn.Module))])
 
     @cached_property
-    def sources(self) -> dict[Value, Origin | Selection | None]:
+    def sources(self) -> dict[NotedTensor, Origin | Selection | None]:
         """Of each value that is part of the batch. Any other is a weight or a constant."""
         data = {
             key: each
@@ -114,8 +112,8 @@ class NotedStep:
         return {value: found[value] for value in data if value in batch}
 
     @cached_property
-    def names(self) -> dict[Value, str]:
-        names: dict[Value, str] = {}
+    def names(self) -> dict[NotedTensor, str]:
+        names: dict[NotedTensor, str] = {}
         for number, (value, source) in enumerate(self.sources.items()):
             name = source.field if isinstance(source, Origin) and not re.fullmatch(r"[\d.]*", source.field) else ""
             name = name or self._variable_for(value) or self._argument_for(value)
@@ -123,18 +121,18 @@ class NotedStep:
             names[value] = f"{name}.{number}" if name in names.values() else name
         return names
 
-    def more_of(self, value: Value) -> Origin | Selection | None:
+    def more_of(self, value: NotedTensor) -> Origin | Selection | None:
         """Where an input has more of its kind, unless it has been changed on its way from there."""
         return value.origin or self._preparation.selection_of(value)
 
-    def _variable_for(self, value: Value) -> str:
+    def _variable_for(self, value: NotedTensor) -> str:
         """Its own or, failing that, that of what it was made from."""
         if (tensor := value.reference()) is not None and (name := variable_for(tensor)):
             return name
         is_plain = value.call is not None and value.call.operands and self._preparation.is_short(value)
         return self._variable_for(value.call.operands[0]) if is_plain and value.call else ""
 
-    def _argument_for(self, value: Value) -> str:
+    def _argument_for(self, value: NotedTensor) -> str:
         for call in self.units:
             named = dict(zip(positional_names(unwrapped(call.function)), call.args, strict=False)) | call.kwargs
             if name := next((name for name, each in named.items() if each is value), ""):
@@ -143,13 +141,18 @@ class NotedStep:
 
     @cached_property
     def program(self) -> Program:
+        return self.as_program(reseeds=True)
+
+    def as_program(self, *, reseeds: bool) -> Program:
+        """If it `reseeds`, each call draws the random numbers that it drew at first."""
+        calls, roots = self.calls, self._roots
         given = {key: each for key, each in self._given.items() if each is not None}
         constants = {key: each if each.is_leaf else each.detach() for key, each in given.items()}
         names, trains = self.names, any(call.has_gradients for call in self.calls)
 
         def step(holder: nn.Module, /, **batch: torch.Tensor) -> Any:
             values = constants | {value: batch[name] for value, name in names.items()}
-            results = results_of(self.calls, values, self._roots, reseeds=self.reseeds)
+            results = results_of(calls, values, roots, reseeds=reseeds)
             return results[0] if len(results) == 1 else results
 
         step.__name__ = type(self.holder).__name__ if type(self.holder) is not nn.Module else "the step"
@@ -192,7 +195,7 @@ def _kept(argument: Any) -> Any:
         return map_tensors(lambda _, tensor: tensor, argument.template)
     if type(argument) in (tuple, list):
         return type(argument)(map(_kept, argument))
-    return argument.kept if isinstance(argument, Value) else argument
+    return argument.kept if isinstance(argument, NotedTensor) else argument
 
 
 def _is_trained(module: nn.Module) -> bool:
@@ -203,13 +206,13 @@ def _is_compiled_function(call: Call) -> bool:
     return not isinstance(call.function, nn.Module) and hasattr(call.function, "_torchdynamo_orig_callable")
 
 
-def _is_learned(value: Value, tensor: torch.Tensor, units: Sequence[Call]) -> bool:
+def _is_learned(value: NotedTensor, tensor: torch.Tensor, units: Sequence[Call]) -> bool:
     """An input may want a gradient too, as for a gradient penalty."""
     is_argument = tensor.is_leaf and any(value in call.operands for call in units)
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and not is_argument)
 
 
-def _is_constant(value: Value, stretch: Stretch) -> bool:
+def _is_constant(value: NotedTensor, stretch: Stretch) -> bool:
     """Whether it was made from nothing but numbers, as a causal mask is."""
     calls = calls_behind([value], stretch)
     return (

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch import autograd, interception
+from fxnan._torch.distributed import is_sharded
 from fxnan._torch.interception import Arguments
 from fxnan._torch.modules import has_own_weights
 from fxnan._torch.tensors import scale_of
@@ -33,6 +34,7 @@ class Vitals(Reader):
         self.history: History | None = None
         self.masks: set[int] = set()
         """The ids of the buffers that held Inf or NaN from the start."""
+        self._is_sharded = False
         self._peaks: list[tuple[Measure, nn.Module, torch.Tensor]] = []
 
     def wants_measures(self, call: Call) -> bool:
@@ -56,12 +58,16 @@ class Vitals(Reader):
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         is_real = not (interception.is_tracing() or any(each.is_meta for each in roots))
-        self.weights = weights = autograd.leaves_behind(roots) if is_real else []
-        self.history = None
+        self._is_sharded = any(map(is_sharded, self.journal.replicas))
+        self._take_in(autograd.leaves_behind(roots) if is_real and not self._is_sharded else [])
+
+    def _take_in(self, weights: list[torch.Tensor]) -> None:
+        self.weights, self.history = weights, None
         if weights:
             self.history, new = STATE.histories.take_in(weights)
             self.history.backwards += 1
-            self.history.note_gradient(weights[0])
+            if not self._is_sharded:
+                self.history.note_gradient(weights[0])
             if not self.history.has_optimizer and (
                 own := [each for each in weights if id(each) in self.history.subjects]
             ):
@@ -79,6 +85,10 @@ class Vitals(Reader):
     def take_measures(self, roots: list[torch.Tensor]) -> Norms | None:
         """Gives the norms of the gradients, the buffers, the losses and the loss scale."""
         peaks, self._peaks = self._peaks, []
+        if self._is_sharded:  # only now do its modules hold the tensors that have the gradients
+            self._take_in(
+                [each for module in self.journal.replicas for each in module.parameters() if each.requires_grad]
+            )
         if (history := self.history) is None:
             return None
         weights = [each for each in self.weights if each.grad is not None]
@@ -86,7 +96,9 @@ class Vitals(Reader):
         losses = [each for each in roots if each.numel() == 1]
         scale = [] if self.journal.scaler is None else [scale_of(self.journal.scaler)]
         sign = [losses[0].detach().clamp_min(0)] if losses else []
-        measured = Norms([*(each.grad for each in weights), *buffers, *losses, *sign, *scale])  # type: ignore[misc]
+        measured = Norms(
+            [*(grad for each in weights if (grad := each.grad) is not None), *buffers, *losses, *sign, *scale]
+        )
         value = self.journal.known(roots[0]) if roots else None
         key = (len(weights) if value is None or value.call is None else tuple(value.call.positions[-1:]), len(roots))
         step, owners, count, has_loss = history.step, tuple(map(id, weights)), len(buffers), bool(losses)

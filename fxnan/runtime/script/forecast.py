@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fxnan.findings import Forecast
 from fxnan.ranges.floats import HALF_LIMIT
 from fxnan.report.text import counted
-from fxnan.runtime.diagnosis.divergence import WORDS, Growth, module_of
+from fxnan.runtime.diagnosis.divergence import WORDS, Trends, module_of
 from fxnan.runtime.diagnosis.suspects import Batch
 from fxnan.runtime.history.growth import pace_of, steps_until
 from fxnan.runtime.history.history import History, Measure
@@ -55,7 +55,7 @@ def _is_running_away(series: Series, factor: float) -> bool:
 def _of_growth(
     history: History, measure: Measure, series: Series, pace: float, name_of: NameOf, batch: Batch
 ) -> Forecast:
-    growth, left, size = Growth(history), steps_until(_LIMIT, series, pace), min(series.recent[-1].total, _LIMIT)
+    growth, left, size = Trends(history), steps_until(_LIMIT, series, pace), min(series.recent[-1].total, _LIMIT)
     module, reason = growth.module(name_of), growth.reason(batch.typical_size())
     text = (
         f"{WORDS[measure]} has grown from {series.usual():.3g} to {size:.3g}{' or more' * (size == _LIMIT)}"

@@ -128,13 +128,14 @@ class Monitor(Vitals):
         saved, replicas = journal.stretch.saved, replicas_among(journal.replicas, weights) if journal.replicas else []
         if replicas and not self._presence.is_everywhere(replicas):
             replicas = []
-        if is_clear and not (replicas or STATE.skips.has_pending_fault() or STATE.updates.has_unread):
+        is_refused = bool(self.passes.refusals) and self.passes.was_refused()
+        if is_clear and not (is_refused or replicas or STATE.skips.has_pending_fault() or STATE.updates.has_unread):
             for each in saved:
                 STATE.skips.note_start(weights[0], each, is_fresh=self._is_fresh and each is saved[0])
             return True
         buffers = [] if is_clear else self._newly_spoiled_buffers()
-        step = _SeenStep(journal, roots, self._first_spoiled, is_shared=bool(journal.replicas))
-        start = frames.BackwardStart(roots, True, sys._getframe())
+        step = _SeenStep(journal, roots, self._first_spoiled, is_refused=is_refused)
+        start = frames.BackwardStart(roots, True, sys._getframe(1))
         modules = list(journal.stretch.modules)
         evidence = EagerEvidence(
             step,
@@ -194,8 +195,8 @@ def _number(root: torch.Tensor) -> float:
 class _SeenStep:
     """Explains a step to the core."""
 
-    def __init__(self, journal: Journal, roots: list[torch.Tensor], spoiled: int | None, *, is_shared: bool) -> None:
-        self._journal, self._roots, self._first_spoiled, self._is_shared = journal, roots, spoiled, is_shared
+    def __init__(self, journal: Journal, roots: list[torch.Tensor], spoiled: int | None, *, is_refused: bool) -> None:
+        self._journal, self._roots, self._first_spoiled, self._is_refused = journal, roots, spoiled, is_refused
 
     @cached_property
     def _trial(self) -> Trial:
@@ -205,17 +206,21 @@ class _SeenStep:
         return self._trial
 
     def explain(self, spoiled: SpoiledTensors, scale: float) -> Event | None:
-        if scale > _SAFE_SCALE or not spoiled:
+        if scale > _SAFE_SCALE or not (spoiled or self._is_refused):
             return None
         if (event := self._trial.birth()) is not None or scale > 1:
             return event
-        phase: Phase = "backward" if spoiled[0][0] == "gradient" else "forward"
-        self._trial.doubts += ["the gradients are summed with other ranks'"] * (self._is_shared and phase == "backward")
-        cause = "Inf or NaN escaped from the step that ends here"
+        phase: Phase = "backward" if spoiled and spoiled[0][0] == "gradient" else "forward"
+        self._trial.doubts += ["the gradients are summed with other ranks'"] * (
+            bool(self._journal.replicas) and phase == "backward"
+        )
+        cause = "Inf or NaN escaped from the step that ends here" + f"; {self._trial.obstacle}" * (
+            self._trial.program is None
+        )
         return events.unexplained(sites.caller(), phase, cause, "run the step under fxnan.watch()")
 
     def has_doubts(self) -> bool:
-        return False
+        return self._is_refused
 
     def may_have_changed(self, weights: Sequence[torch.Tensor]) -> bool:
         return False
@@ -229,4 +234,4 @@ class _SeenStep:
         return self._name_of(tensor) if tensor.is_leaf else ""
 
     def model_call(self) -> ModelCall | None:
-        return None if self._trial.noted is None else self._trial.noted.model_call()
+        return self._trial.model_call()

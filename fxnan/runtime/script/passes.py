@@ -10,6 +10,7 @@ from torch import nn
 from fxnan._torch import interception
 from fxnan.findings import Event
 from fxnan.graph import sites
+from fxnan.graph.checks import Refusal
 from fxnan.graph.later import Later
 from fxnan.graph.step import SinkRole
 from fxnan.runtime import events
@@ -17,7 +18,7 @@ from fxnan.runtime.buffers import Saved, restore
 from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.trial import Trial, trial_behind, trial_unfinished
 from fxnan.runtime.finite import FiniteCheck
-from fxnan.runtime.journal.entries import Call, Stretch, Value, comes_from_floats
+from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, comes_from_floats
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.models import facts_of, holder_of, names_in_running_code
 from fxnan.runtime.policy import Policy, announce, choose
@@ -36,12 +37,18 @@ class Passes:
         """The largest element of each result, which is NaN if any is. -inf is taken for a mask."""
         self._reads: list[Call] = []
         """Those that gave Python an Inf or NaN."""
+        self.refusals: list[Refusal] = []
+        """Of the kernels on an accelerator that have been given harmless values where theirs were out of range."""
         self.count = 0
         self.masks: set[int] = set()
         """The ids of the buffers that held Inf or NaN from the start."""
 
     def forget(self) -> None:
         self._largest, self._reads = [], []
+
+    def was_refused(self) -> bool:
+        refusals, self.refusals[:] = list(self.refusals), []
+        return any(each.holds() for each in refusals)
 
     def note_results(self, call: Call, results: Sequence[torch.Tensor]) -> None:
         module = call.function if isinstance(call.function, nn.Module) else None
@@ -84,7 +91,7 @@ class Passes:
             value.call for value, _ in (losses[at] for at in kept.read()) if value.call and _is_an_end(value, stretch)
         )
         spoiled = [buffers[at] for at in check.read() if id(buffers[at]) not in masks]
-        if alarmed or reads or spoiled:
+        if self.was_refused() or alarmed or reads or spoiled:
             STATE.updates.judge()
             trial = trial_unfinished(forward_only=True)
             if (event := trial.birth() or self._unexplained(trial, alarmed, reads)) is not None:
@@ -100,8 +107,7 @@ class Passes:
         if any(call.is_derived for call in calls):
             trial = trial_unfinished()
             if (event := trial.birth()) is not None:
-                model_call = trial.noted and trial.noted.model_call()
-                stop(diagnosed(event, lambda: trial), self._policy, self._journal.stretch.saved, model_call)
+                stop(diagnosed(event, lambda: trial), self._policy, self._journal.stretch.saved, trial.model_call())
 
     def _unexplained(self, trial: Trial, alarmed: list[Call], reads: list[Call]) -> Event | None:
         """None if the value is a mask, or later code has dropped it."""
@@ -134,10 +140,10 @@ class Passes:
             event = replace(event, diagnosis=diagnosis, fix=f"{event.fix}; and call model.eval() before an evaluation")
         if (action := choose(self._policy, event)) != "warn":
             restore(stretch.saved)
-        announce(event, action, self._policy, model_call=trial.noted and trial.noted.model_call())
+        announce(event, action, self._policy, model_call=trial.model_call())
 
 
-def _is_an_end(value: Value, stretch: Stretch) -> bool:
+def _is_an_end(value: NotedTensor, stretch: Stretch) -> bool:
     """A number that is still held and from which nothing was computed, as is a loss that a trainer will log."""
     return comes_from_floats(value) and not any(each.call and value in each.call.operands for each in stretch.results)
 

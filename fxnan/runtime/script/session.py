@@ -14,11 +14,12 @@ from fxnan._torch.ops import unwatched
 from fxnan.errors import FxnanError, GrowthWarning, GuardWarning, InputError, NonFiniteError
 from fxnan.findings import Event, Forecast, Frame
 from fxnan.graph.checks import TOO_LARGE, is_refusal
-from fxnan.graph.sites import caller, is_plumbing
+from fxnan.graph.sites import caller, frames, is_plumbing
 from fxnan.report.run import RunReport, check_output
 from fxnan.report.text import render_forecast
 from fxnan.runtime.journal.journal import Journal, journal_for
 from fxnan.runtime.policy import Action, Policy
+from fxnan.runtime.script.asserts import confining
 from fxnan.runtime.script.monitor import Monitor
 from fxnan.runtime.script.timeline import curves_of
 from fxnan.runtime.state import STATE
@@ -66,6 +67,8 @@ class run(Policy):
             exits.callback(STATE.detach, self)
             exits.enter_context(journal_for(self._new_monitor, takes_over=True))
             STATE.attach(self)
+            assert self._monitor is not None
+            exits.enter_context(confining(self._monitor.passes.refusals))
             exits.callback(setattr, warnings, "showwarning", warnings.showwarning)
             warnings.showwarning = _at_users_line(warnings.showwarning)
             self._exits = exits.pop_all()
@@ -167,8 +170,13 @@ def _at_users_line(show: Callable[..., None]) -> Callable[..., None]:
 
     def show_moved(message: Any, category: Any, file: str, line: int, *rest: Any, **named: Any) -> None:
         if is_plumbing(file) and not issubclass(category, GuardWarning) and not Frame(file, line, "").in_torch:
-            own = (each for each in caller() if not each.in_torch)
-            file, line = next(((each.file, each.line) for each in reversed(list(own))), (file, line))
+            running = (Frame(each.f_code.co_filename, each.f_lineno, "") for each in frames())
+            own = (
+                each
+                for each in running
+                if not (is_plumbing(each.file) or each.in_torch or each.file == warnings.__file__)
+            )
+            file, line = next(((each.file, each.line) for each in own), (file, line))
         show(message, category, file, line, *rest, **named)
 
     return show_moved

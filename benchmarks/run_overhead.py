@@ -1,0 +1,133 @@
+"""Time whole training steps under `fxnan.run`, beside plain Python and `detect_anomaly`, and follow its memory.
+
+    scripts/python -m benchmarks.run_overhead [--seconds 60] [--steps 100000] [--device cuda] [resnet18 encoder mlp]
+
+Each loop is written as a script would have it: a `DataLoader`, a model, a loss outside it, and an optimizer.
+It fails if a target is missed.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import warnings
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from tabulate import tabulate
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.models import ResNet18
+from benchmarks.timing import median_ratio, ratio, take_turns
+
+MOST_TIME = {"resnet18": 1.05, "encoder": 1.05, "mlp": 1.25}
+MOST_MEMORY = 1.05
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    return nn.Sequential(
+        nn.Embedding(1000, 256), nn.TransformerEncoder(layer, 4), nn.Flatten(), nn.Linear(128 * 256, 10)
+    )
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+JOBS = {
+    "resnet18": (ResNet18, lambda: torch.randn(32, 3, 112, 112), 8),
+    "encoder": (encoder, lambda: torch.randint(1000, (32, 128)), 8),
+    "mlp": (mlp, lambda: torch.randn(4096, 64), 64),
+}
+
+
+class Loop:
+    def __init__(self, job, device):
+        torch.manual_seed(0)
+        make_model, make_data, size = JOBS[job]
+        data, self.model, self.device = make_data(), make_model().to(device), device
+        loader = DataLoader(TensorDataset(data, torch.randint(10, data.shape[:1])), size, shuffle=True)
+        self.batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-4)
+
+    def __call__(self):
+        x, y = next(self.batches)
+        self.optimizer.zero_grad()
+        F.cross_entropy(self.model(x.to(self.device)), y.to(self.device)).backward()
+        self.optimizer.step()
+        if self.device != "cpu":
+            torch.accelerator.synchronize()
+
+
+@contextlib.contextmanager
+def after_a_step(loop, context=contextlib.nullcontext):
+    """A block starts afresh at each turn, so its first step is not timed."""
+    with context():
+        loop()
+        yield
+
+
+def times(job, options):
+    import fxnan  # the plain process for memory must not have it
+
+    contexts = dict.fromkeys(["plain", "plain again"], contextlib.nullcontext)
+    contexts |= {"run": fxnan.run, "detect_anomaly": torch.autograd.detect_anomaly}
+    loops = {name: Loop(job, options.device) for name in contexts}
+    variants = {name: (loop, partial(after_a_step, loop, contexts[name])) for name, loop in loops.items()}
+    return take_turns(variants, options.seconds, average=statistics.mean)
+
+
+def peaks(job, options, steps, *, followed):
+    """The peak resident memory in MiB of a process of its own, after a tenth of the steps and after all."""
+    command = ["-m", "benchmarks.run_overhead", "--device", options.device, "--steps", str(steps), "--alone", job]
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # or the allocator's luck moves the peak by a tenth
+    out = subprocess.check_output([sys.executable, *["-m", "fxnan", "run"] * followed, *command], env=environment)
+    return [float(each) for each in out.split()]
+
+
+def alone(job, options):
+    loop = Loop(job, options.device)
+    for steps in (options.steps // 10, options.steps - options.steps // 10):
+        for _ in range(steps):
+            loop()
+        with open("/proc/self/status") as status:
+            print(next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seconds", type=float, default=60, help="time to measure each model for")
+    parser.add_argument("--steps", type=int, default=100_000, help="of the MLP, for its memory")
+    parser.add_argument("--alone", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.alone:
+        return alone(options.jobs[0], options)
+    warnings.filterwarnings("ignore", "Anomaly Detection has been enabled")
+
+    columns, failed = {}, False
+    for job in options.jobs:
+        timed, steps = times(job, options), options.steps if job == "mlp" else 20
+        (_, plain), (early, late) = (peaks(job, options, steps, followed=each) for each in (False, True))
+        columns[job] = [
+            f"{1000 * statistics.median(timed['plain']):.2f} ms",
+            *(ratio(timed[name], timed["plain"]) for name in ("run", "plain again", "detect_anomaly")),
+            f"{late / plain:.3f} ({plain:.0f} MiB)",
+            f"{late / early:.3f} ({steps:,} steps)",
+        ]
+        failed |= median_ratio(timed["run"], timed["plain"]) > MOST_TIME[job] or late / plain > MOST_MEMORY
+    titles = ["plain step", "run / plain", "plain / plain", "detect_anomaly / plain", "peak memory, run / plain"]
+    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads")
+    print(tabulate({"": [*titles, "peak at the end / after a tenth"]} | columns, "keys", tablefmt="github"))
+    return sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
