@@ -9,6 +9,7 @@ It fails if a target is missed.
 import argparse
 import contextlib
 import itertools
+import math
 import os
 import statistics
 import subprocess
@@ -36,14 +37,15 @@ def encoder():
     )
 
 
-def mlp():
-    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+def mlp(width):
+    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
 
 
 JOBS = {
     "resnet18": (ResNet18, lambda: torch.randn(32, 3, 112, 112), 8),
     "encoder": (encoder, lambda: torch.randint(1000, (32, 128)), 8),
-    "mlp": (mlp, lambda: torch.randn(4096, 64), 64),
+    "mlp": (partial(mlp, 256), lambda: torch.randn(4096, 64), 128),  # as large as that of the other benchmarks
+    "tiny": (partial(mlp, 32), lambda: torch.randn(4096, 64), 16),  # it has no target, and shows the fixed cost
 }
 
 
@@ -80,7 +82,7 @@ def times(job, options):
     contexts |= {"run": fxnan.run, "detect_anomaly": torch.autograd.detect_anomaly}
     loops = {name: Loop(job, options.device) for name in contexts}
     variants = {name: (loop, partial(after_a_step, loop, contexts[name])) for name, loop in loops.items()}
-    return take_turns(variants, options.seconds, average=statistics.mean)
+    return take_turns(variants, options.seconds, average=statistics.mean, shortest=0.25)
 
 
 def peaks(job, options, steps, *, followed):
@@ -122,7 +124,9 @@ def main():
             f"{late / plain:.3f} ({plain:.0f} MiB)",
             f"{late / early:.3f} ({steps:,} steps)",
         ]
-        failed |= median_ratio(timed["run"], timed["plain"]) > MOST_TIME[job] or late / plain > MOST_MEMORY
+        failed |= (
+            median_ratio(timed["run"], timed["plain"]) > MOST_TIME.get(job, math.inf) or late / plain > MOST_MEMORY
+        )
     titles = ["plain step", "run / plain", "plain / plain", "detect_anomaly / plain", "peak memory, run / plain"]
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads")
     print(tabulate({"": [*titles, "peak at the end / after a tenth"]} | columns, "keys", tablefmt="github"))

@@ -23,25 +23,25 @@ def unguarded(checker=contextlib.nullcontext):
         yield
 
 
-def timed(step, context, average):
+def timed(step, context, average, shortest):
     """One turn: the time of a step. Steps that are short run back to back, as in training, and give their average."""
     times = []
     with context():
-        while sum(times) < SHORTEST_TURN:
+        while sum(times) < shortest:
             start = time.perf_counter()
             step()
             times.append(time.perf_counter() - start)
     return average(times)
 
 
-def take_turns(variants, seconds, may_stop=(), average=statistics.median):
+def take_turns(variants, seconds, may_stop=(), average=statistics.median, shortest=SHORTEST_TURN):
     """The time of each step, for each variant. A rival in `may_stop` that stops a healthy run has none."""
     running, times = dict(variants), {name: [] for name in variants}
 
     def one_round(names):
         for name in names:
             try:
-                times[name].append(timed(*running[name], average))
+                times[name].append(timed(*running[name], average, shortest))
             except (AssertionError, RuntimeError) as error:
                 if name not in may_stop:
                     raise

@@ -39,8 +39,12 @@ def test_story(name, anomaly, expected):
 
 
 @pytest.mark.inductor
-def test_the_readme_shows_what_the_quickstart_prints():
+def test_the_readme_shows_what_its_examples_print():
     output = run("quickstart")
+    followed = subprocess.run(
+        [sys.executable, "-m", "fxnan", "run", "examples/train.py"], cwd=ROOT, capture_output=True, text=True
+    )
+    output += followed.stderr
     assert "The weights are still finite: True" in output
     shown = [block.partition("```")[0] for block in (ROOT / "README.md").read_text().split("```text\n")[1:]]
     assert len(shown) == 2 and all(block in output for block in shown), output

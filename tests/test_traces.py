@@ -19,7 +19,11 @@ def footprint():
     classes = torch._TorchCompileWrapper, torch.amp.GradScaler, torch.autocast, torch.Tensor
     classes += torch.nn.Module, torch.autograd.function._SingleLevelFunction, torch.utils.data.DataLoader
     classes += (torch.utils.data.dataloader._BaseDataLoaderIter,)
-    functions = torch.compile, torch.autograd._engine_run_backward, warnings.showwarning
+    functions = (
+        torch._dynamo.eval_frame.OptimizeContext.__call__,
+        torch.autograd._engine_run_backward,
+        warnings.showwarning,
+    )
     return (
         [dict(each) for each in (*hooks, *map(vars, classes))],
         functions,

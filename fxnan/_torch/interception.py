@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxnan._torch.autograd import passed_through, untraced
 from fxnan._torch.tensors import fake_mode
+from fxnan._util.imports import once_imported
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -177,12 +178,22 @@ def _patch() -> None:
         (nn.Module, "__call__", _call_module),
         (_SingleLevelFunction, "apply", classmethod(_apply)),
         (torch.autograd, "_engine_run_backward", _backward_by(vars(torch.autograd)["_engine_run_backward"])),
-        (torch, "compile", _compile_by(torch.compile)),
+        (Optimizer, "zero_grad", _unheard(Optimizer.zero_grad)),
+        (nn.Module, "zero_grad", _unheard(nn.Module.zero_grad)),
     )
     _patches.enter_context(wrappers)
     _tell_dynamo()
+    _patches.enter_context(once_imported("torch._dynamo", _patch_dynamo))
     _patches.enter_context(register_optimizer_step_pre_hook(_before_update))
     _patches.enter_context(register_optimizer_step_post_hook(_after_update))
+
+
+def _patch_dynamo() -> None:
+    context = sys.modules["torch._dynamo.eval_frame"].OptimizeContext
+    compile_with = context.__call__
+    _patches.enter_context(
+        replacing((context, "__call__", lambda self, function: as_unit(compile_with(self, function))))
+    )
 
 
 def _tell_dynamo() -> None:
@@ -227,23 +238,38 @@ def _backward_by(original: Callable[..., Any]) -> Callable[..., Any]:
     return backward
 
 
-def _compile_by(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def compile(*args: Any, **kwargs: Any) -> Any:
-        compiled = original(*args, **kwargs)
-        if isinstance(compiled, nn.Module) or not hasattr(compiled, "_torchdynamo_orig_callable"):
-            return compiled
+def _unheard(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that only reads and sets many attributes, each of which would go through the mode."""
 
-        @passed_through
-        @functools.wraps(compiled)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None or own.is_inside:
-                return compiled(*args, **kwargs)
-            return own.call(compiled, compiled, args, kwargs)
+    @passed_through
+    @functools.wraps(original, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None or own.is_inside:
+            return original(*args, **kwargs)
+        was_on_top = own.suspend()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            own.resume(was_on_top)
 
-        return call
+    return run
 
-    return compile
+
+def as_unit(compiled: Any) -> Any:
+    """Have a listener hear of a compiled function's calls, and stay out of them. Anything else is given back."""
+    if not isinstance(compiled, FunctionType) or not hasattr(compiled, "_torchdynamo_orig_callable"):
+        return compiled
+
+    @passed_through
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None or own.is_inside:
+            return compiled(*args, **kwargs)
+        return own.call(compiled, compiled, args, kwargs)
+
+    vars(call)["_torchdynamo_wrapper_id"] = id(call)  # so that compiling it again starts from the user's function
+    call.__wrapped__ = getattr(compiled, "__wrapped__", compiled)  # Lightning looks one step in for the signature
+    return call
 
 
 @untraced

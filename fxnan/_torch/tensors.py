@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 _ONE = torch.ones(1, dtype=torch.float32, device="cpu")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = {(kind, torch.float32, torch.strided) for kind in (torch.Tensor, torch.nn.Parameter)}
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -60,23 +60,27 @@ fake_mode: Callable[[], object] = partial(torch._C._get_dispatch_mode, torch._C.
 """None, unless the tensors are fake: under DDP, Dynamo runs each piece of a graph once on such."""
 
 
+built_for: Callable[[], torch.device | None] = torch._C._accelerator_getAccelerator
+"""`torch.accelerator.current_accelerator`, without a Python frame."""
+
+
 def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor:
     """Without the wait of `get_scale`, for a scaler that has scaled a loss."""
     assert scaler._scale is not None
     return scaler._scale
 
 
-def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The Euclidean norm of each of the tensors, which share a device. That of a sharded one is this rank's."""
-    is_plain = (
-        type(each) in _PLAIN and each.dtype is torch.float32 and each.layout is torch.strided for each in tensors
-    )
-    with torch.no_grad():
-        if all(is_plain):
-            return torch.stack(torch._foreach_norm(list(tensors)))
+    has_gradients = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # a healthy step calls this, and `no_grad` takes as long as the rest
+    try:
+        if {(type(each), each.dtype, each.layout) for each in tensors} <= _PLAIN:
+            return torch.stack(torch._foreach_norm(tensors))
         values = [local(each) for each in tensors]
         if all(each.dtype in _NARROW for each in values):
             return torch.stack(torch._foreach_norm(values, dtype=torch.float32))
-        return torch.stack(
-            [torch.linalg.vector_norm(each if each.itemsize > 2 else each.float()).float() for each in values]
-        )
+        wide = (each if each.itemsize > 2 else each.float() for each in values)
+        return torch.stack([torch.linalg.vector_norm(each).float() for each in wide])
+    finally:
+        torch._C._set_grad_enabled(has_gradients)

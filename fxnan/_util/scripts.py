@@ -1,17 +1,13 @@
 """Run a script or a module in this process, as `python` would."""
 
-import contextlib
-import functools
 import importlib.machinery
-import importlib.util
 import os
 import runpy
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from fxnan.errors import InputError
 
@@ -47,43 +43,3 @@ def run_as_main(target: str, arguments: Sequence[str], *, is_module: bool = Fals
         loader = importlib.machinery.SourceFileLoader("__main__", path := os.path.abspath(target))
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
-
-
-@contextlib.contextmanager
-def once_imported(name: str, action: Callable[[], None]) -> Iterator[None]:
-    """Leave it to the script to import the module, since it may set the environment up first."""
-
-    class Finder:
-        def find_spec(self, wanted: str, *_: object) -> Any:
-            if wanted != name:
-                return None
-            with _without(self):
-                spec: Any = importlib.util.find_spec(name)
-            if spec is not None:
-                execute = spec.loader.exec_module
-                spec.loader.exec_module = functools.partial(self._execute, execute)
-            return spec
-
-        def _execute(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-            execute(module)
-            sys.meta_path.remove(self)
-            action()
-
-    if name in sys.modules:
-        action()
-        yield
-        return
-    sys.meta_path.insert(0, finder := Finder())
-    try:
-        yield
-    finally:
-        sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
-
-
-@contextlib.contextmanager
-def _without(finder: Any) -> Iterator[None]:
-    sys.meta_path.remove(finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.insert(0, finder)

@@ -35,7 +35,7 @@ class Audit:
         failing = sum(len(result.failing(self.level)) for result in self.results)
         broken = sum(result.report is None for result in self.results)
         counts = {
-            "below that": sum(len(result.problems) for result in self.results) - failing,
+            "below that": sum(len(set(result.findings) - set(result.failing(self.level))) for result in self.results),
             "silenced": sum(len(result.silenced) for result in self.results),
         }
         unchecked = sum(len(result.report.unchecked) for result in self.results if result.report)

@@ -12,7 +12,8 @@ from types import TracebackType
 from typing import Any
 
 from fxnan._util.files import check_directory
-from fxnan._util.scripts import check_script, once_imported, run_as_main
+from fxnan._util.imports import once_imported
+from fxnan._util.scripts import check_script, run_as_main
 from fxnan.errors import GrowthWarning, GuardWarning, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event
 from fxnan.report.run import RunReport, check_output
@@ -37,6 +38,7 @@ class ScriptRun:
         flags = self._flags
         try:
             with contextlib.ExitStack() as exits:
+                # The script imports torch itself, since it may set up the environment first.
                 exits.enter_context(once_imported("torch", functools.partial(self._start, exits)))
                 run_as_main(flags.script, flags.arguments, is_module=flags.module)
         except NonFiniteError:

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from fxnan._torch.tensors import built_for
+
 
 def accelerator_type() -> str | None:
     """The kind for which PyTorch was built. Asking starts nothing."""
-    device = torch.accelerator.current_accelerator()
+    device = built_for()
     return None if device is None else device.type
 
 

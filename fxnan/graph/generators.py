@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxnan._torch.tensors import built_for
 from fxnan.graph.devices import accelerator_type, started_accelerator
 
 RandomState = Mapping[Any, Any]
@@ -22,7 +23,7 @@ def random_state(*generators: Any) -> RandomState:
 
 def torch_random_state() -> RandomState:
     """Of PyTorch's generators on the CPU and on the current device, which are the quickest to read."""
-    kind = started_accelerator()
+    kind = None if built_for() is None else started_accelerator()
     return {"cpu": torch.default_generator.get_state()} if kind is None else random_state("cpu", kind)
 
 

@@ -1,15 +1,13 @@
 """The hazards whose Inf or NaN can reach a loss, an output, a gradient or a buffer."""
 
 import math
-from typing import Any
 
-import networkx as nx
 from torch import fx
 
 from fxnan import kinds
 from fxnan._torch.ops import qualified_name
 from fxnan.graph.step import Sink, Step, info
-from fxnan.graph.walks import flow_of
+from fxnan.graph.walks import heaviest_path
 from fxnan.hazards.faults import Fault, as_users_know_it, may_leave
 from fxnan.ranges.floats import format_of
 from fxnan.ranges.interpreter import Ranges
@@ -56,10 +54,8 @@ def norm_stack(step: Step, ranges: Ranges) -> list[tuple[Fault, float]]:
     if sum(gains.values()) <= min(rooms.values(), default=0):
         return []
     # The longest path ends at a norm layer, by an edge that is the shorter the more room its dtype has.
-    flow: nx.DiGraph[Any] = nx.DiGraph()
-    flow.add_weighted_edges_from((a, b, gains.get(b, 0.0)) for a, b in flow_of(step.graph).edges)
-    flow.add_weighted_edges_from((node, "end", 1e3 - room) for node, room in rooms.items())
-    path = [node for node in reversed(nx.dag_longest_path(flow)) if node in gains]
+    ends = {node: 1e3 - room for node, room in rooms.items()}
+    path = [node for node in reversed(heaviest_path(step.graph, gains, ends)) if node in gains]
     if sum(gains[node] for node in path) <= rooms[path[0]]:
         return []
     return [(Fault(node, kinds.ZERO_VARIANCE), gains[node]) for node in path if info(node).forward is not None]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fxnan._torch.interception import as_unit
 from fxnan.errors import NonFiniteError
 from fxnan.findings import Event
 from fxnan.integrations.supervisor import Supervisor, replacing, summary
@@ -27,6 +28,7 @@ _PACKAGES = [
 if not _PACKAGES:
     raise ModuleNotFoundError(f"{__name__} needs fxnan's extra [lightning]", name="lightning")
 _Callback: Any = type("_Callback", tuple(importlib.import_module(name).Callback for name in _PACKAGES), {})
+_STEPS = {"forward", "validation_step", "test_step", "predict_step"}
 _AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
@@ -89,6 +91,8 @@ class FxnanCallback(Supervisor, _Callback):  # type: ignore[misc]
         self._close()
         self._trainer, self._batch = trainer, contextlib.ExitStack()
         self._batch.enter_context(self._evaluation(trainer.global_step))
+        for name in _STEPS & vars(pl_module).keys():  # `torch.compile` puts them there
+            self._batch.enter_context(replacing(pl_module, name, as_unit(vars(pl_module)[name])))
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self._close()

@@ -3,12 +3,11 @@
 import itertools
 import math
 
-import networkx as nx
 from torch import fx
 
 from fxnan.findings import Band, Phase
 from fxnan.graph.step import Step, info
-from fxnan.graph.walks import flow_of
+from fxnan.graph.walks import levels_of
 from fxnan.ranges.floats import dtype_name
 from fxnan.ranges.interpreter import Ranges
 from fxnan.ranges.value import Value
@@ -19,16 +18,14 @@ _MOST_BANDS = 120
 
 def bands_of(step: Step, ranges: Ranges) -> tuple[Band, ...]:
     """A node's depth is the length of the longest chain of its own pass that leads to it."""
-    flow, bands = flow_of(step.graph), []
+    bands = []
     phases = {node: info(node).phase for node in step.graph.nodes if node.op == "call_function"}
+    order = {node: position for position, node in enumerate(phases)}
     for phase in dict.fromkeys(phases.values()):
-        own: nx.DiGraph[fx.Node] = nx.DiGraph(
-            flow.subgraph(node for node, its_phase in phases.items() if its_phase == phase)
-        )
-        levels = list(nx.topological_generations(own))
+        levels = levels_of(step.graph, (node for node, its_phase in phases.items() if its_phase == phase))
         width = math.ceil(len(levels) / _MOST_BANDS)
         for start in range(0, len(levels), width):
-            nodes = sorted(itertools.chain(*levels[start : start + width]), key=lambda n: flow.nodes[n]["position"])
+            nodes = sorted(itertools.chain(*levels[start : start + width]), key=order.__getitem__)
             values = {n: v for n in nodes if isinstance(v := ranges.values.get(n), Value) and v.dtype.is_floating_point}
             bands += [_band(phase, start + 1, min(start + width, len(levels)), values)] if values else []
     return tuple(bands)

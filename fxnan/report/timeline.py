@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 960, 150, 64, 930, 16, 126
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 960, 166, 64, 930, 32, 142
 
 
 class Panel(NamedTuple):
@@ -42,10 +42,10 @@ def panels_of(run: Any) -> Iterator[Panel]:
 
 
 def _axis(values: Sequence[float]) -> tuple[Callable[[float], float], list[float]]:
-    """Logarithmic where the values span more than two powers of ten. With both signs it is linear around 0."""
+    """Logarithmic where the values span more than three powers of ten. With both signs it is linear around 0."""
     low, high = min(values), max(values)
     scale: Callable[[float], float] = float
-    if low > 0 and high > 100 * low:
+    if low > 0 and high > 1000 * low:
         scale, powers = math.log10, (math.log10(low), math.log10(high))
         stride = math.ceil((powers[1] - powers[0]) / 4)
         levels = [10.0**each for each in range(math.ceil(powers[0]), math.floor(powers[1]) + 1, stride)]

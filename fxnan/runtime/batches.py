@@ -36,10 +36,13 @@ class Batches:
 
     @untraced
     def note_batch(self, batch: Any, draw: Draw, iterator: object) -> None:
-        with contextlib.suppress(Exception):  # a batch may be any object, and its loader must go on
-            for field, tensor in named_tensors(batch).items():
-                self.note(tensor, Origin(draw, field))
+        try:
+            is_flat = type(batch) is list and {type(each) for each in batch} == {torch.Tensor}
+            for field, tensor in enumerate(batch) if is_flat else named_tensors(batch).items():
+                self.note(tensor, Origin(draw, str(field)))
             (self._recent.get(iterator) or self._recent.setdefault(iterator, deque(maxlen=_MOST_RECENT))).append(draw)
+        except Exception:  # a batch may be any object, and its loader must go on
+            return
 
     def note(self, tensor: torch.Tensor, origin: Origin) -> None:
         self._origins[id(tensor)] = weakref.ref(tensor, functools.partial(self._origins.pop, id(tensor))), origin

@@ -19,13 +19,11 @@ from fxnan._torch.loaders import noting_batches
 from fxnan.findings import Event
 from fxnan.runtime.batches import Batches
 from fxnan.runtime.capture.encoding import ModelCall
-from fxnan.runtime.history.history import Histories
+from fxnan.runtime.history.history import NOTED_EVERY, Histories
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.scaling import noting_scalers
 from fxnan.runtime.skips import Skips, Weights, weights_of
 from fxnan.runtime.updates import Updates, before_update
-
-_SAMPLED_EVERY = 8  # steps
 
 
 @dataclass
@@ -116,7 +114,7 @@ class State:
         if history is None and any(id(each) in self.updates.guarded for each in weights_of(optimizer)):
             history = self.histories.take_in(weights_of(optimizer))[0]
         count = 0 if history is None else history.count_update(optimizer)
-        if history is not None and (count <= _SAMPLED_EVERY or not count % _SAMPLED_EVERY or history.backwards):
+        if history is not None and (count <= NOTED_EVERY or not count % NOTED_EVERY or history.backwards):
             history.note_weights(
                 [each for each in weights_of(optimizer) if each.requires_grad] or weights_of(optimizer), optimizer
             )

@@ -215,5 +215,6 @@ class _Judge:
             STATE.updates.intercept(optimizer)
 
 
-def _vagueness(event: Event) -> tuple[bool, bool, bool, int]:
-    return event.phase != "update", not event.op, event.spoiled == ("gradients",), event.rank or 0
+def _vagueness(event: Event) -> tuple[int, ...]:
+    is_unknown = event.diagnosis is None or event.diagnosis.cause == "unknown"
+    return event.phase != "update", not event.op, event.spoiled == ("gradients",), is_unknown, event.rank or 0

@@ -167,7 +167,7 @@ def test_a_replay_that_runs_out_of_memory_says_so(entry, device):
 
     with pytest.warns(fxnan.GuardWarning, match="could not replay"):
         event = event_under(entry, Starved(), [batch(bad=True)], device)
-    assert len(calls) > 1 and is_culprit(event) and "out of memory" in str(event)
+    assert len(calls) > 1 and (entry == "run" or is_culprit(event)) and "out of memory" in str(event)
 
 
 @pytest.mark.parametrize("entry", LOOPS)

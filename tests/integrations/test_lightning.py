@@ -172,3 +172,33 @@ def test_skip_is_refused_at_once_under_deepspeed():
     with pytest.raises(fxnan.InputError, match="cannot skip a step there"):
         fit(module, [False], FxnanCallback(on_fault="skip"), strategy=DeepSpeedStrategy())
     assert not module.losses
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_validation_batch_is_checked(backend):
+    class Validated(Module):
+        def validation_step(self, batch):
+            return self.net(*batch)
+
+    module, on_fault = Validated(), Recording("warn")
+    if BACKENDS[backend] is not None:
+        module.validation_step = torch.compile(module.validation_step, backend=BACKENDS["compiled"])
+        module.net.compile(backend=BACKENDS[backend]) if backend == "guarded" else None
+    rows = [row for bad in (False, True, False) for row in zip(*batch(bad=bad), strict=True)]
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[FxnanCallback(on_fault=on_fault)], logger=False, **QUIET)
+    trainer.validate(module, torch.utils.data.DataLoader(rows, 3), verbose=False)
+    (event,) = on_fault.events
+    assert is_culprit(event) and event.diagnosis.dataset_indices == (4,)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_diagnosis_names_the_sample(backend):
+    module, rows = Module(), [row for _ in range(4) for row in zip(*batch(), strict=True)]
+    rows[7][0][2] = torch.nan
+    if BACKENDS[backend] is not None:
+        module.net.compile(backend=BACKENDS[backend])
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[FxnanCallback()], logger=False, max_epochs=1, **QUIET)
+    with pytest.raises(fxnan.NonFiniteError) as caught:
+        trainer.fit(module, torch.utils.data.DataLoader(rows, 3, shuffle=True))
+    diagnosis = caught.value.event.diagnosis
+    assert (diagnosis.cause, diagnosis.dataset_indices, diagnosis.columns) == ("data", (7,), (2,))

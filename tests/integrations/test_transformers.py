@@ -120,3 +120,19 @@ def test_gpt2_compiled_by_the_trainer_with_every_label_ignored(tmp_path):
     event = raised.value.event
     assert event.file.endswith("loss_utils.py") and event.step == 1 and "# the call" in str(raised.value)
     assert "every label is ignored" in event.fix and torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_evaluation_is_checked_and_training_names_its_sample(backend, tmp_path):
+    data, on_fault = rows(False, False, False), Recording("skip")
+    data[4]["x"][1] = torch.inf
+    trainer = trainer_for(tmp_path, Wrapped(), data, FxnanCallback(on_fault=on_fault), BACKENDS[backend])
+    trainer.evaluate(rows(False, True))
+    trainer.train()
+    evaluation, training = on_fault.events
+    assert is_culprit(evaluation) and evaluation.samples == (4,)
+    assert (training.diagnosis.cause, training.diagnosis.dataset_indices, training.diagnosis.field) == (
+        "data",
+        (4,),
+        "x",
+    )

@@ -122,7 +122,7 @@ def test_a_runs_timeline_marks_its_warning_and_its_fault(show, tmp_path):
     assert not find("img, script")
     for figure in find("svg"):
         warning, fault = (
-            figure.find_element(By.CSS_SELECTOR, f".{each} line").rect["x"] for each in ("warning", "error")
+            figure.find_element(By.CSS_SELECTOR, f".moment.{each} line").rect["x"] for each in ("warning", "error")
         )
         curve = figure.find_element(By.TAG_NAME, "polyline").rect
         assert curve["x"] < warning < fault and curve["x"] + curve["width"] <= fault + 2

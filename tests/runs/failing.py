@@ -422,9 +422,22 @@ def gradients_that_are_spoiled_after_backward():
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for step in range(30):
         optimizer.zero_grad()
-        F.mse_loss(model(x * (step < 20)), y).backward()
+        F.mse_loss(model(x * (step < 12)), y).backward()
         model.weight.grad /= model.weight.grad.norm()
         optimizer.step()
+
+
+@expect("optimizer", culprit=True)
+def an_update_that_fails_in_a_calm_run_before_a_rollout():
+    model, (x, y) = nn.Linear(6, 1), table()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(60):
+        with torch.no_grad():
+            torch.distributions.Normal(model(x), 1).sample()
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        model.bias.grad /= step != 43
+        optimizer.step()  # culprit
 
 
 @expect("weights", says=["optimizer's state"])

@@ -164,6 +164,16 @@ def a_compiled_model_and_a_compiled_loss():
 
 
 @healthy
+def an_orthogonal_initialisation():
+    model = mlp(6, 8, 1)
+    nn.init.orthogonal_(model[0].weight)
+    with torch.no_grad():
+        model[2].weight.view(-1)[::2].mul_(2)
+    fit(model, shuffled(*table()))
+    return model
+
+
+@healthy
 def an_optimizer_that_raises_once():
     class Fussy(torch.optim.SGD):
         def step(self):

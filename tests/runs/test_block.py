@@ -149,6 +149,19 @@ def test_old_batches_are_let_go(loop):
         assert len(alive) <= (20 if loop == "inference with gradients" else 3)
 
 
+def test_a_look_at_the_users_variables_keeps_none_alive_and_changes_no_dict_of_theirs():
+    def train(model):
+        results = []
+        for _ in range(8):
+            (out := model(torch.ones(2))).backward()
+            results.append(weakref.ref(out))
+        return results[0]() is None
+
+    with fxnan.run():
+        own = locals()
+        assert train(nn.Linear(2, 1)) and "train" in own
+
+
 def test_memory_does_not_grow_with_the_steps():
     model, batch, sizes = nn.Linear(6, 1), [table(4)], []
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

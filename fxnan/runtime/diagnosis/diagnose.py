@@ -114,6 +114,9 @@ class _Inquiry:
             fix = f"mend the checkpoint or the initialisation that {name} comes from, or load an earlier checkpoint"
             return self._verdict("weights", f"{name} was spoiled before this run trained it", fix)
         self._ruled_out["weights"] = f"{name} was finite when training began"
+        if (by_optimizer := STATE.updates.fault_among(trained)) is not None:
+            self._event = by_optimizer
+            return self._shock() or self._divergence() or self._update()
         if (found := self._shock() or self._divergence()) is not None:
             return found
         if self._journal is not None and (writer := self._journal.writer_of(trained[0])) is not None:
@@ -129,8 +132,12 @@ class _Inquiry:
     def _spoiled_batch(self) -> Event | None:
         event, noted = self._event, self._trial.noted
         is_written = self._kind is kinds.CONSTANT and noted is not None and noted.is_preparation(event.frame)
+        if not event.op and self._trial.program is None and (found := self._batch.spoiled(None)) is not None:
+            self._evidence.append(f"the step could not be run again without it, because {self._trial.obstacle}")
+            return self._data(found, self._batch)
         if not (self._kind is kinds.ARRIVED or is_written) or "incoming gradient" in event.cause:
-            self._ruled_out["weights"] = "the step read no Inf or NaN from a weight or a buffer"
+            if event.op and self._kind is not kinds.ARRIVED:
+                self._ruled_out["weights"] = "the value was born in this step"
             return None
         suspects = self._batch.spoiled(event.source) or Suspects(event.source, event.samples, (), "Inf or NaN")
         if noted is not None and (leak := noted.leak_of(suspects.field)) is not None:
@@ -158,7 +165,11 @@ class _Inquiry:
         first, comma, rest = suspects.holding.partition(",")
         summary = f"{lead}{samples} {verb} {first}{place}{comma}{rest}" if first else f"{samples} cannot be used"
         subject = f"`{suspects.field}`" if suspects.field else "the value"
-        fix = f"mend or drop {samples}" if suspects.rows else f"mend the code or the file that {subject} comes from"
+        fix = (
+            f"mend or drop {samples}"
+            if indices
+            else f"mend the code, the file or the environment that {subject} comes from"
+        )
         if len(suspects.rows) == batch.size > 1 and suspects.field:
             fix = f"every row has it, so mend the code or the file that makes the values{place_of(suspects)}"
         if batch is self._batch and suspects.rows:

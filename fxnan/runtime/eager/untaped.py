@@ -130,7 +130,7 @@ class CompiledBatch(Untaped):
 
     def trial(self) -> Trial:
         if (program := self._program) is None or (self._replicas is not None and is_sharded(self._replicas)):
-            return Trial()
+            return Trial(saved=self._saved)
         program = replace(program, caller=caller(), around=partial(drawing_from, self._model_call.random))
         return Trial(program, program.inputs, saved=self._saved, is_compiled=True)
 
@@ -138,5 +138,5 @@ class CompiledBatch(Untaped):
         """Without the loss scale, under which most overflows are healthy."""
         if self._program is None:
             return None
-        with drawing_from(self._model_call.random):
+        with drawing_from(self._model_call.random), self.trial().conditions():
             return rerun(replace(self._program, caller=caller()), is_likely_clean=True)

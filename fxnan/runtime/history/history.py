@@ -18,29 +18,37 @@ from fxnan.runtime.history.series import Sample, Series
 
 Measure = Literal["loss", "gradients", "weights", "learning rate", "activations", "float16", "buffers"]
 _MOST_SERIES = 32
+_ALERT = 16  # steps
+NOTED_EVERY = 8  # steps
 
 
 class Norms:
     """Of some tensors, as they are now. One past 1.8e19 comes out infinite."""
 
-    __slots__ = ("_order", "_pending")
+    __slots__ = ("_order", "_pending", "_sizes")
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        groups: dict[torch.device, list[int]] = {}
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
         if is_distributed():  # FSDP may have taken a tensor's memory away
             tensors = [torch.zeros((), device=each.device) if is_freed(local(each)) else each for each in tensors]
+        self._sizes: list[float] | None = None
+        if False not in [each.is_cpu for each in tensors]:
+            self._sizes = norms(tensors).tolist() if tensors else []
+            return
+        groups: dict[torch.device, list[int]] = {}
         for position, tensor in enumerate(tensors):
             groups.setdefault(tensor.device, []).append(position)
-        self._order = [at for group in groups.values() for at in group] if len(groups) > 1 else None
+        self._order = [at for group in groups.values() for at in group]
         self._pending = [Later(norms([tensors[at] for at in group])) for group in groups.values()]
 
     @property
     def is_ready(self) -> bool:
-        return all(each.is_ready for each in self._pending)
+        return self._sizes is not None or all(each.is_ready for each in self._pending)
 
     def read(self) -> list[float]:
-        sizes = [size for each in self._pending for size in each.read()]
-        return sizes if self._order is None else [size for _, size in sorted(zip(self._order, sizes, strict=True))]
+        if self._sizes is None:
+            sizes = (size for each in self._pending for size in each.read())
+            self._sizes = [size for _, size in sorted(zip(self._order, sizes, strict=True))]
+        return self._sizes
 
 
 class History:
@@ -51,7 +59,10 @@ class History:
         """A GAN has two losses and two optimizers, so the key also says which."""
         self.step = 0
         """How many updates there have been."""
-        self.backwards, self.has_warned = 0, False
+        self.backwards, self.has_warned, self.has_optimizer = 0, False, False
+        self.alert_until = _ALERT
+        """Up to this `backward()` every step is noted. A calm run has only each eighth noted, which is cheaper."""
+        self._levels: dict[Hashable, tuple[float, float]] = {}
         self.first_sizes: dict[int, float] = {}
         """The norm of each weight, by id, when it was first seen."""
         self.cleared: dict[int, int] = {}
@@ -65,17 +76,26 @@ class History:
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._unread: deque[tuple[Norms, Callable[[list[float]], None]]] = deque()
 
-    @property
-    def has_optimizer(self) -> bool:
-        return bool(self._updates)
+    def is_worth_noting(self, key: Hashable, loss: float, gradients: float) -> bool:
+        """For a `backward()`. A loss or a gradient that is three times the last one noted puts the history on alert."""
+        last = self._levels.get(key)
+        if last is None or not (loss <= 3 * last[0] and gradients <= 3 * last[1]):
+            self.alert_until = self.backwards + _ALERT
+        elif self.backwards > self.alert_until and self.step % NOTED_EVERY:
+            return False
+        if last is not None or len(self._levels) < _MOST_SERIES:
+            self._levels[key] = loss, gradients
+        return True
 
     def of(self, measure: Measure) -> list[Series]:
         return [series for (its, _), series in self.series.items() if its == measure]
 
     def when_read(self, sizes: Norms, action: Callable[[list[float]], None]) -> None:
         """Now, or once something else has fetched the numbers from their device."""
+        if sizes.is_ready and not self._unread:
+            return action(sizes.read())
         self._unread.append((sizes, action))
-        self.settle()
+        return self.settle()
 
     def settle(self, *, waits: bool = False) -> None:
         while self._unread and (waits or self._unread[0][0].is_ready or len(self._unread) > 8 * _MOST_SERIES):
@@ -91,7 +111,8 @@ class History:
         return series
 
     def count_update(self, optimizer: Optimizer) -> int:
-        if not self._updates:
+        if not self.has_optimizer:
+            self.has_optimizer = True
             self.series.pop(("weights", None), None)
         count = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
         self.step = max(self.step, count)
@@ -122,7 +143,7 @@ class History:
                 self.step += known is not None
                 self.add("weights", key, Sample(self.step - 1, total, sizes, owners))
 
-        self.when_read(measured := Norms(weights), note)
+        self.when_read(measured := Norms(list(weights)), note)
         return measured
 
     def note_gradient(self, weight: torch.Tensor) -> None:
@@ -137,7 +158,7 @@ class History:
     def look_at(self, weights: Sequence[torch.Tensor]) -> None:
         """For the first time."""
         owners = tuple(map(id, weights))
-        self.when_read(Norms(weights), lambda sizes: self.first_sizes.update(zip(owners, sizes, strict=True)))
+        self.when_read(Norms(list(weights)), lambda sizes: self.first_sizes.update(zip(owners, sizes, strict=True)))
 
 
 class Histories:
@@ -152,10 +173,17 @@ class Histories:
         return self._latest()
 
     def find(self, weights: Sequence[torch.Tensor]) -> History | None:
-        return next((self._of[key][1] for key in map(id, weights) if key in self._of), None)
+        for weight in weights:
+            if (entry := self._of.get(id(weight))) is not None:
+                return entry[1]
+        return None
 
     def take_in(self, weights: Sequence[torch.Tensor]) -> tuple[History, list[torch.Tensor]]:
         """Also gives those that are new. An input that wants a gradient is new at each step, and is left out."""
+        if self._of.keys() >= set(map(id, weights)):
+            history = self._of[id(weights[0])][1]
+            self._latest = weakref.ref(history)
+            return history, []
         history = self.find(weights) or History()
         new = [each for each in weights if id(each) not in self._of]
         if new and history.first_sizes:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import re
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,9 @@ from fxnan._torch.frames import Position
 from fxnan.graph.generators import RandomState
 from fxnan.runtime.batches import Origin
 from fxnan.runtime.buffers import SavedModules
+
+LONGEST_STRETCH = 4096  # calls
+_MOST_KEPT = 2**26  # bytes, past which a module that is called again begins a new stretch
 
 
 class NotedTensor:
@@ -81,6 +85,16 @@ class Stretch:
     bytes: int = 0
     """Of the tensors that it keeps."""
 
+    @property
+    def is_full(self) -> bool:
+        return self.bytes > _MOST_KEPT or len(self.calls) > LONGEST_STRETCH
+
+    def awaits_backward(self) -> bool:
+        """Whether a result with a gradient is still alive."""
+        alive = (each.reference() for each in reversed(self.results)) if self.has_gradients else ()
+        self.has_gradients = any(each is not None and each.requires_grad for each in alive)
+        return self.has_gradients
+
 
 class Trait(enum.Enum):
     PLAIN = enum.auto()
@@ -94,7 +108,7 @@ class Trait(enum.Enum):
 
 _IGNORED = """backward size dim numel stride is_floating_point is_contiguous is_complex data_ptr element_size __len__
 register_hook retain_grad untyped_storage storage __deepcopy__ __reduce_ex__ __setstate__ __hash__ _set_grad_enabled
-tensor as_tensor asarray empty empty_like empty_strided new_empty device share_memory_ _record_function_exit"""
+tensor as_tensor asarray empty empty_like empty_strided new_empty device share_memory_"""
 _READS = "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__ __repr__"
 _MOVES = "to cuda cpu pin_memory contiguous clone float half bfloat16 double long type type_as"
 _WRITES = (
@@ -119,15 +133,19 @@ def name_of(function: Any) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def traits_of(function: Any) -> tuple[Trait, bool]:
-    """Also whether it may draw random numbers, which any function that is written in Python may."""
+    """Also whether it may draw random numbers, as a function from outside PyTorch may."""
     name = name_of(function)
     if name in ("__get__", "__set__"):
         attribute = name_of(function.__self__)
         is_noted = attribute in (_VIEWS if name == "__get__" else ("requires_grad", "data"))
         return (Trait.IGNORED if not is_noted else Trait.PLAIN if name == "__get__" else Trait.WRITES), False
     trait = _TRAITS.get(name, Trait.WRITES if name.endswith("_") and not name.endswith("__") else Trait.PLAIN)
+    if name.startswith("_record_function"):
+        return Trait.IGNORED, False
     if name.startswith("__"):
         return trait, False
+    if getattr(function, "__module__", "") == "torch.nn.functional":
+        return trait, re.search("dropout|gumbel|rrelu|fractional|attention", name) is not None
     op: Any = getattr(torch.ops.aten, name, None) if name and not hasattr(function, "__code__") else None
     overloads = [getattr(op, each) for each in op.overloads()] if hasattr(op, "overloads") else []
     return trait, not overloads or any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)

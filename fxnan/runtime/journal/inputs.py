@@ -7,6 +7,7 @@ import torch
 
 from fxnan._torch.autograd import base_of, version_of
 from fxnan.errors import INTERNAL_ERRORS
+from fxnan.graph.run import NARROW
 from fxnan.runtime.batches import Origin
 from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, calls_behind, name_of
 from fxnan.runtime.journal.rerun import results_of
@@ -81,13 +82,13 @@ class Preparation:
 
         With `only_batches`, whatever does not come from a loader or a table is taken as it is.
         """
-        if value.call is None or value.kept is None or not self.is_short(value):
+        if value.call is None or not self.is_short(value):
             return None
         every = calls_behind([value], self._stretch)
         if any(call.is_derived or not call.has_ended for call in every):
             return None
         values = {value, *(each for call in every for each in call.operands)}
-        cuts = {each for each in values if each.call is None or self._is_batch(each, value)}
+        cuts = {each for each in values if each.call is None or self._is_batch(each, value) or _is_a_copy(each)}
         varying = {each for each in values if each.origin or (each in cuts and self._is_batch(each, value))}
         if only_batches and not varying and self._is_made_up(value, values):
             varying = {each for each in values if each.call is not None}
@@ -122,7 +123,10 @@ class Preparation:
 
     def _gives(self, value: NotedTensor, calls: Sequence[Call], starts: Iterable[NotedTensor]) -> bool:
         """The journal does not see every write, so this is tried."""
-        made, kept = self._outcome(value, calls, {each: self.tensor_of(each) for each in starts}), value.kept
+        made, kept = (
+            self._outcome(value, calls, {each: self.tensor_of(each) for each in starts}),
+            self.tensor_of(value) if value.kept is None else value.kept,
+        )
         if (
             made is None
             or kept is None
@@ -140,6 +144,12 @@ class Preparation:
             return results_of(calls, copies, [value])[0]
         except INTERNAL_ERRORS:
             return None
+
+
+def _is_a_copy(value: NotedTensor) -> bool:
+    """Of a loader's tensor, as on a device. A cast to a narrow float can fail, and is more than a copy."""
+    tensor = value.reference()
+    return value.origin is not None and tensor is not None and tensor.dtype not in NARROW
 
 
 def _slice_behind(tensor: torch.Tensor | None) -> Selection | None:

@@ -23,13 +23,11 @@ from fxnan.graph.generators import random_state, torch_random_state
 from fxnan.graph.nested import map_tensors, named_tensors
 from fxnan.graph.sites import positions_to_caller
 from fxnan.runtime.buffers import CLOCK
-from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, Stretch, Trait, traits_of
+from fxnan.runtime.journal.entries import LONGEST_STRETCH, Call, Nested, NotedTensor, Stretch, Trait, traits_of
 from fxnan.runtime.journal.models import facts_of
 from fxnan.runtime.policy import Action
 from fxnan.runtime.state import STATE
 
-_LONGEST_STRETCH = 4096  # calls
-_MOST_KEPT = 2**26  # bytes in a stretch that is no single step
 _SMALL_SOURCES = 2**22  # bytes of data that a stretch keeps before it knows whether a model reads them
 _MOST_BACKWARDS = 4  # that a value with a gradient is followed through
 _SCALARS = frozenset({int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device})
@@ -139,8 +137,13 @@ class Journal(Listener):
             return function(*args, **kwargs)
         self.is_inside = True
         try:
-            call = self._before_function(function, args, kwargs, *traits)
-            result = function(*args, **kwargs)
+            if traits[0] is Trait.MOVES:  # most often it has nothing to do
+                if (result := function(*args, **kwargs)) is args[0]:
+                    return result
+                call = self._before_function(function, args, kwargs, *traits)
+            else:
+                call = self._before_function(function, args, kwargs, *traits)
+                result = function(*args, **kwargs)
             if call is not None:
                 self._after_function(call, traits[0], args, kwargs, result)
             return result
@@ -188,7 +191,9 @@ class Journal(Listener):
         try:
             self.reader.after_update(optimizer)
         finally:
-            if not self.stretch.results and self.unit is None:  # clipping has put the gradients among its sources
+            if (
+                self.stretch.calls and not self.stretch.results and self.unit is None
+            ):  # clipping has put the gradients among its sources
                 self._turn_over()
 
     @autograd.passed_through
@@ -224,9 +229,14 @@ class Journal(Listener):
     def _turn_over(self) -> None:
         """A value with a gradient may still reach a later `backward()`, as a generator's result does."""
         since = self._backwards - _MOST_BACKWARDS
-        made = ((key, each) for key, each in self._known.items() if each.is_derived and each.call is not None)
-        young = ((key, each, each.reference()) for key, each in made if each.call and each.call.oldest >= since)
-        self._known = {key: each for key, each, tensor in young if tensor is not None and tensor.requires_grad}
+        self._known = {
+            key: each
+            for key, each in self._known.items()
+            if each.is_float
+            and each.call
+            and each.call.oldest >= since
+            and getattr(each.reference(), "requires_grad", False)
+        }
         self.stretch = Stretch()
 
     @_safely
@@ -240,7 +250,7 @@ class Journal(Listener):
     def _before_function(self, function: Any, args: Any, kwargs: Any, trait: Trait, is_random: bool) -> Call | None:
         if interception.is_tracing():
             return None
-        if len(self.stretch.calls) > _LONGEST_STRETCH:
+        if len(self.stretch.calls) > LONGEST_STRETCH:
             self.end_pass() if self.stretch.results else self._turn_over()
         call = self._new_call(function, args, kwargs, is_unit=False)
         if is_random:
@@ -283,8 +293,7 @@ class Journal(Listener):
         facts = facts_of(function) if isinstance(function, nn.Module) else None
         if facts is not None:
             stretch = self.stretch
-            is_over = not stretch.has_gradients or stretch.bytes > _MOST_KEPT or len(stretch.calls) > _LONGEST_STRETCH
-            if is_over and function in stretch.modules:
+            if function in stretch.modules and (stretch.is_full or not stretch.awaits_backward()):
                 self._end_pass_before_unit()
             for reference in facts.replicas if torch.is_grad_enabled() else ():
                 if (replica := reference()) is not None:
@@ -326,7 +335,7 @@ class Journal(Listener):
     def _new_call(self, function: Any, args: Any, kwargs: Any, *, is_unit: bool) -> Call:
         operands: list[NotedTensor] = []
         noted = self._noted(args, operands)
-        named = {key: self._noted(each, operands) for key, each in kwargs.items()} if kwargs else kwargs
+        named = {key: each if type(each) in _SCALARS else self._noted(each, operands) for key, each in kwargs.items()}
         is_derived, oldest, has_gradients = is_unit, self._backwards, torch.is_grad_enabled()
         for value in operands:
             if value.is_derived and (has_gradients or value.call is not None):
@@ -380,7 +389,8 @@ class Journal(Listener):
 
     def _add_result(self, tensor: torch.Tensor, call: Call, position: int) -> NotedTensor | None:
         """A new leaf, such as a weight that is kept outside any module, is a source from here on."""
-        if tensor.requires_grad:
+        # A view of a weight that is made without gradients claims to have them, and raises if asked for its node.
+        if tensor.requires_grad and (call.has_gradients or autograd.base_of(tensor) is tensor):
             if tensor.grad_fn is None:
                 value = self.known(tensor)
                 self._known.pop(id(tensor), None)

@@ -1,5 +1,6 @@
 """What the journal learns once about each outermost module, and the names that the user has for things."""
 
+import inspect
 import sys
 import traceback
 import weakref
@@ -19,6 +20,7 @@ from fxnan.graph.generators import RandomState, random_state, torch_random_state
 from fxnan.graph.sites import is_plumbing
 from fxnan.runtime.buffers import SavedModules
 
+_OWN_REFERENCES = 3  # the frame's, a variable's and an argument's; any more is the user's own `locals()`
 _TRIAL_CALLS = 3
 _LARGEST_BUFFER = 2**16  # elements; a larger one is most often a constant table, and is not copied at each step
 
@@ -38,7 +40,7 @@ class ModelFacts:
         self._holders = [weakref.ref(each) for each in module.modules() if own_buffers(each)]
         self._calls, self._draws_outside_torch = 0, False
         frames = list(outward(sys._getframe(2)))
-        owners = (each.f_locals.get("self") for each in reversed(frames) if not is_plumbing(each.f_code.co_filename))
+        owners = (_locals_of(each).get("self") for each in reversed(frames) if not is_plumbing(each.f_code.co_filename))
         owner = next((each for each in owners if isinstance(each, nn.Module) and inner in each.modules()), inner)
         self.owner = weakref.ref(unwrapped(owner))
         """The outermost module that holds it, among those whose methods were running."""
@@ -87,20 +89,37 @@ def variable_for(thing: object) -> str:
     """The name that the thing has in the user's running code, or in that which an error has just ended; or ""."""
     ended = [frame for frame, _ in traceback.walk_tb(getattr(sys.exception(), "__traceback__", None))]
     frames = [*reversed(ended), *outward(sys._getframe(1))]
-    own = [each for each in frames if not is_plumbing(file := each.f_code.co_filename) and not _is_library(file)]
-    names = (name for frame in own for name, each in _variables(frame) if each is thing)
-    return next((name for name in names if name != "self" and not name.startswith("_")), "")
+    places = [(each, Frame(each.f_code.co_filename, 0, "")) for each in frames]
+    places = [(each, place) for each, place in places if not (is_plumbing(place.file) or place.in_torch)]
+    variables = (
+        pair
+        for frame, place in sorted(places, key=lambda each: each[1].in_library)
+        for pair in _variables(frame, place)
+    )
+    return next((name for name, each in variables if each is thing and name != "self" and not name.startswith("_")), "")
 
 
-def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    variables = dict(frame.f_locals)
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a function keeps the dict that it gives, and that would keep a step's tensors to the end."""
+    variables = dict(snapshot := frame.f_locals)
+    if (
+        isinstance(snapshot, dict)
+        and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        and sys.getrefcount(snapshot) <= _OWN_REFERENCES
+    ):
+        snapshot.clear()
+    return variables
+
+
+def _variables(frame: FrameType, place: Frame) -> Iterator[tuple[str, Any]]:
+    """With the fields of a named tuple, in which a replay buffer gives its batch."""
+    variables = _locals_of(frame)
     yield from variables.items()
     yield from getattr(variables.get("self"), "__dict__", {}).items()
-    yield from list(frame.f_globals.items())
-
-
-def _is_library(file: str) -> bool:
-    return Frame(file, 0, "").in_library
+    yield from [] if place.in_library else list(frame.f_globals.items())
+    for name, each in variables.items():
+        if isinstance(each, tuple):
+            yield from ((f"{name}.{key}", item) for key, item in zip(getattr(each, "_fields", ()), each, strict=False))
 
 
 def names_in_running_code(model: nn.Module | None) -> Callable[[object], str]:

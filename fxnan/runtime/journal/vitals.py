@@ -14,8 +14,9 @@ from fxnan._torch.distributed import is_sharded
 from fxnan._torch.interception import Arguments
 from fxnan._torch.modules import has_own_weights
 from fxnan._torch.tensors import scale_of
+from fxnan.graph.later import Later
 from fxnan.ranges.floats import HALF_LIMIT
-from fxnan.runtime.history.history import History, Measure, Norms
+from fxnan.runtime.history.history import NOTED_EVERY, History, Measure, Norms
 from fxnan.runtime.history.series import Sample, Series
 from fxnan.runtime.journal.entries import Call
 from fxnan.runtime.journal.journal import Journal, Reader
@@ -34,13 +35,17 @@ class Vitals(Reader):
         self.history: History | None = None
         self.masks: set[int] = set()
         """The ids of the buffers that held Inf or NaN from the start."""
-        self._is_sharded = False
+        self.loss: float | None = None
+        """That of the running `backward()`, if reading it took no wait."""
+        self.has_noted = False
+        """Whether the last `backward()` has added to the history."""
+        self._is_sharded = self._is_tight = False
         self._peaks: list[tuple[Measure, nn.Module, torch.Tensor]] = []
 
     def wants_measures(self, call: Call) -> bool:
         if not call.has_gradients or len(self._peaks) > _MOST_PEAKS or (history := STATE.histories.latest) is None:
             return call.has_gradients and not self._peaks
-        return history.backwards % _MEASURED_EVERY < 1 or any(map(_is_tight, history.of("float16")))
+        return history.backwards % _MEASURED_EVERY < 1 or self._is_tight
 
     def measure(self, module: nn.Module, args: Arguments, result: Any) -> None:
         """A layer with weights. In float16 its operand counts too, which may be the product of two layers."""
@@ -57,8 +62,12 @@ class Vitals(Reader):
                     self._peaks.append(("float16" if is_half else "activations", module, high.maximum(-low)))
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
-        is_real = not (interception.is_tracing() or any(each.is_meta for each in roots))
-        self._is_sharded = any(map(is_sharded, self.journal.replicas))
+        is_real = bool(roots) and not (interception.is_tracing() or roots[0].is_meta)
+        is_free = (
+            is_real and len(roots) == 1 and type(root := roots[0]) is torch.Tensor and root.is_cpu and root.numel() == 1
+        )
+        self.loss = roots[0].item().real if is_free else None
+        self._is_sharded = bool(self.journal.replicas) and any(map(is_sharded, self.journal.replicas))
         self._take_in(autograd.leaves_behind(roots) if is_real and not self._is_sharded else [])
 
     def _take_in(self, weights: list[torch.Tensor]) -> None:
@@ -83,7 +92,7 @@ class Vitals(Reader):
         self.weights = []
 
     def take_measures(self, roots: list[torch.Tensor]) -> Norms | None:
-        """Gives the norms of the gradients, the buffers, the losses and the loss scale."""
+        """Gives the norms of the gradients, the buffers, the loss scale, and the losses that have not been read."""
         peaks, self._peaks = self._peaks, []
         if self._is_sharded:  # only now do its modules hold the tensors that have the gradients
             self._take_in(
@@ -91,34 +100,38 @@ class Vitals(Reader):
             )
         if (history := self.history) is None:
             return None
-        weights = [each for each in self.weights if each.grad is not None]
-        buffers = [each for each in self.buffers() if id(each) not in self.masks]
+        journal, step = self.journal, history.step
+        gradients = {id(each): gradient for each in self.weights if (gradient := each.grad) is not None}
+        buffers = [each for each in self.buffers() if id(each) not in self.masks] if journal.stretch.saved else []
         losses = [each for each in roots if each.numel() == 1]
-        scale = [] if self.journal.scaler is None else [scale_of(self.journal.scaler)]
-        sign = [losses[0].detach().clamp_min(0)] if losses else []
-        measured = Norms(
-            [*(grad for each in weights if (grad := each.grad) is not None), *buffers, *losses, *sign, *scale]
-        )
-        value = self.journal.known(roots[0]) if roots else None
-        key = (len(weights) if value is None or value.call is None else tuple(value.call.positions[-1:]), len(roots))
-        step, owners, count, has_loss = history.step, tuple(map(id, weights)), len(buffers), bool(losses)
-        is_scaled = bool(scale)
+        scale = [] if journal.scaler is None else [scale_of(journal.scaler)]
+        loss = Later(losses[0].detach().reshape(())) if losses and self.loss is None else self.loss
+        measured = Norms([*gradients.values(), *buffers, *(losses if self.loss is None else ()), *scale])
+        value = journal.known(roots[0])
+        places = () if value is None or value.call is None else value.call.positions[-1:]
+        key = tuple((id(code), instruction) for code, instruction in places) or len(gradients)
+        owners, count, is_scaled = tuple(gradients), len(buffers), bool(scale)
 
         def note(sizes: list[float]) -> None:
-            factor = (sizes[-1] or 1.0) if is_scaled else 1.0
-            gradients, rest = [each / factor for each in sizes[: len(owners)]], sizes[len(owners) :]
-            if math.isfinite(total := math.hypot(*gradients)) or factor <= 1:
-                history.add("gradients", key, Sample(step, total, gradients, owners))
-            if count:
-                history.add("buffers", key, Sample(step, math.hypot(*rest[:count])))
-            if has_loss:
+            factor, rest = (sizes[-1] or 1.0) if is_scaled else 1.0, sizes[len(owners) :]
+            total = math.hypot(*sizes[: len(owners)]) / factor
+            number = (loss.read()[0].real if isinstance(loss, Later) else loss or 0.0) / factor
+            is_overflow = factor > 1 and not math.isfinite(total)
+            self.has_noted = history.is_worth_noting(key, abs(number), 0.0 if is_overflow else total)
+            if self.has_noted and not is_overflow:
                 history.add(
-                    "loss", key, Sample(step, math.copysign(rest[count], rest[-1 - is_scaled] - 1e-45) / factor)
+                    "gradients", key, Sample(step, total, [each / factor for each in sizes[: len(owners)]], owners)
                 )
+            if self.has_noted and count:
+                history.add("buffers", key, Sample(step, math.hypot(*rest[:count])))
+            if self.has_noted and loss is not None:
+                history.add("loss", key, Sample(step, number))
 
         history.when_read(measured, note)
-        for measure in {each[0] for each in peaks}:
+        for measure in {each[0] for each in peaks} if peaks else ():
+            self.has_noted = True
             _note_peaks(history, measure, [(module, peak) for its, module, peak in peaks if its == measure])
+            self._is_tight = any(map(_is_tight, history.of("float16")))
         return measured
 
     def buffers(self) -> list[torch.Tensor]:
@@ -130,11 +143,21 @@ class Vitals(Reader):
         self.note_update(optimizer)
 
     def note_update(self, optimizer: Optimizer) -> Norms | None:
+        """Gives the norms of the new weights, if this step is one at which they are noted."""
+        group = optimizer.param_groups[0]
+        history = STATE.histories.find(group["params"])
+        history = (
+            history
+            or STATE.histories.take_in(
+                [each for each in weights_of(optimizer) if each.requires_grad] or group["params"]
+            )[0]
+        )
+        is_due = history.count_update(optimizer) % NOTED_EVERY == 1 or history.backwards <= history.alert_until
+        if not is_due and (not isinstance(rate := group.get("lr"), float) or math.isfinite(rate)):
+            return None
         if not (weights := [each for each in weights_of(optimizer) if each.requires_grad]) or interception.is_tracing():
             return None
-        history = STATE.histories.take_in(weights)[0]
-        history.count_update(optimizer)
-        return history.note_weights(weights, optimizer)
+        return STATE.histories.take_in(weights)[0].note_weights(weights, optimizer)
 
 
 def _is_tight(halves: Series) -> bool:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fxnan.findings import Event
+from fxnan.runtime.compiled.monitor import this_thread
 from fxnan.runtime.journal.entries import Call
 from fxnan.runtime.journal.journal import Journal, Reader, journal_for
-from fxnan.runtime.policy import Action, Policy
+from fxnan.runtime.policy import Action, Policy, announce, choose
 from fxnan.runtime.script.passes import Passes
 
 
@@ -31,7 +32,13 @@ class _Evaluator(Reader):
 
 @contextlib.contextmanager
 def evaluation(policy: Policy) -> Iterator[None]:
+    """The policy also takes the faults that a guard catches meanwhile."""
     with journal_for(lambda journal: _Evaluator(journal, policy), takes_over=True) as journal:
-        yield
+        thread = this_thread.state
+        outer, thread.supervisor = thread.supervisor, lambda event: announce(event, choose(policy, event), policy)
+        try:
+            yield
+        finally:
+            thread.supervisor = outer
         with journal.suspended():
             journal.end_pass()

@@ -71,7 +71,7 @@ class Monitor(Vitals):
         self._on_fault(event, action, message)
 
     def finish(self) -> None:
-        """On an accelerator, nothing has read the last update's weights yet."""
+        """Nothing may have read the last update's weights yet."""
         STATE.updates.judge()
         weights = [
             weight
@@ -101,18 +101,17 @@ class Monitor(Vitals):
         if STATE.skips.has_pending_fault():
             STATE.skips.forget_cleared(self.weights)
         self._judgements, self._is_fresh = STATE.judgements, bool(self.weights) and self.weights[0].grad is None
-        is_free = bool(self.weights) and all(each.is_cpu and each.numel() == 1 for each in roots)
-        self._first_spoiled = first_spoiled(roots) if is_free and not math.isfinite(sum(map(_number, roots))) else None
+        self._first_spoiled = None if math.isfinite(self.loss or 0.0) else first_spoiled(roots)
 
     def after_backward(self, roots: list[torch.Tensor]) -> None:
         try:
             if (measured := self.take_measures(roots)) is not None and self.history is not None:
-                is_clear = math.isfinite(sum(measured.read()))
+                is_clear = math.isfinite(sum(measured.read(), self.loss or 0.0))
                 self.history.settle(waits=True)
                 if not self._defers and STATE.judgements == self._judgements:
                     self._is_vouched = self._judge(roots, is_clear=is_clear)
                     STATE.updates.healthy_backwards += self._is_vouched
-                if not self.journal.stretch.is_spoiled:
+                if self.has_noted and not self.journal.stretch.is_spoiled:
                     self._look_ahead(self.history, roots)
         finally:
             self.weights = []
@@ -164,20 +163,14 @@ class Monitor(Vitals):
             is_new = history.shock is None or history.shock[0] < history.step - 8
             if is_new and (suspects := (batch := Batch(trial)).absurd({} if earlier is None else earlier.inputs)):
                 history.shock = history.step, (suspects, batch)
-        if (
-            not history.has_warned
-            and (
-                forecast := forecast_for(
-                    history, names_in_running_code(None), lambda: Batch(trial_of(self.journal, roots))
-                )
-            )
-            is not None
-        ):
+        if history.has_warned:
+            return
+        if forecast := forecast_for(history, names_in_running_code(None), lambda: Batch(trial_of(self.journal, roots))):
             history.has_warned = True
             self._on_forecast(forecast)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        """On an accelerator the new weights are read with the next `backward()`, which then names the optimizer."""
+        """Unless the new weights are read now, the next step that meets a spoiled one names the optimizer."""
         measured = self.note_update(optimizer)
         if measured is None or self._defers or not measured.is_ready or math.isfinite(sum(measured.read())):
             return
@@ -186,10 +179,6 @@ class Monitor(Vitals):
             self.passes.judge_unfinished()
         elif self._is_vouched and all(local(each) is each for each in weights):
             STATE.updates.check(optimizer, weights, self.policy, names_in_running_code(None))
-
-
-def _number(root: torch.Tensor) -> float:
-    return abs(local(root).item())
 
 
 class _SeenStep:

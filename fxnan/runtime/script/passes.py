@@ -70,7 +70,7 @@ class Passes:
             else isinstance(call.read, float) and not math.isfinite(call.read)
         )
         tensor = call.operands[0].reference()
-        if is_spoiled and tensor is not None and not (tensor.requires_grad or self._journal.stretch.has_gradients):
+        if is_spoiled and tensor is not None and not (tensor.requires_grad or self._journal.stretch.awaits_backward()):
             self._reads += [call] * comes_from_floats(call.operands[0])
 
     def judge(self) -> None:
@@ -78,11 +78,12 @@ class Passes:
         largest, reads, stretch = self._largest, self._reads, self._journal.stretch
         self.forget()
         self.count += 1
-        if interception.is_tracing():
+        is_training = stretch.awaits_backward()
+        if interception.is_tracing() or stretch.is_spoiled:  # a guard has reported it
             return
-        present = [] if stretch.has_gradients else [each for saved in stretch.saved for each in saved.present()]
+        present = [] if is_training else [each for saved in stretch.saved for each in saved.present()]
         check = FiniteCheck(buffers := [each for each in present if id(each) not in masks])
-        ends = [value for value in stretch.results if value.call and not (value.call.is_unit or stretch.has_gradients)]
+        ends = [value for value in stretch.results if value.call and not (value.call.is_unit or is_training)]
         losses = [(value, tensor) for value in ends if (tensor := value.reference()) is not None and not tensor.dim()]
         kept = FiniteCheck([tensor for _, tensor in losses])
         alarmed = [call for call, each in largest if not each.read()[0] < math.inf]
@@ -130,8 +131,7 @@ class Passes:
         name_of = names_in_running_code(holder_of(stretch.modules))
         damage: list[tuple[SinkRole, str]] = [("buffer", name_of(each)) for each in buffers]
         event = events.with_damage(event, [("output", "output"), *damage])
-        weights = [] if trial.noted is None else list(trial.noted.holder.parameters())
-        event = diagnosed(STATE.updates.fault_among(weights) or event, lambda: trial)
+        event = diagnosed(event, lambda: trial)
         if buffers and event.diagnosis is not None:
             names = [f"`{name}`" for _, name in damage]
             more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)

@@ -65,8 +65,8 @@ class run(Policy):
             raise InputError("this fxnan.run block is open already")
         with contextlib.ExitStack() as exits:
             exits.callback(STATE.detach, self)
+            STATE.attach(self)  # first, so that its hooks run while the journal is suspended
             exits.enter_context(journal_for(self._new_monitor, takes_over=True))
-            STATE.attach(self)
             assert self._monitor is not None
             exits.enter_context(confining(self._monitor.passes.refusals))
             exits.callback(setattr, warnings, "showwarning", warnings.showwarning)
