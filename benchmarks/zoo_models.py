@@ -144,11 +144,13 @@ ZOO = {
         "timm eva02_tiny_patch14_224": from_timm("eva02_tiny_patch14_224", 56, img_size=56),
         "timm xcit_nano_12_p16_224": from_timm("xcit_nano_12_p16_224"),
         "timm mobilevit_xxs": from_timm("mobilevit_xxs"),
+        "timm efficientvit_b0": from_timm("efficientvit_b0"),
         "transformers Dinov2": partial(image_model, "Dinov2"),
         "transformers CLIP": clip,
     },
     "detection": {
         "torchvision maskrcnn_resnet50_fpn": partial(detector, "maskrcnn_resnet50_fpn"),
+        "torchvision fcos_resnet50_fpn": partial(detector, "fcos_resnet50_fpn"),
         "torchvision retinanet_resnet50_fpn": partial(detector, "retinanet_resnet50_fpn"),
         "torchvision fasterrcnn_mobilenet_v3_large_fpn": partial(detector, "fasterrcnn_mobilenet_v3_large_fpn"),
         "torchvision ssdlite320_mobilenet_v3_large": partial(detector, "ssdlite320_mobilenet_v3_large"),
@@ -178,6 +180,7 @@ ZOO = {
         "transformers Qwen3Moe": causal("Qwen3Moe", norm_topk_prob=True, **DECODER | EXPERTS),
     },
     "state-space": {
+        "transformers RWKV": causal("Rwkv", **TEXT),
         "transformers Mamba": causal("Mamba", **MAMBA),
         "transformers Mamba2": causal("Mamba2", num_heads=4, head_dim=16, n_groups=1, chunk_size=8, **MAMBA),
     },

@@ -14,13 +14,14 @@ from fxnan._torch.ops import is_random, qualified_name
 from fxnan.graph.step import Spec, info
 from fxnan.ranges import constants
 from fxnan.ranges.evaluate import finish, from_operands, signed
-from fxnan.ranges.floats import HALF_LIMIT
+from fxnan.ranges.floats import HALF_LIMIT, format_of
 from fxnan.ranges.range import REALS, Hazard, Range, exactly
 from fxnan.ranges.registry import COMPLEX, RULES, Rule
-from fxnan.ranges.relations import elementwise, rows
+from fxnan.ranges.relations import elementwise, forms, rows
 from fxnan.ranges.relations.branches import Branches
 from fxnan.ranges.relations.conditions import gate_reach
 from fxnan.ranges.relations.pointwise import related_result
+from fxnan.ranges.relations.tighten import Tightener
 from fxnan.ranges.value import Basis, Value, values_in
 
 _UNKNOWN = Rule(lambda out, *args, **kwargs: from_operands(out), unbounded=True, repeatable=False)
@@ -71,6 +72,7 @@ class Interpreter:
         self.ranges = Ranges()
         self._numbers: dict[Hashable, int] = {}
         self._folded: dict[int, list[Any] | None] = {}
+        self._tightener = Tightener()
 
     def add_source(self, node: fx.Node, value: Value) -> None:
         value.node, value.number = node, self._number(node)
@@ -114,15 +116,18 @@ class Interpreter:
         basis = Basis.ASSUMED if rule.unbounded else max((v.basis for v in operands), default=Basis.DECLARED)
         basis = min(basis, Basis.SATURATED) if rule.saturates else basis
         repeatable = rule.repeatable and not is_random(node.target)
-        identity = (name, _key(args), _key(tuple(kwargs.items()))) if repeatable else node
+        keys = tuple(map(_key, args))
+        identity = (name, keys, _key(tuple(kwargs.items()))) if kwargs else forms.identity(name, keys, args)
+        identity = identity if repeatable else node
         outputs = tuple(
             spec and Value(*spec, REALS, basis, node, name, tuple(args), kwargs, i, self._number((identity, i, spec)))
             for i, spec in enumerate(specs)
         )
         first = next(filter(None, outputs), None) or Value((), torch.bool, node=node, args=tuple(args), kwargs=kwargs)
         first.gated = max((v.gated for v in operands), default=0)
-        exact = related_result(first) if rule.pointwise else rule.function(first, *args, **kwargs)
-        results = [exact] * max(len(outputs), 1) if isinstance(exact, Range) else list(exact)
+        results = _results(rule, first, len(outputs))
+        if any(_seems_to_fail(each, first) for each in results) and self._tightener.tighten(operands):
+            results = _results(rule, first, len(outputs))
         results += [_UNKNOWN.function(first) for _ in outputs[len(results) :]]
         is_uniform = results[0] is not None and results[0].only is not None  # then the range says everything
         if repeatable and not is_uniform and first.number not in self._folded:  # each layer may build the same mask
@@ -165,10 +170,24 @@ class Interpreter:
             return item
         dtype = torch.float64 if isinstance(item, float) else torch.int64
         literal = signed(exactly(float(item))._replace(dtype=dtype), node)
-        return Value((), dtype, literal, number=self._number(repr(item)))
+        return Value((), dtype, literal, number=self._number(repr(float(item) if abs(item) <= 256 else item)))
 
     def _number(self, identity: Hashable) -> int:
         return self._numbers.setdefault(identity, len(self._numbers))
+
+
+def _results(rule: Rule, first: Value, count: int) -> list[Range]:
+    exact = related_result(first) if rule.pointwise else rule.function(first, *first.args, **first.kwargs)
+    return [exact] * max(count, 1) if isinstance(exact, Range) else list(exact)
+
+
+def _seems_to_fail(exact: Range | None, value: Value) -> bool:
+    if exact is None:
+        return False
+    if not exact.is_finite and any(hazard.node is None and not hazard.deliberate for hazard in exact.blame):
+        return True
+    can_overflow = value.dtype.is_floating_point and value.basis != Basis.ASSUMED
+    return can_overflow and exact.magnitude > format_of(value.dtype).largest
 
 
 def _rule_for(node: fx.Node, operands: list[Value], specs: tuple[Spec | None, ...]) -> tuple[str, Rule]:

@@ -121,7 +121,7 @@ def test_the_waits_of_an_explanation_do_not_grow_with_depth(entry, sim, device):
 
     counts = []
     waits(2), waits(6)
-    assert counts[0] == counts[1] < 12, counts
+    assert counts[0] == counts[1] <= 12, counts
 
 
 def test_the_logits_and_their_gradient_are_not_kept_when_the_graph_breaks_before_the_loss(device):

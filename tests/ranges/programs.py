@@ -37,6 +37,13 @@ F.cosine_similarity(a, b); F.layer_norm(a, (4,)); a @ a.T + a.new_ones(4).diag()
 a.sort(1).values.diff()[:, :1]; a.abs().cumsum(1)[:, -1:] - a.abs().cumsum(1)
 a.sigmoid() * b + (1 - a.sigmoid()) * a; torch.lerp(a, b, a.sigmoid()); a[0] @ a[0]; a.logcumsumexp(1); a.cumprod(1)
 a.half().to(a.dtype); F.cross_entropy(a, b.argmax(1)); F.binary_cross_entropy_with_logits(a, b)
+b + a.sigmoid() * (a - b); (a * a - 2 * a * b + b * b).sqrt(); (a * a + 4 * (1 - a) * b).sqrt(); (a - a * b / 3).log()
+(a * (1 - a)).sqrt(); (a * a).sum(1) / 4 - (a.sum(1) / 4) ** 2; a / (a * a).sum(1, keepdim=True).add(1e-6).sqrt()
+a * ((a * a).mean(1, keepdim=True) + 1e-6).rsqrt(); a / torch.where((n := a.norm(dim=1, keepdim=True)) == 0, 1.0, n)
+(a - a.T) / (a.max() - a.min()); (a - torch.maximum(a, b)).exp() * b.abs() + (b - torch.maximum(a, b)).exp()
+torch.where(a >= b, b, a) - torch.where(a >= b, a, b); (c := a[b.argmax(1)]) - c.amax(0)
+1 / (a.sum(0) + (1 - a).cumsum(0)); 1 / (a @ F.pad(b[:, :3], (0, 1), value=1.0))[:, 3:]
+F.pad(a[:, :3], (0, 1)).logsumexp(1); (F.pad(a[:3], (0, 0, 0, 1), value=2.0) * b - a).sum(0).log()
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split(";")]
 INTERVALS = [(0.0, 1.0), (-1.0, 1.0), (0.25, 4.0), (-100.0, 100.0), (1e-3, 1e3), (-8.0, -0.5)]

@@ -1,7 +1,8 @@
 """Facts about weighted averages: blends, mixes under softmax weights, and variances written as E[x^2] - E[x]^2."""
 
-import itertools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -9,9 +10,16 @@ from fxnan.ranges.arithmetic import loosened
 from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.floats import compute_dtype, format_of
 from fxnan.ranges.range import ONE, REALS, ZERO, Range, between, join
+from fxnan.ranges.relations import views
 from fxnan.ranges.relations.elements import Element, element, reduced_dims, row_in
+from fxnan.ranges.relations.forms import pairs, root_of_square
 from fxnan.ranges.relations.symbols import EVERY, is_single
 from fxnan.ranges.value import Value
+
+_DEPTH = 16
+_REARRANGEMENTS = views.COPIES | views.RESHAPES | views.PERMUTATIONS | views.SLICES | views.SELECTIONS
+_REARRANGEMENTS |= {"aten::index", "aten::_unsafe_index", "aten::index_select", "aten::unfold"}
+_REARRANGEMENTS |= {f"aten::{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)}
 
 
 def mix(weights: Value, dims: set[int], values: Range, error: float = 0.0) -> Range:
@@ -25,9 +33,7 @@ def mix(weights: Value, dims: set[int], values: Range, error: float = 0.0) -> Ra
 def weighted_sum(terms: Value, dims: set[int]) -> Range:
     """The same for a sum whose terms may be shares, or products with shares."""
     row, count = row_in(terms, dims), math.prod(terms.shape[dim] for dim in dims)
-    if not row.is_plain("aten::mul"):
-        return _mix(row, ONE, count)
-    mixes = (_mix(row.operand(i), row.operand(1 - i).range, count) for i in (0, 1))
+    mixes = [_mix(shares, values.range, count) for shares, values in pairs(row, "mul")] or [_mix(row, ONE, count)]
     return min(mixes, key=lambda each: each.magnitude)
 
 
@@ -50,17 +56,27 @@ def _mix(row: Element, values: Range, count: int, error: float = 0.0) -> Range:
     return loosened(between(low, hull.high + margin)._replace(dtype=dtype), 1, rounds_once=True)
 
 
-def blend(first: Element, second: Element) -> Range:
-    """A bound on `first + second`, if that is `t * a + (1 - t) * b` with t in [0, 1]; otherwise all reals."""
-    if not (first.is_plain("aten::mul") and second.is_plain("aten::mul")):
-        return REALS
-    for (one, other), i, j in itertools.product(((first, second), (second, first)), (0, 1), (0, 1)):
-        t, rest = one.operand(i), other.operand(j)
-        is_share = t.range.least >= 0 and t.range.greatest <= 1
-        is_rest = rest.is_plain("aten::rsub") and rest.value.args[1].range.only == 1 and rest.operand(0).key == t.key
-        if is_share and is_rest:
-            return between_ends(one.operand(1 - i).range, other.operand(1 - j).range, first.value.dtype)
+def blend(x: Element) -> Range:
+    """A bound on `t * a + (1 - t) * b` or `b + t * (a - b)` with t in [0, 1]; for anything else, all reals."""
+    dtype = x.value.dtype
+    for first, second in pairs(x, "add"):
+        for t, a in _shares(first):
+            for rest, b in pairs(second, "mul"):
+                if any(one.range.only == 1 and other.key == t.key for one, other in pairs(rest, "sub")):
+                    return between_ends(a.range, b.range, dtype)
+    steps = [(b, step, 1) for b, step in pairs(x, "add")] + [(b, step, 0) for b, step in pairs(x, "sub")]
+    for b, step, side in steps:
+        for _, difference in _shares(step):
+            for ends in pairs(difference, "sub"):
+                if ends[side].key == b.key and difference.value.dtype == step.value.dtype == dtype:
+                    hull = join(ends[0].range, ends[1].range)
+                    # From below 0, the rounding of the difference can carry the sum past 1.
+                    return between_ends(hull, hull if hull.low >= 0 else between(0.0, 1 + format_of(dtype).ulp), dtype)
     return REALS
+
+
+def _shares(product: Element) -> Iterator[tuple[Element, Element]]:
+    return ((t, rest) for t, rest in pairs(product, "mul") if t.range.least >= 0 and t.range.greatest <= 1)
 
 
 def between_ends(a: Range, b: Range, dtype: torch.dtype) -> Range:
@@ -73,50 +89,82 @@ def between_ends(a: Range, b: Range, dtype: torch.dtype) -> Range:
 
 def least_variance(first: Element, second: Element) -> float:
     """A lower bound on `first - second`, if that is E[x^2] - E[x]^2. Only rounding makes it negative."""
-    mean = _squared(second)
-    if mean is None or mean.op != first.op or mean.at != first.at or not is_single(first.at):
+    mean = root_of_square(second)
+    if mean is None or mean.at != first.at or not is_single(first.at):
         return -math.inf
-    window = _window(first.value)
-    if window is None or not _same_settings(first.value, mean.value):
+    if (average := _average(first.value, mean.value, _DEPTH)) is None:
         return -math.inf
-    x = _squared(element(first.value.args[0]))
-    if x is None or x.key != element(mean.value.args[0]).key:
-        return -math.inf
+    weight, limits = average.weight, format_of(second.value.dtype)
+    slack = average.slack + limits.ulp + max(weight - 1, 0.0)
+    return -slack * max(weight, 1.0) * average.peak * average.peak - 4 * (limits.least + average.grain)
+
+
+class _Average(NamedTuple):
+    weight: float
+    """The most that its weights add up to."""
+    slack: float
+    """The relative error of E[x^2] and of E[x]^2 together."""
+    grain: float
+    """Their absolute error, from underflow."""
+    peak: float
+    """The largest magnitude of x."""
+
+
+def _average(squares: Value, plain: Value, depth: int) -> _Average | None:
+    """If one chain of sums, filters, views and scalings makes the first from x^2 and the second from x."""
+    limits = format_of(squares.dtype)
+    if (x := root_of_square(element(squares))) is not None and x.key == element(plain).key:
+        own = format_of(element(squares).value.dtype)
+        return _Average(1.0, own.ulp, own.least, x.range.magnitude) if squares.shape == plain.shape else None
+    if not depth or (window := _window(squares)) is None or not _same_settings(squares, plain):
+        return None
+    if (inner := _average(squares.args[0], plain.args[0], depth - 1)) is None:
+        return None
     terms, weight = window
-    dtypes = {each.value.dtype for each in (first, second, element(first.value.args[0]))}
-    own, exact = max(format_of(each).ulp for each in dtypes), format_of(compute_dtype(first.value.dtype)).ulp
-    slack = 2 * (terms + 2) * exact + 3 * own + max(weight - 1, 0.0)
-    slack += 2.02 * first.value.factor_error + 4.04 * mean.value.factor_error
-    return -slack * max(weight, 1.0) * x.range.magnitude * x.range.magnitude - 4 * max(
-        format_of(d).least for d in dtypes
-    )
+    slack = 2 * (terms + 2) * format_of(compute_dtype(squares.dtype)).ulp + 2 * limits.ulp if terms else 0.0
+    slack += 2.02 * squares.factor_error + 4.04 * plain.factor_error
+    grain = inner.grain * weight + terms * limits.least * max(inner.peak, 1.0)
+    return _Average(inner.weight * weight, inner.slack + slack, grain, inner.peak)
 
 
-def _squared(x: Element) -> Element | None:
-    """What `x` is the square of."""
-    if x.is_plain("aten::mul") and x.operand(0).key == x.operand(1).key:
-        return x.operand(0)
-    return x.operand(0) if x.is_plain("aten::pow") and x.value.args[1].range.only == 2 else None
-
-
-def _window(average: Value) -> tuple[int, float] | None:
-    """How many terms an average has, and the most that their weights add up to."""
-    if average.op == "aten::mean":
-        source = average.args[0]
-        return math.prod(source.shape[dim] for dim in reduced_dims(source, average.argument(1, "dim"))), 1.0
-    if average.op in ("aten::avg_pool2d", "aten::avg_pool3d") and not average.argument(6, "divisor_override"):
-        return max(average.args[1]) ** int(average.op[-2]), 1.0
-    if average.op == "aten::convolution":
-        _, kernel, bias, *_, transposed = average.args[:7]
-        if kernel.constant is not None and kernel.range.least >= 0 and bias is None and not transposed:
-            weights = kernel.constant.flatten(1).sum(1, dtype=torch.float64)
-            return kernel.numel // kernel.shape[0], float(weights.max())
+def _window(step: Value) -> tuple[int, float] | None:
+    """How many rounded terms a result of the op has, and the most that their weights add up to."""
+    source = step.argument(0, "self")
+    if not (isinstance(source, Value) and source.dtype.is_floating_point and step.dtype == source.dtype):
+        return None
+    if step.op in ("aten::mean", "aten::sum"):
+        count = math.prod(source.shape[dim] for dim in reduced_dims(source, step.argument(1, "dim")))
+        return count, count if step.op == "aten::sum" else 1.0
+    if step.op in ("aten::mul", "aten::div") and len(step.args) == 2 and not step.kwargs:
+        if (factor := step.args[1].range.only or 0.0) > format_of(step.dtype).normal:
+            return 1, factor if step.op == "aten::mul" else 1 / factor
+    elif step.op in ("aten::avg_pool2d", "aten::avg_pool3d") and not step.argument(6, "divisor_override"):
+        return max(step.args[1]) ** int(step.op[-2]), 1.0
+    elif step.op == "aten::convolution":
+        _, kernel, bias, *_, transposed = step.args[:7]
+        terms = kernel.numel // kernel.shape[0]
+        if kernel.range.least >= 0 and bias is None and not transposed:
+            if kernel.constant is None:
+                return terms, terms * kernel.range.greatest
+            return terms, float(kernel.constant.flatten(1).sum(1, dtype=torch.float64).max())
+    elif step.op == "aten::constant_pad_nd":
+        return None if step.argument(2, "value", 0) else (0, 1.0)
+    elif step.op in _REARRANGEMENTS:
+        return 0, 1.0
     return None
 
 
 def _same_settings(a: Value, b: Value) -> bool:
-    def settings(value: Value) -> list[object]:
-        rest = [arg.constant.tolist() if getattr(arg, "constant", None) is not None else arg for arg in value.args[1:]]
-        return [value.args[0].shape, value.dtype, value.kwargs, *rest]
+    return (a.op, a.shape, a.dtype, a.output, a.kwargs) == (b.op, b.shape, b.dtype, b.output, b.kwargs) and (
+        a.args[0].shape == b.args[0].shape and _are_equal(a.args[1:], b.args[1:])
+    )
 
-    return settings(a) == settings(b)
+
+def _are_equal(a: object, b: object) -> bool:
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_are_equal, a, b))
+    if not (isinstance(a, Value) and isinstance(b, Value)):
+        return a == b
+    if a.constant is not None and b.constant is not None:
+        return torch.equal(a.constant, b.constant)
+    return a.number == b.number or (a.shape == b.shape and a.range.only is not None and a.range.only == b.range.only)

@@ -24,6 +24,7 @@ from fxnan.ranges.relations.symbols import (
     broadcast,
     is_single,
     leaves,
+    rank_in,
     replaced,
     reshaped,
     shifted,
@@ -31,6 +32,7 @@ from fxnan.ranges.relations.symbols import (
 from fxnan.ranges.value import Value
 
 _FURTHEST = 64  # a cache that grows by one `cat` a step would otherwise be walked again at every step
+_MOST_ALIASES = 3
 
 
 class Element(NamedTuple):
@@ -38,6 +40,8 @@ class Element(NamedTuple):
     at: Index
     seen: Range | None = None
     """What a part of the value that holds this element is known to be in."""
+    aliases: tuple[tuple[int, Index], ...] = ()
+    """Its places in the parts that were taken from the value, to which a reduction over a part refers."""
 
     @property
     def op(self) -> str:
@@ -60,9 +64,15 @@ class Element(NamedTuple):
         return element(other, broadcast(self.at, other.shape))
 
     def same(self, other: "Element") -> bool:
-        return self.value.number == other.value.number and all(
-            a == b or EVERY in (a, b) for a, b in zip(self.at, other.at, strict=True)
-        )
+        if not (self.aliases or other.aliases):
+            return _is_one_place(self.key, other.key)
+        return any(_is_one_place(a, b) for a in (self.key, *self.aliases) for b in (other.key, *other.aliases))
+
+    def along(self, row: "Element") -> list[tuple[Hashable, int]]:
+        """If the element lies in the row: its symbol in each dimension that the row runs over, and that size."""
+        index = next((at for number, at in (self.key, *self.aliases) if _is_one_place((number, at), row.key)), ())
+        places = zip(index, row.at, row.value.shape, strict=False)
+        return [(symbol, size) for symbol, every, size in places if every == EVERY]
 
     def is_plain(self, op: str) -> bool:
         """Whether this is `op` of two operands, with no `alpha` or rounding mode, and no operand is rounded first."""
@@ -90,6 +100,10 @@ class Element(NamedTuple):
             yield element(kept.mask, _kept(kept.mask, kept.row))
 
 
+def _is_one_place(a: tuple[int, Index], b: tuple[int, Index]) -> bool:
+    return a[0] == b[0] and all(i == j or EVERY in (i, j) for i, j in zip(a[1], b[1], strict=True))
+
+
 def reduced_dims(source: Value, dim: object) -> set[int]:
     rank = len(source.shape)
     dims = [dim] if isinstance(dim, int) and not isinstance(dim, bool) else dim if isinstance(dim, list | tuple) else ()
@@ -110,14 +124,17 @@ def row_in(value: Value, dims: set[int]) -> Element:
 def element(value: Value, index: Index | None = None) -> Element:
     """The element at `index`, or any one, traced to the op that computed it."""
     index, seen = position_in(value).at if index is None else index, None
+    aliases: tuple[tuple[int, Index], ...] = ()
     for _ in range(_FURTHEST):
         step = _STEPS.get(value.op)
         if step is None or (earlier := step(value, index)) is None:
             break
         if seen is None and value.numel < earlier[0].numel and value.range != earlier[0].range:
             seen = value.range
+        if step in _TAKE_PARTS and len(aliases) < _MOST_ALIASES:
+            aliases += ((value.number, index),)
         value, index = earlier
-    return Element(value, index, seen)
+    return Element(value, index, seen, aliases)
 
 
 def arms(value: Value) -> tuple[Value, Value, Value]:
@@ -134,10 +151,10 @@ def _copied(value: Value, index: Index) -> Earlier:
 
 
 def _cast(value: Value, index: Index) -> Earlier:
-    return (value.args[0], index) if _is_lossless(value.args[0].dtype, value.dtype) else None
+    return (value.args[0], index) if is_lossless(value.args[0].dtype, value.dtype) else None
 
 
-def _is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
+def is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
     if source == target or source == torch.bool:
         return True
     if not (source.is_floating_point and target.is_floating_point):
@@ -188,6 +205,8 @@ def _piece(value: Value, index: Index) -> Earlier:
 
 
 def _kept(mask: Value, row: Hashable) -> Index:
+    if isinstance(row, tuple) and row == rank_in(mask, row[-1]):
+        return tuple(row[-1])
     return tuple(Kept(mask.number, row, dim, mask) if size > 1 else None for dim, size in enumerate(mask.shape))
 
 
@@ -237,6 +256,7 @@ def _decided(value: Value, index: Index) -> Earlier:
     return (arm, broadcast(index, arm.shape)) if arm.dtype == value.dtype else None
 
 
+_TAKE_PARTS = (_slice, _piece, _indexed, _gathered)
 _STEPS: dict[str, Callable[[Value, Index], Earlier]] = {
     **dict.fromkeys(views.COPIES, _copied),
     **dict.fromkeys(CASTS, _cast),

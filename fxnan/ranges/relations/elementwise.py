@@ -45,7 +45,7 @@ def _bounds(value: Value, lookup: Lookup | None) -> Bounds:
         return value.bounds
     low, high = (torch.tensor(b, dtype=torch.float64, device="cpu") for b in (value.range.least, value.range.greatest))
     if value.patterned and lookup is not None:
-        found = (_STEPS.get(value.op) or _moved)(value, lookup)
+        found = (_STEPS.get(value.op) or moved)(value, lookup)
         if found is not None:
             return torch.fmax(found[0], low), torch.fmin(found[1], high)
     return low, high
@@ -80,11 +80,19 @@ def each_row_has(value: Value, dims: set[int], test: Callable[[torch.Tensor, tor
     return bool((passed.any(own) if own else passed).all())
 
 
+def row_floor(value: Value, dims: set[int]) -> float:
+    """A number that some element of each row along `dims` reaches."""
+    low, _ = bounds(value)
+    missing = len(value.shape) - low.dim()
+    own = tuple(dim - missing for dim in dims if dim >= missing)
+    return float((low.amax(own) if own else low).nan_to_num(-INF, INF, -INF).min()) if low.numel() else -INF
+
+
 def _fits(*tensors: torch.Tensor) -> bool:
     return torch.Size(torch.broadcast_shapes(*(tensor.shape for tensor in tensors))).numel() <= MOST_ELEMENTS
 
 
-def _moved(value: Value, lookup: Lookup) -> Bounds | None:
+def moved(value: Value, lookup: Lookup) -> Bounds | None:
     """An op that only moves elements moves their bounds in the same way."""
     operands = value.operands()
     data = [operand for operand in operands if operand.dtype == value.dtype]

@@ -1,5 +1,6 @@
 """How far one element is above another: the width of a box, after it was scaled, filtered, matched and sampled."""
 
+import itertools
 from collections.abc import Iterator
 
 from fxnan.ranges.floats import format_of
@@ -7,6 +8,7 @@ from fxnan.ranges.range import INF
 from fxnan.ranges.relations import views
 from fxnan.ranges.relations.conditions import facts_from
 from fxnan.ranges.relations.elements import Element, element
+from fxnan.ranges.relations.forms import form, pairs
 from fxnan.ranges.relations.symbols import At, at, is_single, replaced
 
 _DEPTH = 8
@@ -16,11 +18,10 @@ _COLUMNS = 4
 def least_difference(difference: Element) -> float:
     """A lower bound on the exact result of a subtraction. A few columns, as in `b[:, 2:] - b[:, :2]`, go one by one."""
     shape = difference.value.shape
-    a, b = difference.operand(0), difference.operand(1)
-    if not (shape and 1 < shape[-1] <= _COLUMNS):
-        return gap(a, b)
-    columns = [difference._replace(at=(*difference.at[:-1], at(i, shape[-1]))) for i in range(shape[-1])]
-    return min(gap(column.operand(0), column.operand(1)) for column in columns)
+    columns = [difference]
+    if shape and 1 < shape[-1] <= _COLUMNS:
+        columns = [Element(difference.value, (*difference.at[:-1], at(i, shape[-1]))) for i in range(shape[-1])]
+    return min(gap(a, b) for column in columns for a, b in pairs(column, "sub"))
 
 
 def gap(a: Element, b: Element, depth: int = _DEPTH) -> float:
@@ -40,7 +41,7 @@ def _by_selection(a: Element, b: Element) -> Iterator[float]:
     limits = format_of(a.value.dtype)
     for condition in a.conditions():
         for subject, fact in facts_from(condition, True):
-            if subject.is_plain("aten::sub") and _are(subject, a, b) and fact.least > 0:
+            if fact.least > 0 and any((p.key, q.key) == (a.key, b.key) for p, q in pairs(subject, "sub")):
                 yield fact.least * (1 - limits.ulp)
             elif (fact.only == 1 and subject.is_plain("aten::gt") and _are(subject, a, b)) or (
                 fact.only == 1 and subject.is_plain("aten::lt") and _are(subject, b, a)
@@ -81,16 +82,15 @@ def _in_one_tensor(a: Element, b: Element, depth: int) -> Iterator[float]:
 def _by_arithmetic(a: Element, b: Element, depth: int) -> Iterator[float]:
     limits = max(format_of(a.value.dtype), format_of(b.value.dtype), key=lambda each: each.ulp)
     rounding = limits.ulp * (a.range.magnitude + b.range.magnitude) + 2 * limits.least * bool(limits.ulp)
-    if a.is_plain("aten::maximum"):
-        yield from (gap(a.operand(i), b, depth // 2) for i in (0, 1))
-    elif b.is_plain("aten::minimum"):
-        yield from (gap(a, b.operand(i), depth // 2) for i in (0, 1))
-    elif a.op == b.op and a.op in ("aten::mul", "aten::div") and a.is_plain(a.op) and b.is_plain(b.op):
-        for i in (0, 1) if a.op == "aten::mul" else (0,):
-            factor = a.operand(1 - i)
-            is_shared = factor.key == b.operand(1 - i).key and factor.range.least > 0
-            if is_shared and (before := gap(a.operand(i), b.operand(i), depth)) > 0:
-                scale = factor.range.low if a.op == "aten::mul" else 1 / factor.range.greatest
+    op, operands = form(a)
+    if op == "max":
+        yield from (gap(each, b, depth // 2) for each in operands)
+    elif form(b).op == "min":
+        yield from (gap(a, each, depth // 2) for each in form(b).operands)
+    elif op in ("mul", "div") and form(b).op == op:
+        for (first, factor), (second, other) in itertools.product(pairs(a, op), pairs(b, op)):
+            if factor.key == other.key and factor.range.least > 0 and (before := gap(first, second, depth)) > 0:
+                scale = factor.range.low if op == "mul" else 1 / factor.range.greatest
                 yield max(before * scale * (1 - 2 * limits.ulp) - rounding, 0.0)
     else:  # a corner plus a size, or a centre plus and minus half of one
         for base, up in _offsets(a):
@@ -100,7 +100,5 @@ def _by_arithmetic(a: Element, b: Element, depth: int) -> Iterator[float]:
 def _offsets(x: Element) -> Iterator[tuple[Element, tuple[float, float]]]:
     """Ways to write `x` as another element plus something between two bounds."""
     yield x, (0.0, 0.0)
-    if x.is_plain("aten::add"):
-        yield from ((x.operand(i), (x.operand(1 - i).range.least, x.operand(1 - i).range.greatest)) for i in (0, 1))
-    elif x.is_plain("aten::sub"):
-        yield x.operand(0), (-x.operand(1).range.greatest, -x.operand(1).range.least)
+    yield from ((base, (step.range.least, step.range.greatest)) for base, step in pairs(x, "add"))
+    yield from ((base, (-step.range.greatest, -step.range.least)) for base, step in pairs(x, "sub"))

@@ -11,6 +11,7 @@ from fxnan.ranges.floats import compute_dtype, format_of
 from fxnan.ranges.range import INF, NON_NEGATIVE, ZERO, Range, between, meet, range_of
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.relations.elements import Element, element, position_in
+from fxnan.ranges.relations.forms import form, pairs
 from fxnan.ranges.relations.symbols import broadcast, leaves
 from fxnan.ranges.value import Value
 
@@ -73,7 +74,7 @@ def is_sum_of_squares(product: Value, a: Value, b: Value) -> bool:
 def is_skew(matrix: Value) -> bool:
     """Whether the matrix is `A - A.T`."""
     x, mirrored = _entry(matrix, _ROW, _COLUMN), _entry(matrix, _COLUMN, _ROW)
-    return x.is_plain("aten::sub") and x.operand(0).key == mirrored.operand(1).key
+    return any(a.key == b.key for a, _ in pairs(x, "sub") for _, b in pairs(mirrored, "sub"))
 
 
 def definite_margin(matrix: Value) -> float:
@@ -103,13 +104,12 @@ def _least_eigenvalue(x: Element, size: int, depth: int) -> float:
     if _is_gram(x):
         terms: int = value.args[0].shape[-1]
         return -size * terms * format_of(compute_dtype(value.dtype)).ulp * x.range.magnitude - rounding
-    if x.is_plain("aten::add"):
-        return sum(_least_eigenvalue(x.operand(i), size, depth - 1) for i in (0, 1)) - rounding
-    for i in (0, 1) if x.is_plain("aten::mul") else (0,) if x.is_plain("aten::div") else ():
-        factor = x.operand(1 - i)
+    if form(x).op == "add":
+        return sum(_least_eigenvalue(each, size, depth - 1) for each in form(x).operands) - rounding
+    for matrix, factor in (*pairs(x, "mul"), *pairs(x, "div")):
         scale = loosened(between(factor.range.low, factor.range.high)._replace(dtype=value.dtype))
         if scale.low > 0 and not {_ROW, _COLUMN} & set(leaves(factor.at)):
-            least = _least_eigenvalue(x.operand(i), size, depth - 1)
+            least = _least_eigenvalue(matrix, size, depth - 1)
             ends = (scale.low, scale.high)
-            return min(least * end if x.op == "aten::mul" else least / end for end in ends) - rounding
+            return min(least * end if x.op != "aten::div" else least / end for end in ends) - rounding
     return -INF

@@ -5,19 +5,22 @@ say nothing where either side is NaN.
 """
 
 import math
-from collections.abc import Iterator
-from itertools import permutations
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, permutations
 
 from fxnan.ranges.evaluate import CASTS
-from fxnan.ranges.range import Range
+from fxnan.ranges.floats import format_of, nearest
 from fxnan.ranges.relations import views
+from fxnan.ranges.relations.conditions import given
 from fxnan.ranges.relations.elements import Element, arms, element, picked_by, row_in
+from fxnan.ranges.relations.forms import alternatives, form, inside, pairs
 from fxnan.ranges.relations.sequences import in_sequence
 from fxnan.ranges.relations.symbols import EVERY, Picked, is_single, replaced
 from fxnan.ranges.value import Value
 
 _DEPTH = 5
-_INCREASING = {"aten::relu", "aten::sqrt", "aten::floor", "aten::ceil", *CASTS}
+_INCREASING = {"aten::sqrt", "aten::floor", "aten::ceil", *CASTS}
 
 
 def at_most(a: Element, b: Element, depth: int = _DEPTH) -> bool:
@@ -30,35 +33,76 @@ def at_most(a: Element, b: Element, depth: int = _DEPTH) -> bool:
         any(at_most(a, smaller, depth - 1) for smaller in _below(b))
         or any(at_most(larger, b, depth - 1) for larger in _above(a))
         or _operands_in_order(a, b, depth - 1)
-        or _is_maximum_below(a, b, depth - 1)
+        or _is_always_below(a, b, depth - 1)
         or in_sequence(a, b)
         or _is_in_its_group(a, b)
     )
 
 
-def floors(x: Element) -> list[Element]:
-    """`x`, and what it was before a clamp from below or an added eps."""
-    if x.op == "aten::clamp_min" or (x.op == "aten::clamp" and x.value.argument(2, "max") is None):
-        return [x, x.operand(0)]
-    if x.op == "aten::add" and len(x.value.args) == 2 and not x.value.kwargs and x.operand(1).range.least >= 0:
-        return [x, x.operand(0)]
-    return [x]
+def floors(x: Element, depth: int = 4) -> Iterator[Element]:
+    """`x`, and what it is at least: itself before a clamp or an added eps, and the terms of a sum or a maximum."""
+    yield x
+    for smaller in _below(x) if depth else ():
+        if smaller.value.node is not None:
+            yield from floors(smaller, depth - 1)
 
 
-def is_union(whole: Element, shared: Element) -> bool:
-    """Whether `whole` is `p + q - shared` with `shared` at most p and q, and so is at least `shared` itself."""
-    if not (whole.is_plain("aten::sub") and whole.operand(1).key == shared.key):
-        return False
-    total = whole.operand(0)
-    return total.is_plain("aten::add") and all(at_most(shared, total.operand(i)) for i in (0, 1))
+def ratio_bound(part: Element, whole: Element, depth: int) -> float:
+    """A bound on `abs(part) / whole`, or infinity. It looks into `depth` sums and scalings of the part."""
+    if (part.range.least >= 0 and at_most(part, whole)) or any(_holds_magnitude(w, part) for w in floors(whole)):
+        return 1.0
+    if not depth or part.value.dtype != whole.value.dtype:
+        return math.inf
+    if options := alternatives(part):
+        return _total_ratio(max, options, whole, depth)
+    op, operands = form(part)
+    if op == "neg":
+        return ratio_bound(operands[0], whole, depth - 1)
+    if op in ("add", "sub"):
+        return _total_ratio(operator.add, operands, whole, depth) * (1 + format_of(part.value.dtype).ulp)
+    for number, other in pairs(part, "mul"):
+        if number.range.only and number.range.magnitude >= 1:  # in the subnormals, rounding can double a product
+            return 2 * number.range.magnitude * ratio_bound(other, whole, depth - 1)
+    return math.inf
 
 
-def _is_maximum_below(a: Element, b: Element, depth: int) -> bool:
-    """A maximum is at most `b` if both of its operands are."""
-    if a.op == "aten::relu":
-        return b.range.least >= 0 and at_most(a.operand(0), b, depth)
-    is_maximum = any(a.is_plain(op) for op in ("aten::maximum", "aten::clamp_min", "aten::clamp"))
-    return is_maximum and is_single(a.at + b.at) and all(at_most(a.operand(i), b, depth) for i in (1, 0))
+def _total_ratio(join: Callable[[float, float], float], parts: Iterable[Element], whole: Element, depth: int) -> float:
+    total = 0.0
+    for part in parts:
+        if (total := join(total, ratio_bound(part, whole, depth - 1))) == math.inf:
+            break
+    return total
+
+
+def _holds_magnitude(whole: Element, part: Element) -> bool:
+    if (size := inside(whole, "abs")) is not None:
+        return size.same(part)
+    if whole.op == "aten::linalg_vector_norm" and whole.value.argument(1, "ord", 2) in (1, math.inf):
+        return whole.value.dtype == part.value.dtype and whole.reduced(position=2).same(part)
+    for top, bottom in pairs(whole, "sub") if is_single(whole.at) else ():
+        if bottom.key == part.key and part.range.least >= 0:  # the union of two areas that each hold the part
+            return any(at_most(part, p) and at_most(part, q) for p, q in islice(pairs(top, "add"), 1))
+        if (difference := form(part)).op == "sub" and whole.value.dtype == part.value.dtype:  # within the spread
+            return all(at_most(bottom, each) and at_most(each, top) for each in difference.operands)
+    return False
+
+
+def _is_always_below(a: Element, b: Element, depth: int) -> bool:
+    """A maximum is at most `b` if both of its operands are, and so is a choice between elements that all are."""
+    op, operands = form(a)
+    options = operands[::-1] if op == "max" else alternatives(a)
+    return (
+        bool(options) and is_single(a.at + b.at) and all(_is_at_most_as_stored(each, a, b, depth) for each in options)
+    )
+
+
+def _is_at_most_as_stored(option: Element, a: Element, b: Element, depth: int) -> bool:
+    """A written number may be rounded up."""
+    if option.value.node is None and (number := option.range.only) is not None and a.value.dtype.is_floating_point:
+        return max(number, nearest(number, a.value.dtype)) <= b.range.least or (
+            b.value.dtype == a.value.dtype and at_most(option, b, depth)
+        )
+    return at_most(option, b, depth)
 
 
 def _is_in_its_group(a: Element, b: Element) -> bool:
@@ -94,20 +138,32 @@ def is_extreme(x: Element, which: str) -> bool:
 
 def _below(x: Element) -> Iterator[Element]:
     """Elements that cannot exceed `x`."""
-    if x.is_plain("aten::add"):
-        yield from (x.operand(i) for i in (0, 1) if x.operand(1 - i).range.least >= 0)
-    elif x.is_plain("aten::maximum") or x.is_plain("aten::clamp_min"):
-        yield from (x.operand(0), x.operand(1))
-    elif x.op in ("aten::relu", "aten::abs") or (x.op == "aten::clamp" and x.value.argument(2, "max") is None):
-        yield x.operand(0)
+    op, operands = form(x)
+    if op == "add":
+        yield from (operands[i] for i in (0, 1) if operands[1 - i].range.least >= 0)
+    elif op in ("max", "abs"):
+        yield from operands
     elif is_extreme(x, "max") or x.op == "aten::logsumexp" or (x.op == "aten::sum" and _sums_parts(x.value)):
         yield x.reduced()
-    elif x.op == "aten::cummax" and not x.value.output:
+    elif (x.op == "aten::cummax" and not x.value.output) or (x.op == "aten::cumsum" and _sums_parts(x.value)):
         yield x.operand(0)
+    elif x.op in ("aten::where", "aten::masked_fill"):
+        yield from _raised(x)
     elif x.op == "aten::stack":
         dim, pieces = views.pieces_of(x.value)
         if x.at[dim] == EVERY:  # only a maximum or a sum leads here
             yield from (element(each, replaced(x.at, dim)) for each in pieces if each.dtype == x.value.dtype)
+
+
+def _raised(x: Element) -> Iterator[Element]:
+    """The y of `where(y < eps, eps, y)` or `where(y == 0, 1, y)`: it is only ever replaced by something larger."""
+    if options := alternatives(x):
+        condition = x.beside(arms(x.value)[0])
+        for kept, other, holds in ((options[1], options[0], True), (options[0], options[1], False)):
+            if kept.range.only is None and other.range.only is not None and x.value.dtype.is_floating_point:
+                replaced_values = given(kept, condition, holds, kept.range)
+                if not replaced_values.nan and replaced_values.greatest <= nearest(other.range.only, x.value.dtype):
+                    yield kept
 
 
 def _sums_parts(total: Value) -> bool:
@@ -117,37 +173,32 @@ def _sums_parts(total: Value) -> bool:
 
 def _above(x: Element) -> Iterator[Element]:
     """Elements that `x` cannot exceed."""
-    if x.is_plain("aten::sub") and x.operand(1).range.least >= 0:
-        yield x.operand(0)
-    elif x.is_plain("aten::minimum") or x.is_plain("aten::clamp_max"):
-        yield from (x.operand(0), x.operand(1))
-    elif x.is_plain("aten::mul"):
-        ranges = [x.operand(i).range for i in (0, 1)]
-        if all(each.least >= 0 for each in ranges):
-            yield from (x.operand(i) for i in (0, 1) if ranges[1 - i].greatest <= 1)
+    op, operands = form(x)
+    if op == "sub" and operands[1].range.least >= 0:
+        yield operands[0]
+    elif op == "min":
+        yield from operands
+    elif op == "mul" and all(each.range.least >= 0 for each in operands):
+        yield from (operands[i] for i in (0, 1) if operands[1 - i].range.greatest <= 1)
     elif is_extreme(x, "min"):
         yield x.reduced()
 
 
 def _operands_in_order(a: Element, b: Element, depth: int) -> bool:
     """Both sides apply one op, in which the order of the operands decides that of the results."""
-    if a.op != b.op or a.value.dtype != b.value.dtype:
+    if a.value.dtype != b.value.dtype:
         return False
-
-    def ordered(i: int, j: int) -> bool:
-        return at_most(a.operand(i), b.operand(j), depth)
-
-    if a.op in _INCREASING:
-        return a.value.dtype.is_floating_point and ordered(0, 0)
-    if a.op == "aten::sum" and is_single(a.at + b.at):
+    if a.op == b.op and a.op in _INCREASING:
+        return a.value.dtype.is_floating_point and at_most(a.operand(0), b.operand(0), depth)
+    if not is_single(a.at + b.at):  # two operands would each be free to pick their own position for an `EVERY`
+        return False
+    if a.op == b.op == "aten::sum":
         return _sums_in_order(a, b, depth)
-    # Two operands would each be free to pick their own position for an `EVERY`.
-    if not (a.is_plain(a.op) and b.is_plain(b.op) and is_single(a.at + b.at)):
-        return False
-    if a.op == "aten::sub":
-        return ordered(0, 0) and at_most(b.operand(1), a.operand(1), depth)
-    if a.op == "aten::add" or (a.op == "aten::mul" and all(a.operand(i).range.least >= 0 for i in (0, 1))):
-        return (ordered(0, 0) and ordered(1, 1)) or (ordered(0, 1) and ordered(1, 0))
+    op, operands = form(a)
+    if op == "sub":
+        return any(at_most(operands[0], p, depth) and at_most(q, operands[1], depth) for p, q in pairs(b, op))
+    if op in ("add", "max", "min") or (op == "mul" and all(each.range.least >= 0 for each in operands)):
+        return any(at_most(operands[0], p, depth) and at_most(operands[1], q, depth) for p, q in pairs(b, op))
     return False
 
 
@@ -166,15 +217,12 @@ def row_peak(value: Value, dims: set[int]) -> float:
 def _peak(row: Element) -> float:
     if row.op == "aten::exp" and _peak(row.operand(0)) >= 0:
         return max(1.0, row.range.least)
-    if row.is_plain("aten::sub") and _is_own_extreme(row.operand(0), row.operand(1), "max"):
+    if any(_is_own_extreme(scores, top, "max") for scores, top in pairs(row, "sub")):
         return 0.0
-    if (row.is_plain("aten::mul") or row.is_plain("aten::div")) and _is_positive(row.operand(1).range):
-        return 0.0 if _peak(row.operand(0)) >= 0 else row.range.least
+    for scores, scale in (*pairs(row, "mul"), *pairs(row, "div")):
+        if scale.range.least > 0 and scores.range.least < 0:
+            return 0.0 if _peak(scores) >= 0 else row.range.least
     return row.range.least
-
-
-def _is_positive(x: Range) -> bool:
-    return x.least > 0
 
 
 def _is_own_extreme(row: Element, extreme: Element, which: str) -> bool:

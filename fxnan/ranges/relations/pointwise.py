@@ -9,10 +9,14 @@ from fxnan.ranges.range import INF, NOBODY, ON_PURPOSE, Range, between, meet
 from fxnan.ranges.relations.averages import blend, least_variance
 from fxnan.ranges.relations.conditions import by_cases, selected
 from fxnan.ranges.relations.elements import Element, position_in
+from fxnan.ranges.relations.exponentials import least_sum
+from fxnan.ranges.relations.forms import form, pairs
 from fxnan.ranges.relations.gaps import least_difference
-from fxnan.ranges.relations.lengths import unit_bound
-from fxnan.ranges.relations.order import at_most, floors, is_extreme, is_union, row_with_tie_count
+from fxnan.ranges.relations.lengths import scaled
+from fxnan.ranges.relations.order import at_most, ratio_bound, row_with_tie_count
 from fxnan.ranges.value import Value
+
+_DEEPEST = 5
 
 
 def related_result(value: Value) -> Range:
@@ -33,42 +37,34 @@ def _product(result: Range, product: Element) -> Range:
     a, b = product.operand(0), product.operand(1)
     if a.same(b):
         return meet(result, arithmetic.square(a.range))
-    if result.least < 0 and a.is_plain("aten::mul"):
-        for i in (0, 1):
-            if a.operand(1 - i).range.least >= 0 and a.operand(i).same(b):
-                return result.within(low=0.0)._replace(neg_inf=NOBODY)
-    return result
+    for scaled_one, one in pairs(product, "mul") if result.least < 0 else ():
+        if any(scale.range.least >= 0 and other.same(one) for scale, other in pairs(scaled_one, "mul")):
+            return result.within(low=0.0)._replace(neg_inf=NOBODY)
+    return _as_unit(result, product)
 
 
-def _sum(result: Range, total: Element) -> Range:
-    """A blend lies between its ends, and of `exp(a - m) + exp(b - m)` with `m = maximum(a, b)`, one term is 1."""
-    if not total.is_plain("aten::add"):
-        return result
-    first, second = total.operand(0), total.operand(1)
-    if first.op == second.op == "aten::exp" and _share_their_maximum(first.operand(0), second.operand(0)):
-        return result.within(low=1.0)
-    hull = blend(first, second)
+def _as_unit(result: Range, x: Element) -> Range:
+    found = scaled(x)
+    return result if found is None else result.within(-found.length, found.length)
+
+
+def _addition(result: Range, x: Element) -> Range:
+    op, operands = form(x)
+    if op == "add" and 0 <= result.low < 1:
+        result = result.within(low=least_sum(x))
+    elif op == "sub":
+        result = _difference(result, x, *operands)
+    hull = blend(x)
     return result.within(hull.low, hull.high)
 
 
-def _share_their_maximum(a: Element, b: Element) -> bool:
-    if not (a.is_plain("aten::sub") and b.is_plain("aten::sub") and a.operand(1).key == b.operand(1).key):
-        return False
-    top = a.operand(1)
-    return top.is_plain("aten::maximum") and {top.operand(i).key for i in (0, 1)} == {
-        a.operand(0).key,
-        b.operand(0).key,
-    }
-
-
-def _difference(result: Range, difference: Element) -> Range:
+def _difference(result: Range, difference: Element, a: Element, b: Element) -> Range:
     """The larger minus the smaller is not negative."""
-    a, b = difference.operand(0), difference.operand(1)
     if result.least < 0 and at_most(b, a):
         result = result.within(low=0.0)._replace(neg_inf=NOBODY)
     if result.greatest > 0 and at_most(a, b):
         result = result.within(high=0.0)._replace(pos_inf=NOBODY)
-    if result.low <= 0 < result.high and difference.is_plain("aten::sub"):
+    if result.low <= 0 < result.high:
         result = result.within(low=max(least_difference(difference), least_variance(a, b), _least_union(a, b)))
     return result
 
@@ -76,14 +72,10 @@ def _difference(result: Range, difference: Element) -> Range:
 def _least_union(total: Element, shared: Element) -> float:
     """`p + q - r` with r at most p is at least q, less the rounding of the sum; with r at most both, at least q/2."""
     least = -INF
-    if total.is_plain("aten::add") and shared.range.least >= 0:
-        parts = [total.operand(0), total.operand(1)]
-        inside = [at_most(shared, part) for part in parts]
-        ulp = format_of(total.value.dtype).ulp
-        for i in (0, 1):
-            if inside[i]:
-                rest = parts[1 - i].range.low
-                least = max(least, rest / 2 if all(inside) else rest - ulp * total.range.magnitude)
+    for p, q in pairs(total, "add") if shared.range.least >= 0 else ():
+        if at_most(shared, p):
+            rounding = format_of(total.value.dtype).ulp * total.range.magnitude
+            least = max(least, q.range.low / 2 if at_most(shared, q) else q.range.low - rounding)
     return least
 
 
@@ -92,20 +84,10 @@ def _quotient(result: Range, quotient: Element) -> Range:
     a, b = quotient.operand(0), quotient.operand(1)
     if b.range.zero and (row := row_with_tie_count(b)) is not None:
         return arithmetic.div(a.range, b.range.within(low=1.0)).plus(*[row.range.nan] * 3)
-    is_part = a.range.least >= 0 and (at_most(a, b) or any(is_union(whole, a) for whole in floors(b)))
-    if is_part or _is_largest_magnitude(b, a):
-        return meet(result, between(-1.0, 1.0).plus(nan=ON_PURPOSE))
-    if (bound := unit_bound(a, b)) is not None:
-        return result.within(-bound, bound)
-    return result
-
-
-def _is_largest_magnitude(whole: Element, part: Element) -> bool:
-    for each in floors(whole):
-        source = each.reduced() if is_extreme(each, "max") else each
-        if source.op == "aten::abs" and source.operand(0).same(part):
-            return True
-    return False
+    is_steep = b.range.least >= 0 and (b.range.zero or result.magnitude > format_of(quotient.value.dtype).largest)
+    if (most := ratio_bound(a, b, _DEEPEST if is_steep else 0)) < INF:
+        return meet(result, between(-most, most).plus(nan=ON_PURPOSE))
+    return _as_unit(result, quotient)
 
 
 def _equal(result: Range, test: Element) -> Range:
@@ -121,8 +103,7 @@ def _unequal(result: Range, test: Element) -> Range:
 
 _RELATIONS: dict[str, Callable[[Range, Element], Range]] = {
     "aten::mul": _product,
-    "aten::add": _sum,
-    "aten::sub": _difference,
+    **dict.fromkeys(("aten::add", "aten::sub", "aten::rsub"), _addition),
     "aten::div": _quotient,
     "aten::eq": _equal,
     "aten::ne": _unequal,

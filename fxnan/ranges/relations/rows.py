@@ -189,17 +189,12 @@ def _tie(value: Value) -> Iterator[Some]:
         pick = here.operand(1 - side)
         if pick.op in _PICKS and not pick.value.output and not pick.range.nan and (row := _picked_from(pick)):
             x = here.operand(side)
-            if x.same(row) and here.is_plain(value.op):
-                along = [symbol for symbol, every in zip(x.at, row.at, strict=True) if every == EVERY]
-                dims = [dim for dim in along if isinstance(dim, int) and dim not in pick.at]
-                if dims == along and _spans(value, x, dims):
+            along = x.along(row)
+            if (along or x.key == row.key) and here.is_plain(value.op):
+                dims = [dim for dim, size in along if isinstance(dim, int) and value.shape[dim] == size]
+                if len(dims) == len(along) and set(dims).isdisjoint(pick.at):  # whole dimensions, and not slices
                     holds = ONE if value.op in ("aten::eq", "aten::ge", "aten::le") else ZERO
                     yield Some(frozenset(dims), 1, (meet(value.range, holds),), value.number)
-
-
-def _spans(value: Value, x: Element, dims: list[int]) -> bool:
-    """Whether the value's dimensions are whole ones of `x`, and not slices of them."""
-    return all(value.shape[dim] == x.value.shape[x.at.index(dim)] for dim in dims)
 
 
 def _picked_from(pick: Element) -> Element | None:

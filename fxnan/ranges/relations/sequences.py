@@ -6,6 +6,7 @@ import torch
 
 from fxnan.ranges.range import Range
 from fxnan.ranges.relations.elements import Element
+from fxnan.ranges.relations.forms import form
 from fxnan.ranges.relations.symbols import At, replaced
 from fxnan.ranges.value import Value
 
@@ -21,9 +22,9 @@ def in_sequence(a: Element, b: Element) -> bool:
 
 def under_triangle(difference: Element, mask: Value, holds: bool, known: Range, shape: tuple[int, ...]) -> Range:
     """`total[i] - total[j]` has one sign where a constant mask, which broadcasts to `shape`, leaves only `i >= j`."""
-    if mask.constant is None or not difference.is_plain("aten::sub"):
+    if mask.constant is None or form(difference).op != "sub":
         return known
-    a, b = difference.operand(0), difference.operand(1)
+    a, b = form(difference).operands
     if (found := _neighbours(a, b)) is None:
         return known
     dim, ascends = found

@@ -48,6 +48,11 @@ def shifted(symbol: Hashable, start: int, step: int, size: int) -> Hashable:
     return symbol if (start, step) == (0, 1) else ("slice", start, step, symbol)
 
 
+def rank_in(mask: Value, index: Index) -> Hashable:
+    """The position in `x[mask]` of the element at `index`, which the mask keeps."""
+    return "rank", mask.number, index
+
+
 def replaced(index: Index, dim: int, *symbols: Hashable) -> Index:
     return (*index[:dim], *symbols, *index[dim + 1 :])
 

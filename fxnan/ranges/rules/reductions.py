@@ -94,8 +94,8 @@ def amax(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> Ra
     """The maximum is -inf only if a whole row is."""
     if (peak := _special_peak(x, reduced_dims(x, dim))) > -math.inf:
         return x.range.within(low=peak)._replace(neg_inf=NOBODY)
-    if x.range.neg_inf and elementwise.each_row_has(x, reduced_dims(x, dim), lambda low, _: low > -math.inf):
-        return x.range._replace(neg_inf=NOBODY)
+    if (x.patterned or x.range.neg_inf) and (peak := elementwise.row_floor(x, reduced_dims(x, dim))) > -math.inf:
+        return x.range.within(low=peak)._replace(neg_inf=NOBODY)
     return x.range
 
 

@@ -156,7 +156,8 @@ class Journal(Listener):
         try:
             if (call := self._before_unit(function, args, kwargs)) is not None or self.has_failed:
                 result = run(*args, **kwargs)
-                self._after_unit(call, result)
+                if call is not None:
+                    self._after_unit(call, result)
                 return result
         finally:
             self.unit, self.measures = None, False
