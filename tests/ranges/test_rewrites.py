@@ -54,7 +54,7 @@ TEMPLATES = {
         ("sub(y, m)", "sub(s, m)"),
     ),
     "running softmax": (
-        "m = larger(x, y); r = 1 / add(mul(sub(x, m).exp(), add(s, 1)), sub(y, m).exp())",
+        "x = larger(x, t); m = larger(x, y); r = 1 / add(mul(sub(x, m).exp(), add(s, 1)), sub(y, m).exp())",
         ("add(s, 1)", "s"),
     ),
     "blend from one end": ("r = root(add(s, mul(t, sub(s.T, same(s)))))", ("same(s)", "t.T")),

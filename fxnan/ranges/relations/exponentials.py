@@ -10,6 +10,8 @@ from fxnan.ranges.relations.order import is_extreme
 from fxnan.ranges.relations.symbols import EVERY, replaced
 from fxnan.ranges.relations.views import pieces_of
 
+_DEPTH = 6
+
 
 def least_sum(total: Element) -> float:
     """A lower bound on a sum of terms that are not negative. The term that is 1 may have a weight."""
@@ -17,15 +19,20 @@ def least_sum(total: Element) -> float:
     if any(term.range.least < 0 for term in terms):
         return -INF
     tops: dict[Hashable, Element] = {}
-    weights: dict[tuple[Hashable, Hashable], float] = {}
+    weights: dict[Hashable, dict[Hashable, float]] = {}
     for term in terms:
         for exponent, weight in _weighted(term):
             for score, top in pairs(exponent, "sub"):
-                tops[top.key], weights[score.key, top.key] = top, weight
-    floors = (
-        min((weights.get((each.key, key), 0.0) for each in _contenders(top)), default=0.0) for key, top in tops.items()
-    )
-    return max(floors, default=-INF)
+                tops[top.key] = top
+                weights.setdefault(top.key, {})[score.key] = weight
+    return max((_least_weight(top, weights[key], _DEPTH) for key, top in tops.items()), default=-INF)
+
+
+def _least_weight(top: Element, weights: dict[Hashable, float], depth: int) -> float:
+    """Of the terms whose score can be the maximum."""
+    if top.key in weights or not depth:
+        return weights.get(top.key, 0.0)
+    return min((_least_weight(each, weights, depth - 1) for each in _contenders(top)), default=0.0)
 
 
 def _weighted(term: Element) -> Iterator[tuple[Element, float]]:
@@ -36,10 +43,10 @@ def _weighted(term: Element) -> Iterator[tuple[Element, float]]:
 
 def _contenders(top: Element) -> list[Element]:
     """The elements one of which is the maximum."""
-    found = list(flattened(top, "max"))
+    found = [first for first, _ in pairs(top, "max")]
     if is_extreme(top, "max") and (row := top.reduced()).op == "aten::stack":
         dim, pieces = pieces_of(row.value)
         if EVERY not in (index := replaced(row.at, dim)) and all(each.dtype == top.value.dtype for each in pieces):
             found = [element(each, index) for each in pieces]
-    floor = max(each.range.least for each in found)
+    floor = max((each.range.least for each in found), default=-INF)
     return [each for each in found if each.range.greatest >= floor]
