@@ -13,6 +13,7 @@ import torch
 from fxnan._torch.ops import unwatched
 from fxnan.errors import InputError
 from fxnan.findings import Finding
+from fxnan.fixes.advice import without_code
 from fxnan.fixes.mend import Mending, mend
 from fxnan.fixes.safe_ranges import safe_ranges
 from fxnan.graph.cuda import about_device, autocast_of, for_device
@@ -135,6 +136,8 @@ def _confirmed(job: Job, found: Survey, budget: float | None) -> tuple[dict[OpLi
         spot: replace(each, search=outcome.failure * (each.witness is None), edit=mending.edits.get(spot, ""))
         for spot, each in suspect_findings(found).items()
     }
+    for spot in mending.refused & findings.keys():
+        findings[spot] = replace(findings[spot], fix=without_code(findings[spot]))
     return findings, mending.diff if mending.is_complete else None
 
 

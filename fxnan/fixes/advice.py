@@ -1,11 +1,15 @@
 """Word the fix for a fault, with the user's own expression and a constant that works in its dtype."""
 
+import re
+
 import torch
 
 from fxnan import kinds
-from fxnan.fixes.expressions import operand_text
+from fxnan.findings import Finding
+from fxnan.fixes.expressions import is_repeated, operand_text
 from fxnan.fixes.libraries import advice_for_a_library
 from fxnan.fixes.operands import beside_one, beside_zero, divides_by_a_count, exponent_limits, reads_float16
+from fxnan.fixes.rewrites import has_zero_coefficient
 from fxnan.graph.step import info
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.registry import domain_of
@@ -14,12 +18,24 @@ from fxnan.ranges.value import Value
 
 _STABLE_LOGS = {"aten::_softmax": "log_softmax", "aten::sigmoid": "F.logsigmoid"}
 _SIGNED = "divide by torch.where({x}.abs() < {eps}, {eps}, {x}), or by {x}.clamp_min({eps}) if it is never negative"
+_NAMES_CODE = re.compile(r"\.clamp|torch\.where")
+_ONCE = "bound {x} once, where it is made, so that all its uses agree: {x} = "
+_SMOOTH_NORM = "a norm has no second derivative at the zero vector: use (x.square().sum(dim) + 1e-12).sqrt()"
 _LABELS_HINT = "; or say that labels always count, with fxnan.Labels(classes), and at_least=2 if the loss shifts them"
 
 
 def advice(fault: Fault, subject: Value | None = None) -> str:
     """For a line that the user cannot edit, it says what to change in the data, the settings or the precision."""
     return advice_for_a_library(fault) or _edit(fault, subject)
+
+
+def without_code(finding: Finding) -> str:
+    """The advice once every edit of the line has failed its checks. Code that was refused is not offered."""
+    kind = kinds.KINDS[finding.kind]
+    if kind.edit != "clamp" or not _NAMES_CODE.search(finding.fix):
+        return finding.fix
+    need = kind.need.format(x=kind.subject) if kind.need else f"{kind.subject} must stay in the op's range"
+    return f"{need}. No edit of this line passed the checks, so mend the code that makes it"
 
 
 def promise_for(fault: Fault) -> str:
@@ -36,6 +52,8 @@ def _edit(fault: Fault, subject: Value | None) -> str:
     frame = place.site.stack[-1] if place.site.stack else None
     written = operand_text(frame, place.op, position) if frame is not None and not frame.in_torch else None
     template = _template(fault, subject)
+    if frame is not None and written and is_repeated(frame, written):
+        template = _for_every_use(template)
     text = template.format(
         x=written or "x",
         eps="1" if divides_by_a_count(fault) else margin,
@@ -49,6 +67,22 @@ def _edit(fault: Fault, subject: Value | None) -> str:
     return text
 
 
+def _for_every_use(template: str) -> str:
+    if template == kinds.EXP_OVERFLOW.fix:
+        return _ONCE + "{x}.clamp(max={limit})"
+    if template == _SIGNED:
+        return _ONCE + "torch.where({x}.abs() < {eps}, {eps}, {x})"
+    return _ONCE + "{x}.clamp_min({eps})" if template == kinds.ZERO_DENOMINATOR.fix else template
+
+
+def _for_an_infinite_factor(fault: Fault) -> str:
+    if has_zero_coefficient(fault.node):
+        return "leave the term out when its coefficient is 0, since 0 times infinity is NaN"
+    if fault.operand is not None and fault.operand.pos_inf and not fault.operand.neg_inf:
+        return "clamp the infinite factor before the product: .clamp(max=torch.finfo(dtype).max)"
+    return fault.kind.fix
+
+
 def _template(fault: Fault, subject: Value | None) -> str:
     op = info(fault.node).op
     if fault.source is not None and fault.source.role == "gradient":
@@ -59,6 +93,12 @@ def _template(fault: Fault, subject: Value | None) -> str:
         )
     if info(fault.node).phase == "update":
         return "give the optimizer a larger eps, such as 1e-6, and check its other settings"
+    if fault.kind is kinds.ZERO_TIMES_INF:
+        return _for_an_infinite_factor(fault)
+    if fault.kind is kinds.EXP_OVERFLOW and op == "pow":
+        return "keep the base at most 1 where the exponent is large, as by raising it to a difference of exponents"
+    if fault.kind is kinds.INFINITE_GRADIENT and op in ("linalg_vector_norm", "norm"):
+        return _SMOOTH_NORM if _is_euclidean(fault) else "keep the elements away from 0, or use the Euclidean norm"
     if fault.kind is kinds.NEGATIVE_ROOT or not (fault.kind.is_pole or fault.kind is kinds.INFINITE_GRADIENT):
         return fault.kind.fix
     if (domain := domain_of(op)) is not None and domain.is_near_one:
@@ -75,6 +115,11 @@ def _template(fault: Fault, subject: Value | None) -> str:
     if op == "log" and subject is not None and (stable := _stable_log(subject)):
         return f"use {stable}, which does not underflow to 0 first"
     return kinds.LOG_DOMAIN.fix if op.startswith("log") else kinds.NEGATIVE_ROOT.fix
+
+
+def _is_euclidean(fault: Fault) -> bool:
+    norm = info(fault.node).forward or fault.node
+    return norm.args[1:2] in ((), (2,), (None,))
 
 
 def _stable_log(operand: Value) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from fxnan import kinds
-from fxnan.fixes import masks
+from fxnan.fixes import masks, rewrites
 from fxnan.fixes.clamps import clamps, masked_operands
 from fxnan.fixes.libraries import is_torchs_attention
 from fxnan.fixes.operands import beside_zero, reads_float16
@@ -27,9 +27,11 @@ def candidates(faults: list[Fault], ranges: Ranges, sources: Sources, *, example
 
     If PyTorch refuses the example, or it reads a masked position, an edit would only hide that, and there is none.
     """
+    faults = [fault for fault in faults if fault.kind.edit == "swap"] or faults  # a swap explains the rest
     if any(fault.kind.edit == "none" or info(fault.node).phase == "update" for fault in faults):
         return []
-    is_hiding = example_fails and any(fault.kind is kinds.CONSTANT or fault.kind.raises for fault in faults)
+    refuses = (fault.kind is kinds.CONSTANT or (fault.kind.raises and fault.kind.edit != "swap") for fault in faults)
+    is_hiding = example_fails and any(refuses)
     options: dict[object, dict[Edit, None]] = {}
     for fault in distinct_faults(faults):
         frame = info(fault.node).site.frame
@@ -53,7 +55,11 @@ def candidates(faults: list[Fault], ranges: Ranges, sources: Sources, *, example
 def _of_expression(file: SourceFile, node: ast.AST, fault: Fault, ranges: Ranges) -> Iterator[Edit]:
     place, kind = info(fault.node), fault.kind
     dtype = place.float_dtype
-    if kind.edit == "mask":
+    if kind.edit == "swap":
+        yield from rewrites.swapped_arguments(file, node) if has_fixed_label(fault, ranges) else ()
+    elif kind is kinds.ZERO_TIMES_INF and rewrites.has_zero_coefficient(fault.node):
+        yield from rewrites.skipped_term(file, node)
+    elif kind.edit == "mask":
         if isinstance(node, ast.Call) and is_torchs_attention(place.site):
             yield file.with_keyword(node, "need_weights", "False")
         yield from masks.finite_factors(file, node, dtype)
@@ -64,6 +70,7 @@ def _of_expression(file: SourceFile, node: ast.AST, fault: Fault, ranges: Ranges
     elif kind.edit == "ridge":
         yield from _ridges(file, node, dtype)
     elif kind.edit == "clamp":
+        yield from rewrites.smooth_norms(file, node, dtype)
         yield from masked_operands(file, node)
         subject = subject_of(fault, ranges) if fault.node in ranges.values else None
         yield from clamps(file, node, kind, dtype, None if subject is None else subject.range)
@@ -72,6 +79,12 @@ def _of_expression(file: SourceFile, node: ast.AST, fault: Fault, ranges: Ranges
         is_autocast = any(each.op == "to" and each.site.frame == place.site.frame for each in before)
         yield from in_float32(file, node, dtype, is_autocast=is_autocast)
         yield from saturated(file, node, dtype)
+
+
+def has_fixed_label(fault: Fault, ranges: Ranges) -> bool:
+    """Whether BCE's first argument is only ever 0 or 1. Otherwise both may be predictions, and the order right."""
+    first = subject_of(fault, ranges) if fault.node in ranges.values else None
+    return first is not None and first.range.least >= 0 and first.range.greatest <= 1 <= first.range.tiny
 
 
 def _ridges(file: SourceFile, node: ast.AST, dtype: torch.dtype) -> Iterator[Edit]:

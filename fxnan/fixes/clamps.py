@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from fxnan import kinds
+from fxnan.fixes.bounding import bounded_once, is_in_its_own_quotient, other_uses, variable_in
 from fxnan.fixes.operands import beside_one, beside_zero, exponent_limits
 from fxnan.fixes.source import Edit, SourceFile
 from fxnan.fixes.variables import definition, is_unchanged, scope_of
@@ -50,7 +51,12 @@ def _of_operand(
     if domain.is_exponent:
         limits = exponent_limits(dtype)
         # The analysis assumes that products stay finite, so it would accept a limit that leaves them no room.
-        yield from (file.then(x, domain.clamp(limit)) for limit in (limits[1], limits[0], limits[2]))
+        methods = [domain.clamp(limit) for limit in (limits[1], limits[0], limits[2])]
+        if (name := variable_in(x, scaled=True)) is not None and other_uses(file, name):
+            for method in (*methods, *(f".clamp_min(-{limit})" for limit in limits[1:])):
+                yield from bounded_once(file, name, f"{{}}{method}".format)
+        else:
+            yield from (file.then(x, method) for method in methods)
         return
     margins = beside_zero(dtype)
     if domain.kind is kinds.NEGATIVE_ROOT and dtype != torch.float16:  # the root of the usual margin is not small
@@ -60,7 +66,11 @@ def _of_operand(
         margins = ("1", *margins)
     is_signed = domain.is_divisor and (values is None or values.low < 0)
     for eps in margins:
-        yield _off_zero(file, x, eps, "denominator") if is_signed else file.then(x, domain.clamp(eps))
+        if is_division and isinstance(x, ast.Name) and is_in_its_own_quotient(file, x):
+            signed = f"{file.spell('torch.where')}({{0}}.abs() < {eps}, {eps}, {{0}})"
+            yield from bounded_once(file, x, (signed if is_signed else f"{{0}}{domain.clamp(eps)}").format)
+        else:
+            yield _off_zero(file, x, eps, "denominator") if is_signed else file.then(x, domain.clamp(eps))
 
 
 def _off_zero(file: SourceFile, x: ast.expr, eps: str, name: str) -> Edit:
@@ -96,6 +106,8 @@ def _bounds_for(kind: kinds.Kind, dtype: torch.dtype, values: Range | None) -> l
         return [".clamp(-{0}, {0})".format(exponent_limits(dtype)[1])]
     is_unit = kind is kinds.INVERSE_DOMAIN or (values is not None and values.magnitude <= 1)
     units = [Domain(kind, low, 1.0).clamp(beside_one(dtype)) for low in (0.0, -1.0) if is_unit]
+    if values is not None and values.low < 0 and kind is kinds.INFINITE_GRADIENT:  # a floor would lose the sign
+        return units
     usual, *smaller = (f".clamp_min({eps})" for eps in beside_zero(dtype))
     return [usual, *units, *smaller]
 
@@ -111,7 +123,7 @@ def masked_operands(file: SourceFile, node: ast.AST) -> Iterator[Edit]:
 
 def _conditions(file: SourceFile, node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
     """Each condition that selects on the node's result, and whether the result is kept where it holds."""
-    statement = next(each for each in file.around(node) if isinstance(each, ast.stmt))
+    statement = file.statement_of(node)
     uses = [node]
     if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
         later = (each for each in ast.walk(scope_of(file, node)) if isinstance(each, ast.Name) and each.id == target.id)

@@ -71,6 +71,15 @@ def operand_text(frame: Frame, op: str, position: int) -> str | None:
     return text if isinstance(operand, ast.Name | ast.Attribute | ast.Call | ast.Subscript) else f"({text})"
 
 
+def is_repeated(frame: Frame, text: str) -> bool:
+    """Whether the text is a variable that the line's expressions read more than once, and never test."""
+    inner = {each for node in _nodes_at(frame) for each in ast.walk(node)}
+    inner = {each for each in inner if getattr(each, "lineno", None) == frame.line}
+    tested = {each for node in inner if isinstance(node, ast.Compare) for each in ast.walk(node)}
+    reads = {each for each in inner if isinstance(each, ast.Name) and each.id == text}
+    return len(reads) > 1 and reads.isdisjoint(tested)
+
+
 def setting_for(frame: Frame, keyword: str) -> str | None:
     """If the line passes `keyword=self.a.b`: "a.b", the attribute of the module from which that argument comes."""
     calls = (node for node in _nodes_at(frame) if isinstance(node, ast.Call))

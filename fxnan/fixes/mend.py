@@ -33,6 +33,8 @@ class Mending:
     accepted: tuple[Edit, ...]
     is_complete: bool
     """False if the time ran out."""
+    refused: frozenset[OpLine] = frozenset()
+    """The findings for which edits were tried, and none passed."""
 
     @property
     def diff(self) -> str:
@@ -48,6 +50,7 @@ def mend(job: Job, found: Survey, seconds: float = math.inf, leave: Container[tu
     deadline, mender = time.monotonic() + seconds, _Mender(job, found)
     edits: dict[OpLine, Edit] = {}
     tried_with: dict[OpLine, int] = {}
+    refused: set[OpLine] = set()
     is_complete = True
     with progress("checking fixes", len(mender.spots)) as show:
         for count, spot in enumerate(mender.spots * 2):
@@ -61,9 +64,9 @@ def mend(job: Job, found: Survey, seconds: float = math.inf, leave: Container[tu
                 if gone := mender.accept(spot, edit):
                     edits |= dict.fromkeys(gone, edit)
                     break
-    return Mending(
-        {spot: diff_of(edit) for spot, edit in edits.items()}, tuple(dict.fromkeys(edits.values())), is_complete
-    )
+                refused.add(spot)
+    diffs = {spot: diff_of(edit) for spot, edit in edits.items()}
+    return Mending(diffs, tuple(dict.fromkeys(edits.values())), is_complete, frozenset(refused - edits.keys()))
 
 
 class _Mender:
@@ -99,10 +102,11 @@ class _Mender:
 
     def accept(self, spot: OpLine, edit: Edit) -> list[OpLine]:
         """If the edit passes, keep it and give the spots that it clears."""
+        is_swap = any(fault.kind.edit == "swap" for fault in self._suspects[spot].faults)
         before = self._outputs
         try:
             with self._patcher.applied(self.accepted + edit):
-                if not (self._keeps(before) and self._passes_witness(spot)):
+                if not ((is_swap or self._keeps(before)) and self._passes_witness(spot)):
                     return []
                 self.analyses += 1
                 after = survey(self._job)
@@ -116,6 +120,9 @@ class _Mender:
         if any(kinds.CONSTANT in self._on_example(each) for each in gone if each != spot):
             return []  # the example reads a masked position, which a finite mask would only hide
         self.accepted, self._troubles = self.accepted + edit, troubles
+        if is_swap:  # the loss was wrong, and later edits must keep the right one
+            with self._patcher.applied(self.accepted):
+                self._outputs = outputs_of(self._job.space.program)
         return gone
 
     def _keeps(self, before: Mapping[str, torch.Tensor] | None) -> bool:

@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 
+from fxnan.graph.run import runs_clean
 from fxnan.graph.step import info
 from fxnan.graph.walks import ancestors
 from fxnan.hazards.escapes import escaping_faults
@@ -19,6 +20,8 @@ from fxnan.witness.space import Variable
 from fxnan.witness.survey import Job, Survey
 
 Interval = tuple[float, float]
+_LEAST_SHARE = 0.1
+"""Of the example's values, zeros aside, that must lie in a range for it to be offered."""
 
 
 def safe_ranges(job: Job, found: Survey, most_nodes: int) -> dict[OpLine, str]:
@@ -70,11 +73,26 @@ class _Prover:
             high = _furthest(seed[1], [n for n in upward if n <= high], lambda n: self._survives(spot, variable, n))
         example, name = variable.given.example, f"`{variable.name}`"
         is_void = low == high and (variable.start.is_floating_point() or example.only != low)
-        if is_void or low > example.high or high < example.low or (low, high) == (whole.low, whole.high):
+        if is_void or (low, high) == (whole.low, whole.high) or not self._is_livable(variable, low, high):
             return None
         if low == whole.low or high == whole.high:
             return f"{name} <= {_text(high)}" if low == whole.low else f"{name} >= {_text(low)}"
         return f"{_text(low)} <= {name} <= {_text(high)}"
+
+    def _is_livable(self, variable: Variable, low: float, high: float) -> bool:
+        """Whether real data could keep to it: some of the example does, and the rest can be moved in with no fault."""
+        values = variable.start
+        if values.is_meta:
+            return (
+                variable.given is not None and low <= variable.given.example.high and high >= variable.given.example.low
+            )
+        counted = values[values != 0] if variable.is_continuous and values.any() else values
+        if ((counted >= low) & (counted <= high)).sum() < _LEAST_SHARE * counted.numel():
+            return False
+        if not (self._job.probes and variable.is_continuous):
+            return True
+        moved = self._job.space.program_at({variable: variable.clipped(values.clamp(low, high))})
+        return runs_clean(moved) or not runs_clean(self._job.space.program)
 
     def _proves(self, spot: OpLine, variable: Variable, interval: Interval) -> bool:
         """Whether declaring the interval removes the spot, and brings no other."""

@@ -40,6 +40,7 @@ class SourceFile:
         if re.search("\r(?!\n)", self.text):
             raise ValueError("a lone carriage return ends a line for Python, and not for patch")
         self.tree = ast.parse(self.text.removeprefix(_BOM))
+        self.newline = "\r\n" if "\r\n" in self.text else "\n"
         self._lines = _lines(self.text)
         self._starts = [0, *itertools.accumulate(map(len, self._lines))]
 
@@ -86,6 +87,9 @@ class SourceFile:
             yield node
             node = self._parents[node]
 
+    def statement_of(self, node: ast.AST) -> ast.stmt:
+        return next(each for each in self.around(node) if isinstance(each, ast.stmt))
+
     def span(self, node: Any) -> tuple[int, int]:
         return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
 
@@ -110,7 +114,7 @@ class SourceFile:
         return (opening,) * bool(before) + (Change(self, end, end, after, end - start - len(self.text)),)
 
     def then(self, node: ast.AST, method: str) -> Edit:
-        """WrittenCall a method on the node's value, in as few new brackets as it takes."""
+        """Call a method on the node's value, in as few new brackets as it takes."""
         if isinstance(node, _ATOMS):
             return self.wrap(node, "", method)
         start, end = self.span(node)

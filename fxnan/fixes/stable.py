@@ -157,13 +157,13 @@ def _roots(file: SourceFile, node: ast.expr) -> list[ast.expr]:
 
 def _outside_autocast(file: SourceFile, node: ast.AST, tensor: str | None) -> Iterator[Edit]:
     """Autocast would cast the operands down again, so the statement gets a block of its own."""
-    statement = next(each for each in file.around(node) if isinstance(each, ast.stmt))
+    statement = file.statement_of(node)
     start, end = file.span(statement)
     indent = file.text[file.text.rfind("\n", 0, start) + 1 : start]
     is_simple = not hasattr(statement, "body") and not re.search("'''|\"\"\"", file.code(statement))
     if tensor is None or not is_simple or not indent.isspace():
         return
-    step, newline = "\t" if "\t" in indent else "    ", "\r\n" if "\r\n" in file.text else "\n"
+    step, newline = "\t" if "\t" in indent else "    ", file.newline
     opening = f"with {file.spell('torch.autocast')}({tensor}.device.type, enabled=False):{newline}{indent}{step}"
     breaks = (start + match.end() for match in re.finditer("\n", file.text[start:end]))
     yield (Change(file, start, start, opening), *(Change(file, at, at, step) for at in breaks))

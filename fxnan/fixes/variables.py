@@ -30,10 +30,26 @@ def definition(file: SourceFile, node: ast.expr, use: ast.AST | None = None) -> 
     return node
 
 
+def after_assignment(file: SourceFile, name: ast.Name) -> ast.stmt | None:
+    """The statement that follows the last assignment to the name. For an argument, the first one that reads it."""
+    first_reader = None
+    for inner in file.around(name):
+        if isinstance(inner, (*_SCOPES, ast.For, ast.While)):
+            break
+        if isinstance(inner, ast.stmt):
+            following = first_reader = inner
+            for earlier in _before(file, inner):
+                if _is_written(earlier, {name.id}):
+                    return following
+                following = earlier
+                first_reader = earlier if name.id in _names_in(earlier) else first_reader
+    return first_reader
+
+
 def is_unchanged(file: SourceFile, expressions: list[ast.expr], since: ast.AST, until: ast.AST) -> bool:
     """Whether no name in the expressions is assigned or written in place between the two nodes."""
     names = {name for expression in expressions for name in _names_in(expression)}
-    statement = next(each for each in file.around(until) if isinstance(each, ast.stmt))
+    statement = file.statement_of(until)
     start, end = file.span(since)[1], file.span(statement)[0]
     if isinstance(since, ast.Assign | ast.AnnAssign) and _is_written(since, _names_in(since.value)):
         return False  # as in `x = x.softmax(-1)`

@@ -60,7 +60,7 @@ EXP_OVERFLOW = Kind(
     "exp-overflow",
     "exponential overflows",
     example=("x.exp().sum(-1).log()", "x.logsumexp(-1)"),
-    fix="use {x}.clamp(max={limit}) as the exponent, or a stable form: softmax, logsumexp, softplus",
+    fix="keep {x} below {limit} by bounding what it is made from, or use a stable form: softmax, logsumexp, softplus",
     subject="the exponent",
     trouble="the result can pass {largest}",
     goal="overflow",
@@ -141,7 +141,7 @@ BCE_SWAPPED = Kind(
     "detach a target that is meant to come from a model",
     subject="the first argument",
     trouble="the second needs a gradient, which is infinite where the first is 0 or 1",
-    edit="none",
+    edit="swap",
 )
 ZERO_VARIANCE = Kind(
     "zero-variance",

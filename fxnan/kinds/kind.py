@@ -28,7 +28,7 @@ class Kind:
     """The fault needs extreme values rather than a point outside the op's domain."""
     goal: Literal["edge", "overflow", "test", "singular"] = "edge"
     """What the search aims at: the edge of the op's domain, a huge result, a comparison, or a singular matrix."""
-    edit: Literal["clamp", "mask", "count", "zero_infinity", "ridge", "widen", "none"] = "clamp"
+    edit: Literal["clamp", "mask", "count", "zero_infinity", "ridge", "swap", "widen", "none"] = "clamp"
     """The family of source edits to try. With "none" the cure changes the model's meaning, or lies in other code."""
     is_pole: bool = False
     """In a gradient or inside a larger op, it is reported as that op's own kind of fault."""

@@ -13,7 +13,7 @@ from fxnan.ranges.floats import format_of
 from fxnan.witness.probes import QUICK, corners
 from fxnan.witness.space import Point, Variable, along
 
-_CORNERS, _MIXES, _FAINT_LEVELS = 56, 96, 5
+_CORNERS, _MIXES, _FAINT_LEVELS, _MOST_SWEEPS = 56, 96, 5, 1024
 T = TypeVar("T")
 
 
@@ -24,6 +24,7 @@ def input_patterns(inputs: Sequence[Variable], chance: random.Random) -> Iterato
     families += [_copies(real), _faint(real)]
     families.append(point for point, _ in itertools.islice(corners(inputs), QUICK, QUICK + _CORNERS))
     yield from in_turns(*families)
+    yield from in_turns(*map(_every_integer, real))
     yield from (mixed_pattern(real, chance) for _ in range(_MIXES * (len(real) > 1)))
 
 
@@ -72,6 +73,16 @@ def _repeats(variable: Variable) -> Iterator[torch.Tensor]:
     elif start.dtype != torch.bool:
         numbers = {low + 1, low + 2, high - 1, 1, *start.flatten()[:2].tolist(), *start.flatten()[-1:].tolist()}
         yield from (torch.full_like(start, int(n)) for n in sorted(numbers) if low < n < high and math.isfinite(n))
+
+
+def _every_integer(variable: Variable) -> Iterator[Point]:
+    """Each value of a range that is not too wide, as many at a time as the tensor holds."""
+    start, (low, high) = variable.start, variable.limits
+    count = high - low + 1
+    if not (start.is_floating_point() or start.dtype == torch.bool) and count <= _MOST_SWEEPS * start.numel():
+        positions = torch.arange(start.numel(), device=start.device).view(start.shape)
+        for first in range(0, int(count), start.numel()):
+            yield {variable: (int(low) + (first + positions) % int(count)).to(start.dtype)}
 
 
 def _parts(variable: Variable) -> Iterator[torch.Tensor]:

@@ -5,12 +5,15 @@ import random
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 from fxnan._util.progress import progress
 from fxnan.graph.run import runs_clean
 from fxnan.hazards.faults import OpLine
+from fxnan.ranges.floats import format_of
+from fxnan.witness.draws import promising_seeds
 from fxnan.witness.evidence import Evidence, Suspect, failures_of
 from fxnan.witness.guided import Guide, Recording
 from fxnan.witness.patterns import in_turns, input_patterns
@@ -23,7 +26,7 @@ _PATTERNS_END, _INPUTS_END, _WEIGHTS_END = 0.25, 0.5, 0.9
 """The parts of the budget by which each stage gives way to the next. The rest is for shrinking."""
 _UNPROMPTED = 56
 """How many patterns are tried although no finding waits for a witness: they can show what the ranges assumed away."""
-_OTHER_SEEDS = 2
+_OTHER_SEEDS, _SEEDS_IN_A_TURN = 2, 32
 
 Stream = Iterator[Point | None]
 
@@ -60,6 +63,11 @@ class _Find:
     by_chance: bool
     """The run fails only with some random numbers."""
 
+    @cached_property
+    def doubt(self) -> tuple[bool, bool]:
+        """The search goes on while there is any, since real data seldom holds subnormal values."""
+        return self.by_chance, any(map(_has_subnormals, self.point.values()))
+
 
 class _Search:
     def __init__(
@@ -77,7 +85,7 @@ class _Search:
                 self._keep(spot, evidence, self._space.point_of(evidence.program))
         guides = self._guides()
         stages = [
-            (self._patterns(), _PATTERNS_END),
+            (in_turns(self._patterns(), *map(self._other_seeds, self._suspects)), _PATTERNS_END),
             (in_turns(*(self._while_open(spot, guide.over_inputs()) for spot, guide in guides.items())), _INPUTS_END),
             (in_turns(*(self._while_open(spot, guide.over_weights()) for spot, guide in guides.items())), _WEIGHTS_END),
         ]
@@ -101,6 +109,16 @@ class _Search:
         yield from itertools.islice(points, _UNPROMPTED)
         yield from itertools.takewhile(lambda _: self._is_wanting(), points)
 
+    def _other_seeds(self, spot: OpLine) -> Stream:
+        """It keeps what it finds itself, since a point has no seed."""
+        for count, seed in enumerate(promising_seeds(self._suspects[spot], self._seed)):
+            if spot in self._finds:
+                return
+            for evidence in () if seed is None else failures_of(replace(self._space.program, seed=seed), vouched=True):
+                self._keep(OpLine.of(evidence.fault), evidence, {})
+            if seed is not None or count % _SEEDS_IN_A_TURN == 0:
+                yield None
+
     def _while_open(self, spot: OpLine, stream: Stream) -> Stream:
         while self._is_open(spot):
             try:
@@ -109,7 +127,7 @@ class _Search:
                 return
 
     def _is_open(self, spot: OpLine) -> bool:
-        return spot not in self._finds or self._finds[spot].by_chance
+        return spot not in self._finds or any(self._finds[spot].doubt)
 
     def _is_wanting(self) -> bool:
         return any(map(self._is_open, self._suspects))
@@ -155,14 +173,14 @@ class _Search:
         """Changed weights count only at a spot that is suspected: any net overflows if its weights are extreme."""
         if self._is_open(spot) and (spot in self._suspects or not evidence.program.state):
             find = _Find(evidence, point, self._is_by_chance(evidence))
-            if spot not in self._finds or not find.by_chance:
+            if spot not in self._finds or find.doubt < self._finds[spot].doubt:
                 self._finds[spot] = find
 
     def _polished(self, spot: OpLine, find: _Find) -> Evidence:
         def fails(point: Point) -> bool:
             nonlocal find
             smaller = self._failure_at(spot, changes(point)) if self._has_time(1.0) else None
-            if smaller is None or (smaller.by_chance and not find.by_chance):
+            if smaller is None or smaller.doubt > find.doubt:
                 return False
             find = smaller
             return True
@@ -170,9 +188,14 @@ class _Search:
         if find.point:
             shrunk(find.point, fails)
         words = describe(find.point, self._space)
-        if words and find.by_chance:
-            words += f", after torch.manual_seed({self._seed})"
+        if find.by_chance and (words or find.evidence.program.seed != self._seed):
+            words = f"{words or 'the example'}, after torch.manual_seed({find.evidence.program.seed})"
         return replace(find.evidence, words=words)
+
+
+def _has_subnormals(value: torch.Tensor) -> bool:
+    is_wide = value.is_floating_point() and value.dtype != torch.float16  # in float16 they are everyday values
+    return is_wide and bool(((value != 0) & (value.abs() < format_of(value.dtype).normal)).any())
 
 
 def _fingerprint(value: torch.Tensor) -> tuple[int, int]:

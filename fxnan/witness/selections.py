@@ -1,7 +1,7 @@
-"""What happens when a mask selects nothing, or too little for a variance.
+"""What happens when a mask selects nothing, or too little for a variance, or everything.
 
 The size of `x[mask]` is a constant of the graph, and Python code can test it without an op to show for it. So the
-forward pass runs again with the mask emptied as it is made: a guard such as `if len(picked):` then takes effect.
+forward pass runs again with the mask changed as it is made: a guard such as `if len(picked):` then takes effect.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -42,9 +42,32 @@ def starved_faults(paths: Iterable[tuple[Program, Step, Ranges]]) -> Iterator[Fa
             keys: list[Hashable] = [(site.stack, count), (same, count)]
             if tried.isdisjoint(keys):
                 tried.update(keys)
-                forced, tracer = record(replace(program, forward_only=True), has_rule, partial(_Starving, same, count))
+                forced, tracer = record(replace(program, forward_only=True), has_rule, partial(_Forcing, same, count))
                 faults = (fault for fault in tracer.faults(forced) if fault.kind in _FROM_TOO_FEW)
                 yield from (replace(fault, selection=(site, count)) for fault in faults)
+
+
+def at_full_size(program: Program, step: Step, ranges: Ranges) -> Step | None:
+    """The step with every mask keeping all that it can, if that may show more than the example's sizes do.
+
+    It may where the example selects too little to run the code for it, and where a longer sum can overflow float16.
+    """
+    origins = [origin for _, mask in _selections(step, ranges) if (origin := _origin(mask, step)) is not None]
+    values = [each for each in ranges.values.values() if isinstance(each, Value)]
+    is_narrow = any(each.dtype == torch.float16 for each in values)
+    if not origins or not (is_narrow or any(map(_selects_little, values))):
+        return None
+    names, numbers = NodeNames(step.graph, step.sources), {origin.number for origin in origins}
+    masks = frozenset(names.of[each.node] for each in values if each.number in numbers and each.node in names.of)
+    forced, _ = record(program, has_rule, partial(_Forcing, masks, max(origin.numel for origin in origins)))
+    return forced if forced.error is None else None
+
+
+def _selects_little(value: Value) -> bool:
+    if value.op == "aten::index":
+        masks = [each for each in value.args[1] if each is not None and each.dtype == torch.bool]
+        return bool(masks) and value.numel * masks[0].numel < 2 * value.args[0].numel
+    return value.op in ("aten::nonzero", "aten::masked_select") and value.shape[0] < 2
 
 
 def _trials(step: Step, ranges: Ranges) -> Iterator[tuple[Site, Value, int]]:
@@ -108,7 +131,7 @@ def _is_built_by_position(mask: Value, depth: int = 3) -> bool:
     return is_logic and any(_is_built_by_position(each, depth - 1) for each in flags)
 
 
-class _Starving(Tracer):
+class _Forcing(Tracer):
     """Leaves only the first `count` elements true in each of the named masks."""
 
     def __init__(self, masks: frozenset[Hashable], count: int) -> None:
@@ -116,13 +139,13 @@ class _Starving(Tracer):
         self._masks, self._count, self._names = masks, count, NodeNames()
 
     def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None:
-        self._starve(self._names.add(node, source), tensor)
+        self._force(self._names.add(node, source), tensor)
         super().arrived(node, source, tensor)
 
     def ran(self, node: fx.Node, args: Any, kwargs: Any, result: Any) -> None:
-        self._starve(self._names.add(node), result)
+        self._force(self._names.add(node), result)
         super().ran(node, args, kwargs, result)
 
-    def _starve(self, name: Hashable, mask: Any) -> None:
+    def _force(self, name: Hashable, mask: Any) -> None:
         if name in self._masks and not mask.is_meta:
             mask.data.copy_(torch.arange(mask.numel(), device=mask.device).view(mask.shape) < self._count)

@@ -17,7 +17,7 @@ from fxnan.ranges.sources import analyse_step
 from fxnan.trace.tracer import Tracer
 from fxnan.witness.evidence import Evidence, Path, Suspect, evidence_in
 from fxnan.witness.probes import padded, probe
-from fxnan.witness.selections import starved_faults
+from fxnan.witness.selections import at_full_size, starved_faults
 from fxnan.witness.space import Space
 
 
@@ -83,12 +83,15 @@ def survey(job: Job) -> Survey:
         evidence += evidence_in(other, tracer, *second, vouched=True)
 
     paths = [Path(*run, analyse_step(run[1], job.inputs, trains=job.trains)) for run in runs]
+    starved = list(starved_faults((path.program, path.step, path.ranges) for path in paths))
+    if (full := at_full_size(program, step, paths[0].ranges)) is not None:
+        paths.append(Path(program, full, analyse_step(full, job.inputs, trains=job.trains)))
     found = Survey(paths, may_grow=job.trains and any(path.ranges.half_overflows for path in paths))
     for path in paths:
         for fault in escaping_faults(path.step, path.ranges):
             if (suspect := found.suspect(fault, path)).path is path:
                 suspect.possible.append(fault)
-    for fault in starved_faults((path.program, path.step, path.ranges) for path in paths):
+    for fault in starved:
         if not (suspect := found.suspect(fault)).possible:
             suspect.possible.append(fault)
     found.add([*evidence, *(probe(job.space, measure=found.may_grow) if job.probes else ())])

@@ -52,6 +52,11 @@ EDITS = [
     ("return torch.where(y > 0, h / y, 0)", "return torch.where(y > 0, h / y.where(y > 0, 1), 0)"),
     ("r = h.exp(); return r.masked_fill(h > 3, 0)", "r = h.masked_fill(h > 3, 0).exp()"),
     ("return h / m.sum(1, True)", "return h / m.sum(1, True).clamp_min(1)"),
+    ("return h * (y.clamp(max=0.5) / y)", "y = y.clamp_min(1e-6)"),
+    ("mu, v = h.chunk(2, 1); k = mu * mu; return k + v.exp() - v", "v = v.clamp_max(39)"),
+    ("v = h + 1; return (2 * v).exp() - v", "v = v.clamp_max(39)"),
+    ("return y.sin() * h.sin() / h", "h = torch.where(h.abs() < 1e-6, 1e-6, h)"),
+    ("return h * (y > 0) / y * y", "return h * (y > 0) / y.clamp_min(1e-6) * y"),
     ("return h / (y + y)", "return h / (y + y).clamp_min(1e-6)"),
     ("return h / (y * 1e-7)", "return h / (y * 1e-7).clamp_min(1e-12)"),
     ("return y / h", "return y / torch.where(h.abs() < 1e-6, 1e-6, h)"),
@@ -100,7 +105,6 @@ def test_the_edit_removes_the_finding_and_keeps_the_loss(tmp_path, body, expecte
 @pytest.mark.parametrize(
     "body",
     [
-        "return F.binary_cross_entropy(m.float(), h.sigmoid())",  # swapped
         "return h / (y * 1e-30)",  # every margin changes the example
         "return F.cross_entropy(h.masked_fill(m, -torch.inf), torch.full((4,), 5))",  # the label is masked
         "return torch.linalg.eigh(h @ h.T).eigenvectors.abs()",

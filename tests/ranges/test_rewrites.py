@@ -132,7 +132,6 @@ def spelled(code, chooser):
 def corners(seed):
     generator = torch.Generator().manual_seed(seed)
     ends = (torch.rand(4, 4, 4, generator=generator) * 3 - 1).clamp(0, 1)
-    ends[0, 0, :2] = 1  # a mask that keeps under two elements leaves no trace of their positions
     return 200 * ends[0] - 100, 200 * ends[1] - 100, ends[2], ends[3]
 
 

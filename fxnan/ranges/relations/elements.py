@@ -210,6 +210,12 @@ def _kept(mask: Value, row: Hashable) -> Index:
     return tuple(Kept(mask.number, row, dim, mask) if size > 1 else None for dim, size in enumerate(mask.shape))
 
 
+def where_only_kept(x: Element, mask: Value, index: Index) -> Element:
+    """`x`, given that `index` is the one position that the mask keeps. A selection of size 1 has no symbol for it."""
+    names = dict(zip(index, _kept(mask, None), strict=False))
+    return Element(x.value, tuple(names.get(symbol, symbol) if symbol is not None else None for symbol in x.at), x.seen)
+
+
 def picked_by(positions: Value, index: Index, size: int) -> Hashable:
     """The position that the element of `positions` at `index` holds, in a dimension of `size`."""
     holder = element(positions, broadcast(index, positions.shape))

@@ -29,7 +29,7 @@ def scaled(x: Element) -> Scaled | None:
         if (found := _over(part, whole, x.value.dtype)) is not None:
             return found
     for part, factor in pairs(x, "mul"):
-        if (whole := inside(factor, "reciprocal")) is not None and (found := _over(part, whole, factor.value.dtype)):
+        if (norm := inside(factor, "reciprocal")) is not None and (found := _over(part, norm, factor.value.dtype)):
             return found
         if (squares := inside(factor, "rsqrt")) is not None:
             return _over_root(part, squares, math.sqrt(squares.range.tiny), factor.value.dtype)

@@ -13,7 +13,7 @@ from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.floats import format_of, nearest
 from fxnan.ranges.relations import views
 from fxnan.ranges.relations.conditions import given
-from fxnan.ranges.relations.elements import Element, arms, element, picked_by, row_in
+from fxnan.ranges.relations.elements import Element, arms, element, picked_by, row_in, where_only_kept
 from fxnan.ranges.relations.forms import alternatives, form, inside, pairs
 from fxnan.ranges.relations.sequences import in_sequence
 from fxnan.ranges.relations.symbols import EVERY, Picked, is_single, replaced
@@ -91,9 +91,14 @@ def _is_always_below(a: Element, b: Element, depth: int) -> bool:
     """A maximum is at most `b` if both of its operands are, and so is a choice between elements that all are."""
     op, operands = form(a)
     options = operands[::-1] if op == "max" else alternatives(a)
-    return (
-        bool(options) and is_single(a.at + b.at) and all(_is_at_most_as_stored(each, a, b, depth) for each in options)
-    )
+    if not (options and is_single(a.at + b.at)):
+        return False
+    bounds = [b] * len(options)
+    if a.op == "aten::index_put":
+        _, (mask,), new = a.value.args[:3]
+        if new.shape[:1] == (1,):
+            bounds[1] = where_only_kept(b, mask, a.at)
+    return all(_is_at_most_as_stored(each, a, bound, depth) for each, bound in zip(options, bounds, strict=True))
 
 
 def _is_at_most_as_stored(option: Element, a: Element, b: Element, depth: int) -> bool:
