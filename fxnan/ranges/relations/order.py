@@ -96,7 +96,7 @@ def _is_always_below(a: Element, b: Element, depth: int) -> bool:
     bounds = [b] * len(options)
     if a.op == "aten::index_put":
         _, (mask,), new = a.value.args[:3]
-        if new.shape[:1] == (1,):
+        if new.shape[:1] in ((), (1,)):
             bounds[1] = where_only_kept(b, mask, a.at)
     return all(_is_at_most_as_stored(each, a, bound, depth) for each, bound in zip(options, bounds, strict=True))
 
