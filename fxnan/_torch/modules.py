@@ -40,6 +40,10 @@ def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
+def own_weights(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
 def has_own_weights(module: nn.Module) -> bool:
     return bool(module._parameters)
 

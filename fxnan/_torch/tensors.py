@@ -44,10 +44,6 @@ def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
     return flattened(tensors).clone() if len(tensors) == 1 else flattened(tensors)
 
 
-def pieces(flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(torch._C._nn.unflatten_dense_tensors(flat, like))
-
-
 negative_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
 
 

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from fxnan._torch.autograd import running_node
 from fxnan._torch.modules import owner_of
+from fxnan.graph.holdings import holdings
 from fxnan.graph.program import Program
 from fxnan.graph.step import Role
 
@@ -24,6 +25,8 @@ class ModuleTracker:
         self._paths: dict[int, tuple[nn.Module, str]] = {}
         self._running: list[str] = []
         self.tensors: dict[int, tuple[Role, str]] = {}
+        self._held: dict[str, torch.Tensor] = {}
+        """The tensors in plain attributes and containers, as each module had them at first."""
         for root, name in ((program.model, ""), (program.loss_fn, "loss_fn")):
             if (owner := owner_of(root)) is not None:
                 self._learn(owner, name)
@@ -39,6 +42,16 @@ class ModuleTracker:
             for module, path in self._paths.values()
             for name, buffer in module.named_buffers(path, recurse=False)
         }
+
+    def replaced(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """Each plain attribute or item that has been given another tensor: its name, the old one and the new one."""
+        for module, path in self._paths.values() if self._held else ():
+            for name, new in _held_tensors(module, path).items():
+                if (old := self._held.get(name)) is not None and old is not new:
+                    yield name, old, new
+
+    def name_of_held(self, tensor: torch.Tensor) -> str:
+        return next((name for name, each in self._held.items() if each is tensor), "")
 
     def name_state(self, weight: torch.Tensor, state: dict[str, Any]) -> None:
         """An optimizer's state moves from step to step, as a buffer does."""
@@ -57,6 +70,7 @@ class ModuleTracker:
             if id(module) not in self._paths:
                 self._paths[id(module)] = module, path
                 self._on_new(module)
+                self._held |= _held_tensors(module, path)
                 for full_name, weight in module.named_parameters(path, recurse=False):
                     self.tensors.setdefault(id(weight), ("weight", full_name))
                 for full_name, buffer in module.named_buffers(path, recurse=False):
@@ -75,3 +89,7 @@ class ModuleTracker:
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._is_ours() and self._running:
             self._running.pop()
+
+
+def _held_tensors(module: nn.Module, path: str) -> dict[str, torch.Tensor]:
+    return {f"{path}.{name}".lstrip("."): each for name, each in holdings(module) if isinstance(each, torch.Tensor)}

@@ -31,6 +31,8 @@ class Program:
     update_caller: tuple[Frame, ...] = ()
     """The line that steps the optimizer, if that is not the caller."""
     forward_only: bool = False
+    takes_other_branches: bool = False
+    """Each `torch.cond` takes the branch that its predicate rules out, so only the graph of such a run is of use."""
     around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """The context in which the model is called."""
     state: Mapping[str, torch.Tensor] = field(default_factory=dict)

@@ -1,16 +1,18 @@
 """Record one step of a program as a `Step`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from fxnan._torch.autograd import base_of, version_of
 from fxnan._torch.ops import outside_modes
 from fxnan.errors import InputError
 from fxnan.findings import Site
+from fxnan.graph.aliases import tensors_in
 from fxnan.graph.checks import OVERWRITTEN
 from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.graph.program import Program
@@ -21,6 +23,7 @@ from fxnan.graph.sites import stack_inside
 from fxnan.graph.step import Conflict, Info, Sink, Source, Step, info
 
 Watcher = TypeVar("Watcher", bound=Observer)
+_LIFTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
 
 
 def record(
@@ -82,19 +85,26 @@ class _RecordedRun:
             self._step.sinks.append(Sink(self._recorder.aliases.node_of(result.tensor), result.role, result.name))
 
     def _add_written_sources(self) -> None:
+        """A tensor that the step reads and then changes, in whichever way, has other values in the next step."""
         rebound = {sink.name for sink in self._step.sinks if sink.role == "buffer"}
-        for source in list(self._step.sources.values()):
-            if source.role in ("buffer", "weight") and source.tensor is not None:
-                written = self._recorder.aliases.last_write(source.tensor) is not None
-                source.moves = written or source.name in rebound
-                if written:
-                    self._add_sink(
-                        StepResult(
-                            source.tensor,
-                            "weight" if source.tensor.requires_grad and source.role == "weight" else "buffer",
-                            source.name,
-                        )
-                    )
+        replaced = {id(old): (name, new) for name, old, new in self._run.modules.replaced()}
+        for node, source in list(self._step.sources.items()):
+            if (tensor := source.tensor) is None or not self._outlives_the_step(node, source):
+                continue
+            is_written = self._recorder.aliases.last_write(tensor) is not None or self._run.undo.made(tensor)
+            name, new = replaced.get(id(tensor), (source.name, tensor if is_written else None))
+            source.moves = new is not None or source.name in rebound
+            if new is not None:
+                if source.role == "constant":
+                    source.role, source.name = "buffer", name or self._run.modules.name_of_held(tensor) or node.name
+                is_weight = tensor.requires_grad and source.role == "weight"
+                self._add_sink(StepResult(new, "weight" if is_weight else "buffer", source.name))
+
+    def _outlives_the_step(self, node: fx.Node, source: Source) -> bool:
+        if source.role != "constant":
+            return source.role in ("buffer", "weight")
+        is_new = any(user.target in _LIFTS for user in node.users)  # as by `torch.tensor`
+        return not is_new and id(source.tensor) in self._run.undo.outside and node not in self._recorder.filled
 
     @contextlib.contextmanager
     def _following_saved_tensors(self) -> Iterator[None]:
@@ -120,11 +130,18 @@ class _PythonReads(TorchFunctionMode):
     _CONVERSIONS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
     _ADDRESSES = frozenset({torch.Tensor.data_ptr, torch.Tensor.__dlpack__, torch.Tensor.numpy, torch.Tensor.__array__})
     _BACKWARDS = frozenset({torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad})
+    _NUMBERS = frozenset(getattr(torch.Tensor, name) for name in ("item", "__float__", "__int__", "__complex__"))
+    _FROM_LISTS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor, torch.Tensor.new})
     _TESTS = frozenset({torch.Tensor.__bool__, torch.Tensor.item})
 
     def __init__(self, recorder: Recorder, raw: RawWrites) -> None:
         super().__init__()
         self._recorder, self._raw = recorder, raw
+
+    def _read(self, tensors: Iterable[torch.Tensor], how: str) -> None:
+        with outside_modes():
+            for tensor in tensors:
+                self._recorder.read(tensor, how)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in self._CONVERSIONS:
@@ -133,6 +150,9 @@ class _PythonReads(TorchFunctionMode):
                 self._recorder.read(args[0], function.__name__.strip("_"))
                 if args[0].is_meta:
                     args = self._recorder.stand_in(args[0]), *args[1:]
+        if function in self._FROM_LISTS:  # it reads each tensor in a list as a number, with no op
+            lists = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, list | tuple)]
+            self._read(tensors_in(lists), function.__name__)
         if function in self._ADDRESSES:
             self._raw.expose(args[0], self._recorder.describe(""))
         reads, kwargs = self._recorder.step.reads, kwargs or {}
@@ -142,6 +162,8 @@ class _PythonReads(TorchFunctionMode):
             result = function(*args, **kwargs)
         finally:
             self._raw.call = outer
+        if len(reads) == count and (function in self._NUMBERS or function is torch.Tensor.__dlpack__):
+            self._read(args[:1], function.__name__.strip("_"))  # as inside `torch.Tensor([a, b])`, which hides its ops
         if len(reads) > count and isinstance(result, bool) and function in self._TESTS:
             self._recorder.took_branch(result)
         if function is torch.nn.functional.one_hot and (*args[1:], kwargs.get("num_classes", -1))[0] != -1:

@@ -95,6 +95,8 @@ class Recorder(ops.DispatchMode):
         """The description of the op that is running, or that ran last."""
         self.raw: RawWrites | None = None
         """Set it to follow kernels outside PyTorch, which waits for the device and copies some tensors."""
+        self.filled: set[fx.Node] = set()
+        """The sources that the step made itself, and filled with constants."""
         self._locate = locate
         self._identify = identify
         self._keep_whole = keep_whole
@@ -161,7 +163,8 @@ class Recorder(ops.DispatchMode):
     def add_raw_write(self, tensor: torch.Tensor, seen: list[torch.Tensor] | None, place: Info) -> None:
         """Note that a kernel outside PyTorch has written to the tensor or, with None, that it holds constants."""
         if seen is None:
-            self.aliases.bind(tensor, self._add_source(tensor))
+            self.filled.add(node := self._add_source(tensor))
+            self.aliases.bind(tensor, node)
             return
         outer, self.place = self.place, Info(place.site, raw_kernel.__name__, place.phase, None)
         operands = [each for each in seen if autograd.storage_of(each) != autograd.storage_of(tensor)]

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fxnan._torch.autograd import eager_only, on_this_thread, walk_graph, without_autocast
+from fxnan._torch.control import control_flow_in_python, has_hook_after_accumulation
 from fxnan._torch.flex import flex_attention_by, op_by_op
 from fxnan._torch.ops import Op, is_random, meta_masks_keep_everything, outside_modes
 from fxnan.errors import InputError
@@ -27,6 +28,7 @@ from fxnan.graph.tensors import dense, peaks_of
 from fxnan.graph.undo import Undo
 
 NARROW = frozenset({torch.float16, torch.bfloat16})
+BOTH_BRANCHES = "torch.cond is analysed with the branches that the example takes, and again with the other ones"
 _SEED = 0
 _RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
 
@@ -68,6 +70,7 @@ class Run:
             torch.autograd.set_detect_anomaly(False),
             _without_autocast_cache(),
             flex_attention_by(op_by_op, on_any_device=True),
+            control_flow_in_python(self._decide),
             as_on_cuda(self.program.device) if self.program.as_cuda else contextlib.nullcontext(),
             meta_masks_keep_everything() if self.program.is_meta else contextlib.nullcontext(),
             self.undo.restoring(),
@@ -76,6 +79,16 @@ class Run:
             with outside_modes():
                 self._set_stage()
             yield
+
+    def _decide(self, predicate: Any) -> bool:
+        if not isinstance(predicate, torch.Tensor):
+            return bool(predicate)
+        self.notes.add(BOTH_BRANCHES)
+        if self.program.takes_other_branches and not predicate.is_meta:
+            predicate = predicate.clone()
+            with outside_modes():  # so the graph has the predicate as it is, and the branch as it is taken
+                predicate.logical_not_()
+        return bool(predicate)
 
     def _set_stage(self) -> None:
         """`Undo` takes it all back. The weights' own memory is not written."""
@@ -160,9 +173,10 @@ class Run:
 
 
 def _gradients(roots: list[torch.Tensor], seeds: list[Any], leaves: list[torch.Tensor]) -> list[torch.Tensor | None]:
-    if not any(node.name() == "CheckpointFunctionBackward" for node in walk_graph(roots)):
+    is_hooked = any(has_hook_after_accumulation(leaf) for leaf in leaves)
+    if not (is_hooked or any(node.name() == "CheckpointFunctionBackward" for node in walk_graph(roots))):
         return list(torch.autograd.grad(roots, leaves, seeds, allow_unused=True))
-    # Reentrant checkpointing works only through `.grad`, which `Undo` puts back.
+    # Such hooks and reentrant checkpointing work only through `.grad`, which `Undo` puts back.
     for leaf in leaves:
         if leaf.is_leaf:
             leaf.grad = None

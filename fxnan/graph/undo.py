@@ -1,9 +1,7 @@
 """Run a step on the user's own model, and put back everything that it changed."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +12,8 @@ from fxnan._torch.autograd import Storage, base_of, set_version, storage_of, ver
 from fxnan._torch.modules import state_tables
 from fxnan._torch.ops import DispatchMode, Op, outside_modes, written_tensors
 from fxnan.graph.aliases import Layout, tensors_in
-from fxnan.graph.generators import drawing_from, random_state, set_random_state
+from fxnan.graph.generators import drawing_from, random_state
+from fxnan.graph.holdings import holdings, restorer
 
 
 class Undo(DispatchMode):
@@ -82,17 +81,12 @@ class Undo(DispatchMode):
         with outside_modes():
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 self.keep_tensor(tensor)
-        for table in state_tables(module):
-            self._keep_container(table)
-        for value in vars(module).values():
-            if type(value) in (list, dict):
-                self._keep_container(value)
-            elif isinstance(value, torch.Generator):
-                self._actions.append(partial(set_random_state, random_state(value)))
+        for thing in (*state_tables(module), *(each for _, each in holdings(module))):
+            self._keep_contents(thing)
 
     def keep_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         for table in (vars(optimizer), optimizer.state, *optimizer.state.values(), *optimizer.param_groups):
-            self._keep_container(table)
+            self._keep_contents(table)
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -108,6 +102,6 @@ class Undo(DispatchMode):
                 for action in reversed(self._actions):
                     action()
 
-    def _keep_container(self, container: Any) -> None:
-        refill = container.extend if isinstance(container, list) else container.update
-        self._actions += partial(refill, copy.copy(container)), container.clear
+    def _keep_contents(self, thing: Any) -> None:
+        if (restore := restorer(thing)) is not None:
+            self._actions.append(restore)

@@ -2,13 +2,16 @@
 
 import abc
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxnan._torch.tensors import flat_copy, pieces
+from fxnan._torch.modules import own_buffers, users_path
+from fxnan._torch.tensors import flat_copy, is_freed
+from fxnan.graph.tensors import peaks_of
 
 CLOCK = itertools.count()
 """Orders the copies and the calls of a step."""
@@ -36,22 +39,26 @@ class Saved(Copy):
         groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
         for buffer in buffers:
             groups.setdefault((buffer.device, buffer.dtype), []).append(buffer)
-        self._groups = [(group, flat_copy(group)) for group in groups.values()]
+        self._groups = [(group, flat_copy(group), [each.shape for each in group]) for group in groups.values()]
 
     def pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each buffer with its old value."""
-        for group, flat in self._groups:
-            yield from zip(group, pieces(flat, group), strict=True)
+        for group, flat, shapes in self._groups:
+            pieces = flat.split([shape.numel() for shape in shapes])
+            yield from ((each, piece.view(shape)) for each, piece, shape in zip(group, pieces, shapes, strict=True))
 
     def again(self) -> "Saved":
         """The same buffers as they are now."""
         with torch.no_grad():
-            return Saved([buffer for group, _ in self._groups for buffer in group])
+            return Saved([buffer for group, _, _ in self._groups for buffer in group])
 
     def restore(self) -> None:
         for buffer, old in self.pairs():
             with torch.inference_mode(buffer.is_inference()):
-                buffer.data.copy_(old)
+                if buffer.shape == old.shape:
+                    buffer.data.copy_(old)
+                else:  # as an observer of quantisation is resized by its first batch
+                    buffer.data = old.clone()
 
 
 class SavedModules(Saved):
@@ -60,7 +67,7 @@ class SavedModules(Saved):
     __slots__ = ("_bound",)
 
     def __init__(self, entries: list[tuple[dict[str, Any], str]]) -> None:
-        """Each entry is a module's table of buffers, and a name in it."""
+        """Each entry is a module's table of buffers or of weights, and a name in it."""
         self._bound = [(table, name, table[name]) for table, name in entries]
         with torch.no_grad():
             super().__init__([buffer for _, _, buffer in self._bound])
@@ -75,6 +82,47 @@ class SavedModules(Saved):
         super().restore()
         for table, name, buffer in self._bound:
             table[name] = buffer
+
+
+class Bindings(Copy):
+    """The buffers that a compiled call read, of which its module may since have rebound some to the call's results."""
+
+    __slots__ = ("_entries",)
+
+    def __init__(self, root: nn.Module, read: dict[str, torch.Tensor], results: list[Any], time: int) -> None:
+        super().__init__(())
+        self.time, self._entries = time, []
+        for path, module in root.named_modules():
+            for name, now in own_buffers(module).items():
+                old = read.get(users_path(f"{path}.{name}").lstrip("."))
+                is_other = old is not None and now is not None and now is not old and now.shape == old.shape
+                if is_other and (any(now is each for each in results) or _holds_nan(now)):
+                    self._entries.append((own_buffers(module), name, old))
+
+    def restore(self) -> None:
+        for table, name, old in self._entries:
+            table[name] = old
+
+
+def _holds_nan(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and _can_be_read(tensor) and bool(tensor.isnan().any())
+
+
+def _can_be_read(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
+    return is_plain and tensor.is_floating_point() and tensor.itemsize > 1 and not is_freed(tensor)
+
+
+def still_spoiled(roots: Iterable[nn.Module], copies: Iterable[Copy]) -> list[str]:
+    """After a step has been undone: the buffers and frozen weights that hold NaN, and of which there was no copy."""
+    copied = {id(buffer) for saved in copies if isinstance(saved, Saved) for buffer, _ in saved.pairs()}
+    named = (pair for root in roots for pair in (*root.named_buffers(), *root.named_parameters()))
+    state = {
+        users_path(name): each
+        for name, each in named
+        if not each.requires_grad and id(each) not in copied and _can_be_read(each)
+    }
+    return [name for name, peak in zip(state, peaks_of(list(state.values())), strict=True) if math.isnan(peak)]
 
 
 def restore(copies: Iterable[Copy]) -> None:

@@ -14,7 +14,7 @@ from fxnan.findings import Event
 from fxnan.graph.sites import caller
 from fxnan.report.text import render_event
 from fxnan.runtime.capture.encoding import ModelCall
-from fxnan.runtime.capture.store import LEAST_BYTES, write_capture
+from fxnan.runtime.capture.store import FROZEN, LEAST_BYTES, write_capture
 
 Action = Literal["warn", "skip", "raise"]
 ACTIONS: tuple[Action, ...] = ("warn", "skip", "raise")
@@ -104,10 +104,12 @@ def announce(
 
 def _captured(event: Event, model_call: ModelCall | None, directory: Path, policy: Policy) -> tuple[Event, str]:
     try:
-        path = write_capture(
+        path, omitted = write_capture(
             directory, event, model_call, most=policy.max_captures, most_bytes=policy.max_capture_bytes
         )
     except Exception as error:  # a full disk must not hide the fault
         reason = error.__context__ if isinstance(error.__context__, OSError) else error
         return event, f"no capture could be written to {directory}: {reason}"
-    return replace(event, capture=str(path)), ""
+    lost = "the frozen weights" if FROZEN in omitted else "the weights" if model_call and "state" in omitted else ""
+    remark = f"the capture leaves out {lost}: they are sharded, or pass max_capture_bytes={policy.max_capture_bytes}"
+    return replace(event, capture=str(path)), remark if lost else ""

@@ -45,6 +45,14 @@ class _SkippedStep:
     def holds_any(self, weights: Weights) -> bool:
         return any(weight in self.gradients for weight in weights)
 
+    def is_copied_into(self, weights: Weights) -> bool:
+        """Whether they are master copies, to which the loop has handed the step's gradients."""
+        if self.has_ended or not self.gradients:
+            return False
+        own, theirs = (sum(each.numel() for each in group) for group in (self.gradients, weights))
+        has_other_dtype = next(iter(self.gradients)).dtype != weights[0].dtype if weights else False
+        return own == theirs and (has_other_dtype or bool(spoiled_gradients(weights)))
+
 
 class Skips:
     def __init__(self) -> None:
@@ -54,6 +62,8 @@ class Skips:
         """The weights whose gradients were left with Inf or NaN, each with its `Taint`."""
         self._counts = WeakIdKeyDictionary()
         """For each weight: in how many steps in a row it was not updated, and whether any optimizer has updated it."""
+        self._ended_in = -1
+        """The `backward()` inside which the last optimizer stepped, if it did so inside one."""
         self._starts = WeakIdKeyDictionary()
         """For a weight of each model: its version, and the buffers from before the first of the accumulated steps."""
 
@@ -68,6 +78,8 @@ class Skips:
 
     def note_start(self, weight: torch.Tensor, saved: Copy, *, is_fresh: bool) -> None:
         """A `backward()` has added to the weight's gradient. It is fresh if there was none."""
+        if self._was_stepped_inside():
+            return
         with self._lock:
             version, start = autograd.version_of(weight), self._starts.get(weight)
             if start is None or is_fresh or start[0] != version:
@@ -85,7 +97,7 @@ class Skips:
         with self._lock:
             self._steps = [step for step in self._steps if step.gradients]
             if is_new := (step := self._accumulating(weights)) is None:
-                self._steps.append(step := _SkippedStep(has_ended=not accumulates))
+                self._steps.append(step := _SkippedStep(has_ended=not accumulates or self._was_stepped_inside()))
             for weight in weights:
                 count, is_optimized = self._counts.get(weight, (0, False))
                 self._counts[weight] = count + is_new, is_optimized
@@ -124,19 +136,23 @@ class Skips:
         with self._lock:
             taints = list(self._take_taints(weights).values())
             for step in self._steps:
-                if step.holds_any(weights):
+                if step.holds_any(weights) or step.is_copied_into(weights):
                     step.has_ended = True
                     taints.append("skip")
             return taints
 
     def note_step(self, optimizer: Optimizer, *, was_taken: bool) -> None:
         """An optimizer's step ends an accumulation and, if it was taken, a run of skipped steps."""
+        self._ended_in = autograd.running_backward()
         if self._starts.data or self._counts.data:
             stepped = set(map(id, weights_of(optimizer)))
             with self._lock:
                 for weight in [weight for weight in self._starts if id(weight) in stepped]:
                     del self._starts[weight]
                 self._counts.update({each: (0, True) for each in self._counts if was_taken and id(each) in stepped})
+
+    def _was_stepped_inside(self) -> bool:
+        return self._ended_in == autograd.running_backward() >= 0
 
     def _take_taints(self, weights: Weights) -> dict[torch.Tensor, Taint]:
         """Remove them all, and give those of the gradients that are still spoiled."""

@@ -96,6 +96,8 @@ class State:
 
     @autograd.untraced
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if autograd.running_backward() >= 0 and not self.experimenters:
+            self.updates.inside_backward(optimizer)
         if self.skips.has_pending_fault():
             return before_update(args, kwargs, partial(self.updates.intercept, optimizer))
         return None

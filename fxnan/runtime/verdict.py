@@ -5,18 +5,19 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from fxnan._torch import frames
+from fxnan._torch import autograd, frames
 from fxnan._torch.interception import listener
 from fxnan.errors import GuardWarning
 from fxnan.findings import Diagnosis, Event
 from fxnan.graph import sites
 from fxnan.graph.step import SinkRole
 from fxnan.runtime import events
-from fxnan.runtime.buffers import Copy, restore
+from fxnan.runtime.buffers import Copy, restore, still_spoiled
 from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.trial import Trial, trial_of, trial_unfinished
@@ -67,6 +68,10 @@ class StepEvidence(abc.ABC):
     def trial(self) -> Trial:
         """For the diagnosis."""
         return Trial() if (journal := listener()) is None else trial_of(journal, self.start.roots)
+
+    def bindings(self) -> Sequence[Copy]:
+        """The buffers that were rebound, where `saved` does not have them."""
+        return ()
 
     def modules_to_replay(self) -> Sequence[nn.Module]:
         """Those whose weights FSDP has to gather for the diagnosis."""
@@ -187,7 +192,7 @@ class _Judge:
             if ranks.are_uneven and not self._are_reduced_spoiled():
                 action = "warn"  # the other ranks have seen nothing, and will take the step
             skipped = self._protect(action)
-        obstacle = CANNOT_SKIP if action == "skip" and self._evidence.deepspeed() is not None else policy._obstacle()
+        obstacle = self._obstacle() if action == "skip" else ""
         is_own = event.rank in (None, ranks.own)
         announce(event, action, policy, skipped, self._model_call(), is_own=is_own, obstacle=obstacle)
 
@@ -206,8 +211,26 @@ class _Judge:
         return skipped
 
     def _roll_back(self) -> None:
-        restore([*self._evidence.saved, *STATE.skips.saved_at_start(self._weights)])
+        restore(self._copies)
         self._intercept()
+
+    @cached_property
+    def _copies(self) -> list[Copy]:
+        noted = () if (journal := listener()) is None else journal.stretch.saved
+        evidence = self._evidence
+        return [*evidence.saved, *evidence.bindings(), *noted, *STATE.skips.saved_at_start(self._weights)]
+
+    def _obstacle(self) -> str:
+        """Why it would be untrue to say that the step is skipped."""
+        if self._evidence.deepspeed() is not None:
+            return CANNOT_SKIP
+        if STATE.updates.stepped_in == autograd.running_backward() >= 0:
+            return "the step cannot be skipped: an optimizer inside backward() has already updated some weights"
+        if names := still_spoiled(dict.fromkeys(self._evidence.modules), self._copies):
+            return (
+                f"skipping cannot mend `{names[0]}`, which holds NaN and of which there is no copy: load a checkpoint"
+            )
+        return self._policy._obstacle()
 
     def _intercept(self) -> None:
         """Inside a closure or a hook, the optimizer is already past the hook that would do this."""

@@ -7,7 +7,8 @@ from functools import cached_property
 from fxnan.errors import InputError
 from fxnan.graph.program import Program
 from fxnan.graph.record import record
-from fxnan.graph.step import info
+from fxnan.graph.run import BOTH_BRANCHES
+from fxnan.graph.step import Step, info
 from fxnan.hazards.escapes import escaping_faults
 from fxnan.hazards.faults import Fault, OpLine
 from fxnan.ranges.floats import dtype_name
@@ -84,8 +85,8 @@ def survey(job: Job) -> Survey:
 
     paths = [Path(*run, analyse_step(run[1], job.inputs, trains=job.trains)) for run in runs]
     starved = list(starved_faults((path.program, path.step, path.ranges) for path in paths))
-    if (full := at_full_size(program, step, paths[0].ranges)) is not None:
-        paths.append(Path(program, full, analyse_step(full, job.inputs, trains=job.trains)))
+    for forced in filter(None, (at_full_size(program, step, paths[0].ranges), _other_branches(program, step))):
+        paths.append(Path(program, forced, analyse_step(forced, job.inputs, trains=job.trains)))
     found = Survey(paths, may_grow=job.trains and any(path.ranges.half_overflows for path in paths))
     for path in paths:
         for fault in escaping_faults(path.step, path.ranges):
@@ -96,6 +97,13 @@ def survey(job: Job) -> Survey:
             suspect.possible.append(fault)
     found.add([*evidence, *(probe(job.space, measure=found.may_grow) if job.probes else ())])
     return found
+
+
+def _other_branches(program: Program, step: Step) -> Step | None:
+    if BOTH_BRANCHES not in step.notes:
+        return None
+    other, _ = record(replace(program, takes_other_branches=True), has_rule, Tracer)
+    return other if other.error is None else None
 
 
 def _could_not_run(program: Program, error: Exception) -> str:

@@ -32,7 +32,7 @@ class Capture:
     others: tuple[torch.Tensor, ...] = field(repr=False)
     """The other tensors that a watched step used after it called the model, such as the loss's target."""
     state: dict[str, torch.Tensor] = field(repr=False)
-    """The model's state dict; empty if it did not fit."""
+    """The model's state dict. If that did not fit, it lacks the frozen weights or is empty, as `omitted` says."""
     omitted: tuple[str, ...]
     """The parts that were too large, or of a type that cannot be stored."""
     _names: tuple[str, ...] = field(repr=False)

@@ -27,6 +27,7 @@ from fxnan.runtime.capture.encoding import ModelCall, pack
 
 FORMAT, VERSION = "fxnan-capture", 1
 EVENT_FILE, TENSOR_FILE = "event.json", "tensors.pt"
+FROZEN = "frozen weights"
 LEAST_BYTES = 2**17
 """Enough for the event and the state of the random numbers."""
 _NAME = re.compile(r"fault-\d{8}T\d{6}\.\d{6}-[0-9a-f]{6}")
@@ -40,7 +41,10 @@ def captures_in(directory: Path) -> list[Path]:
     return sorted(each for each in directory.iterdir() if _NAME.fullmatch(each.name) and each.is_dir())
 
 
-def write_capture(directory: Path, event: Event, model_call: ModelCall | None, *, most: int, most_bytes: int) -> Path:
+def write_capture(
+    directory: Path, event: Event, model_call: ModelCall | None, *, most: int, most_bytes: int
+) -> tuple[Path, list[str]]:
+    """Gives its folder, and the names of what is not in it."""
     document, tensors = _contents(event, model_call, most_bytes)
     name = f"fault-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{_own_mark()}"
     draft, final = directory / f".{name}.part", directory / name
@@ -57,7 +61,7 @@ def write_capture(directory: Path, event: Event, model_call: ModelCall | None, *
         shutil.rmtree(draft, ignore_errors=True)
         raise
     _prune(directory, final, most)
-    return final
+    return final, document["omitted"]
 
 
 def _own_mark() -> str:
@@ -134,7 +138,7 @@ def _size(tensor: torch.Tensor) -> int:
 def _contents(
     event: Event, model_call: ModelCall | None, most_bytes: int
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The batch comes before the weights, which are stored whole or not at all."""
+    """The batch comes first, then the weights that train with the buffers, and then the frozen weights."""
     omitted: list[str] = []
     document: dict[str, Any] = {"format": FORMAT, "version": VERSION, "torch": str(torch.__version__)}
     document |= {"event": event_to_json(event), "omitted": omitted}
@@ -160,8 +164,17 @@ def _contents(
         state = {
             users_path(key): value for key, value in model_call.module.state_dict().items() if torch.is_tensor(value)
         }
+        frozen = {
+            users_path(key)
+            for key, each in model_call.module.named_parameters(remove_duplicate=False)
+            if not each.requires_grad
+        }
+        changing = {key: value for key, value in state.items() if key not in frozen}
         if tensors.have_room_for(list(state.values()), beside=_text_size("state", state)):
             add("state", state)
+        elif changing and tensors.have_room_for(list(changing.values()), beside=_text_size("state", changing)):
+            add("state", changing)
+            omitted.append(FROZEN)
         else:
             omitted.append("state")
     return document, tensors.kept

@@ -10,7 +10,7 @@ from fxnan._torch.distributed import is_distributed
 from fxnan.findings import Event, Frame
 from fxnan.graph import sites
 from fxnan.graph.step import SinkRole
-from fxnan.runtime.buffers import Saved
+from fxnan.runtime.buffers import Bindings, Saved
 from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.calls import GraphCall
 from fxnan.runtime.compiled.events import born_outside
@@ -85,6 +85,15 @@ class CompiledEvidence(StepEvidence):
         if is_distributed() or not self.start.roots or (program := program_behind(self.start.frame, model)) is None:
             return Trial(inputs=batch_of(self._counted), obstacle="its code could not be put together again")
         return Trial(program, program.inputs, saved=self.saved, is_compiled=True, keeps_random_state=False)
+
+    def bindings(self) -> list[Bindings]:
+        found = []
+        for call in self._calls:
+            pairs = zip(call.graph.names, call.args, strict=False)
+            if read := {name: each for (role, name), each in pairs if role == "buffer"}:
+                results = [each() for each in call.outputs if each is not None]
+                found += (Bindings(root, read, results, call.time) for root in call.stack.modules[:1])
+        return found
 
     def modules_to_replay(self) -> list[nn.Module]:
         alarms = {call: call.alarms for call in self._counted}

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.frames import outward
-from fxnan._torch.modules import is_compiled, own_buffers, unwrapped, users_path
+from fxnan._torch.modules import is_compiled, own_buffers, own_weights, unwrapped, users_path
 from fxnan.findings import Frame
 from fxnan.graph.generators import RandomState, random_state, torch_random_state
 from fxnan.graph.sites import is_plumbing
@@ -37,7 +37,9 @@ class ModelFacts:
         self.is_compiled = is_compiled(module)
         self.innocent_alarms = 0
         """How often its result held Inf or NaN that did no harm."""
-        self._holders = [weakref.ref(each) for each in module.modules() if own_buffers(each)]
+        self._holders = [
+            weakref.ref(each) for each in module.modules() if own_buffers(each) or _keeps_state_in_weights(each)
+        ]
         self._calls, self._draws_outside_torch = 0, False
         frames = list(outward(sys._getframe(2)))
         owners = (_locals_of(each).get("self") for each in reversed(frames) if not is_plumbing(each.f_code.co_filename))
@@ -49,7 +51,8 @@ class ModelFacts:
     def save_buffers(self) -> SavedModules | None:
         if not self._holders:
             return None
-        tables = [own_buffers(each) for holder in self._holders if (each := holder()) is not None and each.training]
+        modules = [each for holder in self._holders if (each := holder()) is not None and each.training]
+        tables = [*map(own_buffers, modules), *map(own_weights, filter(_keeps_state_in_weights, modules))]
         entries = [(table, name) for table in tables for name, buffer in table.items() if _is_worth_a_copy(buffer)]
         return SavedModules(entries) if entries else None
 
@@ -73,8 +76,15 @@ def _has_drawn_outside_torch(before: RandomState) -> bool:
     return any(random_state(each)[each] != before[each] for each in ("python", "numpy") if each in before)
 
 
+def _keeps_state_in_weights(module: nn.Module) -> bool:
+    """Its own code may update a frozen weight, as a codebook's does. None of PyTorch's layers does so."""
+    is_frozen = (each is not None and not each.requires_grad for each in own_weights(module).values())
+    return not type(module).__module__.startswith("torch.nn.") and any(is_frozen)
+
+
 def _is_worth_a_copy(buffer: torch.Tensor | None) -> bool:
-    is_plain = type(buffer) is torch.Tensor and buffer.layout is torch.strided and not buffer.is_meta
+    is_state = type(buffer) is torch.Tensor or (type(buffer) is nn.Parameter and not buffer.requires_grad)
+    is_plain = is_state and buffer is not None and buffer.layout is torch.strided and not buffer.is_meta
     return is_plain and buffer is not None and buffer.numel() <= _LARGEST_BUFFER
 
 

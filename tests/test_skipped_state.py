@@ -1,0 +1,149 @@
+"""A run with a skipped batch ends bit for bit like the run without that batch, or fxnan raises and says why not."""
+
+import contextlib
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings, strategies as st
+from torch import nn
+
+import fxnan
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+GOOD = [torch.linspace(0.2, 0.8, 12).view(4, 3).roll(shift, 1) + shift for shift in range(3)]
+BAD = torch.zeros(4, 3)
+
+
+def rebound(self, new):
+    self.average = 0.9 * self.average + 0.1 * new
+
+
+def through_data(self, new):
+    self.average.data = 0.9 * self.average + 0.1 * new
+
+
+def in_place(self, new):
+    self.average.lerp_(new, 0.1)
+
+
+def codebook(self, new):
+    self.codebook.lerp_(new, 0.1)
+
+
+class Logs(nn.Linear):
+    def __init__(self, keep=in_place, size=1):
+        torch.manual_seed(0)
+        super().__init__(3, 3)
+        self.keep = keep
+        self.register_buffer("average", torch.ones(size, 3))
+        self.codebook = nn.Parameter(torch.ones(size, 3), requires_grad=False)
+
+    def forward(self, x):
+        features = super().forward(x.log())
+        self.keep(self, features.detach().mean(0))
+        return features.square().mean()
+
+
+def plain_loop(model, step, make, batches):
+    optimizer = make([model.weight, model.bias])
+    for batch in batches:
+        optimizer.zero_grad()
+        step(batch).backward()
+        optimizer.step()
+
+
+def master_copies(model, step, make, batches):
+    weights = [model.weight, model.bias]
+    masters = [each.detach().double().requires_grad_() for each in weights]
+    optimizer = make(masters)
+    for batch in batches:
+        model.zero_grad()
+        step(batch).backward()
+        for master, weight in zip(masters, weights, strict=True):
+            master.grad = weight.grad.double()
+        optimizer.step()
+        with torch.no_grad():
+            for master, weight in zip(masters, weights, strict=True):
+                weight.copy_(master)
+
+
+def inside_backward(model, step, make, batches):
+    optimizers = {weight: make([weight]) for weight in (model.weight, model.bias)}
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(lambda w: (optimizers[w].step(), optimizers[w].zero_grad())[0])
+    for batch in batches:
+        step(batch).backward()
+
+
+OPTIMIZERS = [lambda w: torch.optim.SGD(w, 0.01, momentum=0.9), torch.optim.AdamW, torch.optim.RMSprop]
+
+
+def train(entry, model, loop, make, batches, **options):
+    torch.compiler.reset()
+    guard = fxnan.Guard(compiler="aot_eager", on_fault="skip", **options)
+    step = torch.compile(model, backend=guard) if entry == "guard" else model
+    blocks = {"watch": fxnan.watch, "run": fxnan.run}
+    with blocks[entry](on_fault="skip", **options) if entry in blocks else contextlib.nullcontext():
+        loop(model, step, make, batches)
+    return model.state_dict()
+
+
+ENTRIES, KEEPS = ["guard", "watch", "run"], [in_place, rebound, through_data, codebook]
+
+
+@pytest.mark.parametrize(
+    ("entry", "keep"), [(e, k) for e in ENTRIES for k in KEEPS if (e, k) != ("guard", through_data)]
+)
+def test_a_skipped_batch_leaves_no_trace(entry, keep, long):
+    @settings(
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=["generate"],
+        max_examples=27 if long else 2,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(
+        st.sampled_from([plain_loop, master_copies, inside_backward]), st.sampled_from(OPTIMIZERS), st.integers(0, 2)
+    )
+    def check(loop, make, at):
+        without = train(entry, Logs(keep), loop, make, GOOD)
+        skipped = train(entry, Logs(keep), loop, make, [*GOOD[:at], BAD, *GOOD[at:]])
+        torch.testing.assert_close(skipped, without, rtol=0, atol=0)
+
+    check()
+
+
+@pytest.mark.parametrize("loop", [master_copies, inside_backward])
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_each_form_of_loop_is_skipped(entry, loop):
+    without = train(entry, Logs(), loop, torch.optim.Adam, GOOD[:2])
+    torch.testing.assert_close(train(entry, Logs(), loop, torch.optim.Adam, [GOOD[0], BAD, GOOD[1]]), without)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_state_of_which_there_is_no_copy_is_named(entry):
+    with pytest.raises(fxnan.NonFiniteError, match="cannot mend `average`"):
+        train(entry, Logs(through_data, size=2**15), plain_loop, torch.optim.Adam, [BAD * torch.nan])
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_an_update_that_was_taken_inside_backward_is_not_called_skipped(entry):
+    class Apart(Logs):
+        def forward(self, x):
+            return self.bias.sum() + (x.log() @ self.weight).sum()
+
+    with pytest.raises(fxnan.NonFiniteError, match="has already updated some weights"):
+        train(entry, Apart(), inside_backward, torch.optim.Adam, [GOOD[0], BAD])
+
+
+def test_a_capture_keeps_what_trains_and_says_what_it_left_out(tmp_path):
+    model = Logs()
+    model.base = nn.Parameter(torch.zeros(10**6), requires_grad=False)
+    with (
+        pytest.warns(fxnan.NonFiniteWarning, match="leaves out the frozen weights"),
+        fxnan.watch(on_fault="skip", capture_dir=tmp_path, max_capture_bytes=10**6),
+    ):
+        model(BAD).backward()
+    capture = fxnan.load_capture(tmp_path)
+    assert set(capture.state) == {"weight", "bias", "average"} and capture.omitted == ("frozen weights",)
