@@ -139,3 +139,12 @@ def test_the_analysis_leaves_containers_counters_and_generators_as_they_were():
     model = Keeper()
     fxnan.analyze(model, (X,))
     assert model.state() == Keeper().state()
+
+
+@pytest.mark.parametrize(("ranges", "kinds"), [({}, []), ({"labels": (-100, 2)}, ["empty-mean"])])
+def test_a_report_says_that_no_label_is_ignored_and_how_to_lift_that(ranges, kinds):
+    report = fxnan.analyze(
+        lambda x, labels: nn.functional.cross_entropy(x, labels), (X, torch.tensor([0, 1, 2, 1])), ranges=ranges
+    )
+    assert [each.kind for each in alarms(report)] == kinds
+    assert any("`labels` never holds -100" in line for line in report.assumptions) == (not ranges)

@@ -1,8 +1,11 @@
 """One diff from the checked edits of several targets, which may share files."""
 
+import os
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 
+from fxnan._util.files import repository_root
 from fxnan.fixes.source import Change, Edit, SourceFile, diff_of
 
 PlainEdit = tuple[tuple[str, int, int, str, int], ...]
@@ -13,8 +16,11 @@ def plain_edit(edit: Edit) -> PlainEdit:
     return tuple((each.file.path, each.start, each.end, each.text, each.nesting) for each in edit)
 
 
-def merged_diff(targets: Iterable[Iterable[PlainEdit]]) -> tuple[str, int]:
-    """The diff, and how many edits wait because an earlier target has another for the same lines."""
+def merged_diff(targets: Iterable[Iterable[PlainEdit]]) -> tuple[str, int, str]:
+    """The diff; how many edits wait because an earlier target has another for the same lines; and its folder.
+
+    Its paths start from that folder, which is "" for the working directory.
+    """
     read = cache(SourceFile)
     taken: list[Edit] = []
     waiting = 0
@@ -24,7 +30,12 @@ def merged_diff(targets: Iterable[Iterable[PlainEdit]]) -> tuple[str, int]:
         new = [edit for edit in own if edit not in taken]
         fitting = [edit for edit in new if busy.isdisjoint(_lines_of(edit))]
         taken, waiting = taken + fitting, waiting + len(new) - len(fitting)
-    return diff_of(change for edit in taken for change in edit), waiting
+    changes, here = [change for edit in taken for change in edit], os.getcwd()
+    folder = os.path.commonpath([here, *(os.path.abspath(change.file.path) for change in changes)])
+    if folder == here:
+        return diff_of(changes), waiting, ""
+    folder = min(folder, str(repository_root(Path(here)) or folder), key=len)  # `patch` refuses a path with `..`
+    return diff_of(changes, folder), waiting, os.path.relpath(folder)
 
 
 def _lines_of(edit: Edit) -> set[tuple[str, int]]:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ from fxnan.guarantees import Boxes, Labels, Mask, TokenIds
 
 _BATCH, _TOKENS, _SAMPLES, _SIDE = 2, 16, 16_000, 224
 _LANGUAGE_HEADS = ("CausalLM", "MaskedLM", "LMHeadModel", "ConditionalGeneration", "MTModel")
+_ADAPTER_HEADS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+}
 _ONE_LABEL = "single_label_classification"
 
 Arguments = dict[str, Any]
@@ -89,9 +96,12 @@ def _detector(model: Any, target: Target) -> Arguments:
 
 def _transformers(hf: Any, target: Target) -> Arguments:
     hf.logging.disable_progress_bar()
-    config = hf.AutoConfig.from_pretrained(target.member, trust_remote_code=False)
+    adapter = _adapter_config(target.member)
+    base = adapter.base_model_name_or_path if adapter else target.member
+    config = hf.AutoConfig.from_pretrained(base, trust_remote_code=False)
     kind = getattr(hf, (config.architectures or ["AutoModel"])[0], hf.AutoModel)
-    model = kind.from_pretrained(target.member, trust_remote_code=False)
+    kind = getattr(hf, _ADAPTER_HEADS.get(adapter.task_type, ""), kind) if adapter else kind
+    model = kind.from_pretrained(base, trust_remote_code=False)
     accepted, head = inspect.signature(model.forward).parameters, type(model).__name__
     vocabulary = getattr(config.get_text_config(), "vocab_size", None)
     known = _what_it_reads(model, vocabulary) | _labels(config, head, vocabulary)
@@ -102,7 +112,22 @@ def _transformers(hf: Any, target: Target) -> Arguments:
     if (given := target.inputs.get(model.main_input_name)) is not None:  # the others follow its batch and length
         sizes = given.shape[: 2 if model.main_input_name == "input_ids" else 1]
         inputs = {n: e._replace(shape=(*sizes, *e.shape[len(sizes) :])[: len(e.shape)]) for n, e in inputs.items()}
+    if adapter:
+        model = import_module("peft").PeftModel.from_pretrained(model, target.member, is_trainable=True)
     return _with_example(model, target, inputs, {name: said for name, (_, said) in known.items() if said is not None})
+
+
+def _adapter_config(folder: str) -> Any:
+    """If the folder holds a saved adapter, and no model of its own."""
+    if not Path(folder, "adapter_config.json").is_file() or Path(folder, "config.json").is_file():
+        return None
+    try:
+        config = import_module("peft").PeftConfig.from_pretrained(folder)
+    except ModuleNotFoundError as error:
+        raise InputError(f"{folder} holds an adapter, which needs the package {error.name}; install it") from None
+    if not config.base_model_name_or_path:
+        raise InputError(f"the adapter in {folder} does not name its base model; set base_model_name_or_path")
+    return config
 
 
 def _what_it_reads(model: Any, vocabulary: int | None) -> dict[str, tuple[Input, Any]]:

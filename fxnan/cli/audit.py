@@ -98,9 +98,11 @@ def _deliver(verdict: Audit, answers: list[Answer], flags: Namespace) -> None:
     suffix = "" if flags.output is None else flags.output.suffix.lower().removeprefix(".")
     chosen = flags.format or (suffix if suffix in FORMATS else "text")
     if flags.diff:
-        diff, waiting = merged_diff(each.edits for each in answers)
+        diff, waiting, folder = merged_diff(each.edits for each in answers)
         sys.stdout.buffer.write(diff.encode())
         print(FORMATS["text"](verdict), end="", file=sys.stderr)
+        if folder:
+            _say(f"fxnan: the diff reaches outside this folder, so apply it with `patch -p0 -d {folder}`")
         if waiting or not diff:
             _say(f"fxnan: run again for {counted(waiting, 'more edit')}" if diff else "fxnan: there is no checked edit")
     elif flags.output is not None or chosen == "text":

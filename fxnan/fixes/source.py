@@ -158,9 +158,9 @@ class SourceFile:
             done = change.end
         return "".join(pieces), lines
 
-    def diff(self, changes: Iterable[Change]) -> str:
-        """For `patch -p0` in the working directory."""
-        name = os.path.abspath(self.path).removeprefix(os.path.join(os.getcwd(), ""))
+    def diff(self, changes: Iterable[Change], folder: str = "") -> str:
+        """For `patch -p0` in the folder, which by default is the working directory."""
+        name = os.path.abspath(self.path).removeprefix(os.path.join(folder or os.getcwd(), ""))
         name = _quoted(name.replace(os.sep, "/"))
         lines = difflib.unified_diff(self._lines, _lines(self.edited(changes)[0]), name, name)
         return "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
@@ -188,8 +188,8 @@ def by_file(changes: Iterable[Change]) -> dict[SourceFile, list[Change]]:
     return files
 
 
-def diff_of(changes: Iterable[Change]) -> str:
-    return "".join(file.diff(own) for file, own in by_file(changes).items())
+def diff_of(changes: Iterable[Change], folder: str = "") -> str:
+    return "".join(file.diff(own, folder) for file, own in by_file(changes).items())
 
 
 class Sources:

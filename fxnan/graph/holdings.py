@@ -72,7 +72,7 @@ def _refill(container: Any, items: list[Any]) -> None:
     """One that has not changed is not touched, since it may be read-only or in use elsewhere."""
     if isinstance(container, dict):
         pairs = zip(container.items(), items, strict=False)
-        if len(container) != len(items) or any(now[0] != old[0] or now[1] is not old[1] for now, old in pairs):
+        if len(container) != len(items) or any(now[0] is not old[0] or now[1] is not old[1] for now, old in pairs):
             container.clear()
             for key, each in items:
                 container[key] = each

@@ -8,6 +8,8 @@ from torch import fx
 from fxnan._torch.ops import changes_in_place, qualified_name, short_name
 from fxnan.graph.raw import UNINITIALISED
 from fxnan.graph.step import Step
+from fxnan.graph.walks import ancestors
+from fxnan.guarantees import Labels
 from fxnan.ranges.inputs import InputRange
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.sources import FLOOR, GROWTH, places_in_batch_norms
@@ -21,11 +23,10 @@ _ALWAYS = (
 
 
 def assumptions(steps: Sequence[Step], inputs: Mapping[str, InputRange], *, trains: bool) -> list[str]:
-    """The first step is the example's, and a second one is the path that padding takes."""
+    """The first step is the example's, and the others are further paths."""
     lines = [_about_input(name, given) for name, given in inputs.items()]
+    lines += (line for step in steps[:1] for line in _about_ignored_labels(step, inputs))
     lines += (line for step in steps for line in (*_about_state(step, trains), *_about_path(step)))
-    if len(steps) > 1:
-        lines.append("a batch takes the example's path, or the one that it takes once its masks have padding")
     return list(dict.fromkeys((*lines, *_ALWAYS)))
 
 
@@ -35,6 +36,27 @@ def _about_input(name: str, given: InputRange) -> str:
     if given.range.dtype == torch.bool:
         return f"`{name}` can be any pattern of True and False" if given.range.only is None else f"`{name}` is fixed"
     return f"`{name}` is in {given.range} ({given.origin})"
+
+
+def _about_ignored_labels(step: Step, inputs: Mapping[str, InputRange]) -> Iterator[str]:
+    """A loss that ignores some labels is 0/0 if it ignores them all, which the labels' range may rule out unseen."""
+    for node in step.graph.nodes:
+        if qualified_name(node.target) in ("aten::nll_loss_forward", "aten::nll_loss2d_forward"):
+            labels, ignored = node.args[1], node.args[4]
+            assert isinstance(labels, fx.Node) and isinstance(ignored, int)
+            sources = filter(None, map(step.sources.get, ancestors([labels])))
+            for name in (each.name for each in sources if each.role == "input"):
+                given = inputs[name]
+                if isinstance(given.guarantee, Labels):
+                    yield (
+                        f"no row of `{name}` is all {ignored}, which the loss ignores; "
+                        f"if one can be, declare a plain range for it that starts at {ignored}"
+                    )
+                elif not (given.declared or given.range.dtype.is_floating_point or given.range.holds(ignored)):
+                    yield (
+                        f"`{name}` never holds {ignored}, which the loss ignores; "
+                        f"if it can, declare a range for it that starts at {ignored}"
+                    )
 
 
 def _about_state(step: Step, trains: bool) -> Iterator[str]:

@@ -62,8 +62,8 @@ class Skips:
         """The weights whose gradients were left with Inf or NaN, each with its `Taint`."""
         self._counts = WeakIdKeyDictionary()
         """For each weight: in how many steps in a row it was not updated, and whether any optimizer has updated it."""
-        self._ended_in = -1
-        """The `backward()` inside which the last optimizer stepped, if it did so inside one."""
+        self._inside = WeakIdKeyDictionary()
+        """For each weight whose optimizer steps inside `backward()`: the last one, and whether it was updated there."""
         self._starts = WeakIdKeyDictionary()
         """For a weight of each model: its version, and the buffers from before the first of the accumulated steps."""
 
@@ -78,7 +78,7 @@ class Skips:
 
     def note_start(self, weight: torch.Tensor, saved: Copy, *, is_fresh: bool) -> None:
         """A `backward()` has added to the weight's gradient. It is fresh if there was none."""
-        if self._was_stepped_inside():
+        if weight in self._inside:
             return
         with self._lock:
             version, start = autograd.version_of(weight), self._starts.get(weight)
@@ -96,8 +96,9 @@ class Skips:
         """
         with self._lock:
             self._steps = [step for step in self._steps if step.gradients]
+            is_over = any(weight in self._inside for weight in weights)
             if is_new := (step := self._accumulating(weights)) is None:
-                self._steps.append(step := _SkippedStep(has_ended=not accumulates or self._was_stepped_inside()))
+                self._steps.append(step := _SkippedStep(has_ended=not accumulates or is_over))
             for weight in weights:
                 count, is_optimized = self._counts.get(weight, (0, False))
                 self._counts[weight] = count + is_new, is_optimized
@@ -141,18 +142,23 @@ class Skips:
                     taints.append("skip")
             return taints
 
+    def note_step_inside_backward(self, weights: Weights, *, was_taken: bool) -> None:
+        self._inside.update(dict.fromkeys(weights, (autograd.running_backward(), was_taken)))
+
+    def were_updated_inside_backward(self, weights: Weights) -> bool:
+        """In the last `backward()` that reached any of them."""
+        return bool(max((self._inside[each] for each in weights if each in self._inside), default=(0, False))[1])
+
     def note_step(self, optimizer: Optimizer, *, was_taken: bool) -> None:
         """An optimizer's step ends an accumulation and, if it was taken, a run of skipped steps."""
-        self._ended_in = autograd.running_backward()
+        for weight in weights_of(optimizer) if self._inside.data and autograd.running_backward() < 0 else ():
+            self._inside.pop(weight, None)
         if self._starts.data or self._counts.data:
             stepped = set(map(id, weights_of(optimizer)))
             with self._lock:
                 for weight in [weight for weight in self._starts if id(weight) in stepped]:
                     del self._starts[weight]
                 self._counts.update({each: (0, True) for each in self._counts if was_taken and id(each) in stepped})
-
-    def _was_stepped_inside(self) -> bool:
-        return self._ended_in == autograd.running_backward() >= 0
 
     def _take_taints(self, weights: Weights) -> dict[torch.Tensor, Taint]:
         """Remove them all, and give those of the gradients that are still spoiled."""

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxnan import kinds
 from fxnan._torch import frames
-from fxnan._torch.autograd import running_backward, version_of, versions_of
+from fxnan._torch.autograd import version_of, versions_of
 from fxnan._torch.tensors import is_freed, local
 from fxnan.findings import Diagnosis, Event, Frame
 from fxnan.graph import sites
@@ -72,8 +72,6 @@ class Updates:
         self.healthy_backwards = 0
         """Guarded ones. After one, a weight that is spoiled is the optimizer's doing."""
         self.has_unread = False
-        self.stepped_in = -1
-        """The last `backward()` inside which an optimizer has updated weights."""
         self.guarded: dict[int, _Guarded] = {}
         self._skips, self._diagnosed = skips, diagnosed
         self._histories: weakref.WeakKeyDictionary[Optimizer, _LastUpdate] = weakref.WeakKeyDictionary()
@@ -94,8 +92,7 @@ class Updates:
             self._history(optimizer).is_excused = True
             for weight in weights:
                 weight.grad = None
-        elif any(weight.grad is not None for weight in weights):
-            self.stepped_in = running_backward()
+        self._skips.note_step_inside_backward(weights, was_taken=any(weight.grad is not None for weight in weights))
 
     def intercept(self, optimizer: Optimizer) -> None:
         """Drop the optimizer's gradients, if they belong to a faulty step."""

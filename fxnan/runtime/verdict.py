@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fxnan._torch import autograd, frames
+from fxnan._torch import frames
 from fxnan._torch.interception import listener
 from fxnan.errors import GuardWarning
 from fxnan.findings import Diagnosis, Event
@@ -224,7 +224,7 @@ class _Judge:
         """Why it would be untrue to say that the step is skipped."""
         if self._evidence.deepspeed() is not None:
             return CANNOT_SKIP
-        if STATE.updates.stepped_in == autograd.running_backward() >= 0:
+        if STATE.skips.were_updated_inside_backward(self._weights):
             return "the step cannot be skipped: an optimizer inside backward() has already updated some weights"
         if names := still_spoiled(dict.fromkeys(self._evidence.modules), self._copies):
             return (

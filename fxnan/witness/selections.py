@@ -60,6 +60,7 @@ def at_full_size(program: Program, step: Step, ranges: Ranges) -> Step | None:
     names, numbers = NodeNames(step.graph, step.sources), {origin.number for origin in origins}
     masks = frozenset(names.of[each.node] for each in values if each.number in numbers and each.node in names.of)
     forced, _ = record(program, has_rule, partial(_Forcing, masks, max(origin.numel for origin in origins)))
+    forced.notes.append("a selection by a mask is also analysed with the mask keeping everything")
     return forced if forced.error is None else None
 
 

@@ -80,6 +80,7 @@ def survey(job: Job) -> Survey:
     runs, evidence = [(program, step)], evidence_in(step, tracer, program, "", vouched=True)
     if (second := padded(program, step, job.inputs)) is not None:
         other, tracer = record(second[0], has_rule, Tracer)
+        other.notes.append("a batch takes the example's path, or the one that it takes once its masks have padding")
         runs += [(second[0], other)] * (other.error is None)
         evidence += evidence_in(other, tracer, *second, vouched=True)
 

@@ -146,6 +146,26 @@ def test_a_model_of_transformers_gets_an_example(audit, project, head, sizes, fl
     assert said in run.out
 
 
+def test_a_saved_adapter_is_loaded_onto_its_base(audit, project):
+    peft, kind = pytest.importorskip("peft"), pytest.importorskip("transformers").LlamaForCausalLM
+    kind(kind.config_class(**TINY, vocab_size=20)).save_pretrained(project / "base")
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
+    peft.get_peft_model(kind.from_pretrained(project / "base"), settings).save_pretrained(project / "adapter")
+    run = audit("hf:adapter")
+    assert run.status == 0, run
+    assert "PeftModelForCausalLM (training mode" in run.out and " 0 backward" not in run.out
+    assert "no row of `labels` is all -100, which the loss ignores" in run.out
+
+
+def test_a_diff_from_a_subfolder_says_where_patch_takes_it(audit, project, monkeypatch):
+    (project / "deep").mkdir()
+    monkeypatch.chdir(project / "deep")
+    run = audit("../models.py:faulty", "--range", "x=0:1", "--diff")
+    assert run.out.startswith("--- models.py\n") and "`patch -p0 -d ..`" in run.err
+    apply(run.out, project)
+    assert audit("../models.py:faulty", "--range", "x=0:1").status == 0
+
+
 @pytest.mark.parametrize("hub", ["timm", "torchvision"])
 def test_a_vision_model_gets_an_example_or_its_package_is_named(audit, hub):
     run = audit(f"{hub}:resnet18", f"{hub}:resnet18_", "--input", "x=2x3x32x32")
