@@ -60,3 +60,23 @@ def test_the_readme_shows_what_its_examples_print():
 def test_a_callback(name, expected):
     output = run(name)
     assert all(text in output for text in [*expected, "The weights are still finite: True"]), output
+
+
+REPLAY = """
+import sys, fxnan
+from examples.lora import build
+capture, model = fxnan.load_capture(sys.argv[1]), build().train()
+assert not model.load_state_dict(capture.state, strict=False).unexpected_keys and len(capture.state) == 12
+with capture.conditions():
+    print("the loss is", model(*capture.args, **capture.kwargs).loss.item())
+"""
+
+
+def test_a_lora_run_names_its_bad_row_and_its_capture_fails_in_a_new_process(tmp_path):
+    def python(*arguments):
+        done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    said = python("-m", "fxnan", "run", "--capture-dir", tmp_path, "examples/lora.py")
+    assert "sample 2 of the data set holds no label but -100 in `labels`" in said, said
+    assert "the loss is nan" in (said := python("-c", REPLAY, tmp_path)), said

@@ -137,6 +137,16 @@ def test_an_update_that_was_taken_inside_backward_is_not_called_skipped(entry):
         train(entry, Apart(), inside_backward, torch.optim.Adam, [GOOD[0], BAD])
 
 
+def test_the_optimizer_of_another_model_is_not_taken_for_one_of_master_weights():
+    abandoned, other = Logs(), nn.Linear(3, 3).double()
+    with fxnan.watch(on_fault="skip"):
+        abandoned(BAD).backward()
+    before = other.bias.detach().clone()
+    other(GOOD[0].double()).sum().backward()
+    torch.optim.SGD(other.parameters(), 0.25).step()
+    assert torch.equal(other.bias, before - 1)
+
+
 def test_a_capture_keeps_what_trains_and_says_what_it_left_out(tmp_path):
     model = Logs()
     model.base = nn.Parameter(torch.zeros(10**6), requires_grad=False)

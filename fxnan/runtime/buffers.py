@@ -64,13 +64,18 @@ class Saved(Copy):
 class SavedModules(Saved):
     """Also puts back a buffer that a module has rebound."""
 
-    __slots__ = ("_bound",)
+    __slots__ = ("_bound", "_kept")
 
     def __init__(self, entries: list[tuple[dict[str, Any], str]]) -> None:
         """Each entry is a module's table of buffers or of weights, and a name in it."""
         self._bound = [(table, name, table[name]) for table, name in entries]
+        self._kept: list[bool] = []
         with torch.no_grad():
             super().__init__([buffer for _, _, buffer in self._bound])
+
+    def note_end(self) -> None:
+        """The module's call has returned."""
+        self._kept = [table.get(name) is buffer for table, name, buffer in self._bound]
 
     def present(self) -> list[torch.Tensor]:
         return [table[name] for table, name, _ in self._bound if table.get(name) is not None]
@@ -80,8 +85,10 @@ class SavedModules(Saved):
 
     def restore(self) -> None:
         super().restore()
-        for table, name, buffer in self._bound:
-            table[name] = buffer
+        for (table, name, buffer), was_kept in itertools.zip_longest(self._bound, self._kept):
+            now = table.get(name)
+            if now is not buffer and (not was_kept or _holds_nan(now)):  # `functional_call` swaps back its own
+                table[name] = buffer
 
 
 class Bindings(Copy):

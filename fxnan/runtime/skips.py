@@ -4,6 +4,7 @@ The gradients are left as they are until an optimizer is about to use them, beca
 clipping come between, and need them.
 """
 
+import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fxnan._torch import autograd
 from fxnan._torch.tensors import local
 from fxnan.graph.later import Later
+from fxnan.graph.tensors import peaks_of
 from fxnan.runtime.buffers import Copy
 from fxnan.runtime.finite import spoiled_gradients
 from fxnan.runtime.policy import Policy
@@ -32,6 +34,8 @@ class _SkippedStep:
 
     has_ended: bool
     """An optimizer has skipped it. Others of the same step are still to do so."""
+    is_latest: bool = True
+    """No optimizer has stepped since."""
     backward: int = -1
     """The last that added to it."""
     hooks: list[RemovableHandle] = field(default_factory=list)
@@ -47,11 +51,13 @@ class _SkippedStep:
 
     def is_copied_into(self, weights: Weights) -> bool:
         """Whether they are master copies, to which the loop has handed the step's gradients."""
-        if self.has_ended or not self.gradients:
+        own = list(self.gradients)
+        if not own or not weights or sum(map(torch.numel, own)) != sum(map(torch.numel, weights)):
             return False
-        own, theirs = (sum(each.numel() for each in group) for group in (self.gradients, weights))
-        has_other_dtype = next(iter(self.gradients)).dtype != weights[0].dtype if weights else False
-        return own == theirs and (has_other_dtype or bool(spoiled_gradients(weights)))
+        if own[0].dtype == weights[0].dtype and not spoiled_gradients(weights):
+            return False
+        peaks = peaks_of([local(each) for each in (*own, *weights)])
+        return math.isclose(max(peaks[: len(own)]), max(peaks[len(own) :]), rel_tol=2**-7)
 
 
 class Skips:
@@ -135,9 +141,11 @@ class Skips:
     def settle(self, weights: Weights) -> list[Taint]:
         """An optimizer is about to step. Gives "skip" if its step is skipped, and the taints of its bad gradients."""
         with self._lock:
+            are_unseen = not any(weight in self._tainted or weight in self._counts for weight in weights)
             taints = list(self._take_taints(weights).values())
             for step in self._steps:
-                if step.holds_any(weights) or step.is_copied_into(weights):
+                may_be_copies, step.is_latest = are_unseen and step.is_latest and not step.has_ended, False
+                if step.holds_any(weights) or (may_be_copies and step.is_copied_into(weights)):
                     step.has_ended = True
                     taints.append("skip")
             return taints

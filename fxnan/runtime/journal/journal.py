@@ -324,6 +324,8 @@ class Journal(Listener):
     @_safely
     def _after_unit(self, call: Call, result: Any) -> None:
         call.has_ended, call.numbers = True, range(call.numbers.start, autograd.next_sequence_number())
+        if call.saved is not None:
+            call.saved.note_end()
         tensors = [result] if isinstance(result, torch.Tensor) else list(named_tensors(result).values())
         for position, tensor in enumerate(tensors):
             self._add_result(tensor, call, position)
