@@ -5,7 +5,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,12 +44,16 @@ def _is_record(thing: Any) -> bool:
     return not isinstance(thing, torch.Tensor | type) and _is_users(type(thing)) and hasattr(thing, "__dict__")
 
 
-@cache
 def _is_users(kind: type) -> bool:
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         return kind is SimpleNamespace
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return file is None or not Frame(file, 0, "").in_library
+    return file is None or not _is_in_a_library(file)
+
+
+@lru_cache(maxsize=1024)
+def _is_in_a_library(file: str) -> bool:
+    return Frame(file, 0, "").in_library
 
 
 def restorer(thing: Any) -> Callable[[], object] | None:

@@ -87,7 +87,7 @@ class CompiledEvidence(StepEvidence):
         return Trial(program, program.inputs, saved=self.saved, is_compiled=True, keeps_random_state=False)
 
     def bindings(self) -> list[Bindings]:
-        found = []
+        found: list[Bindings] = []
         for call in self._calls:
             pairs = zip(call.graph.names, call.args, strict=False)
             if read := {name: each for (role, name), each in pairs if role == "buffer"}:
