@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.checkpoint import checkpoint
 
 import fxnan
-from fxnan._torch import autograd, frames, modules, provenance
+from fxnan._torch import autograd, control, frames, modules, provenance
 from fxnan._torch.boundary import forward_boundaries, is_compilation_off
 from tests.guard.common import SEES_RESULTS
 
@@ -29,6 +29,20 @@ def test_every_name_that_it_takes_from_torch_exists(path):
             assert all(pkgutil.resolve_name(f"{node.module}.{each.name}") is not None for each in node.names)
         elif isinstance(node, ast.Attribute) and (name := ast.unparse(node)).startswith("torch.") and "(" not in name:
             assert pkgutil.resolve_name(name) is not None
+
+
+def test_control_flow_reaches_the_ops_that_are_taken_over():
+    predicates = []
+    with autograd.eager_only, control.control_flow_in_python(lambda predicate: predicates.append(predicate)):
+        result = torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.zeros(1),))
+    assert len(predicates) == 1 and result == 1
+
+
+def test_a_hook_after_accumulation_shows_on_its_weight():
+    weight = torch.ones(1, requires_grad=True)
+    with weight.register_post_accumulate_grad_hook(lambda _: None):
+        assert control.has_hook_after_accumulation(weight)
+    assert not control.has_hook_after_accumulation(weight)
 
 
 class Spy:

@@ -51,7 +51,7 @@ def ratio_bound(part: Element, whole: Element, depth: int) -> float:
     """A bound on `abs(part) / whole`, or infinity. It looks into `depth` sums and scalings of the part."""
     if (part.range.least >= 0 and at_most(part, whole)) or any(_holds_magnitude(w, part) for w in floors(whole)):
         return 1.0
-    if not depth or part.value.dtype != whole.value.dtype:
+    if not depth or part.value.dtype != whole.value.dtype or part.range.inf:  # a sum of parts may overflow
         return math.inf
     if options := alternatives(part):
         return _total_ratio(max, options, whole, depth)
