@@ -121,10 +121,20 @@ def test_each_form_of_loop_is_skipped(entry, loop):
     torch.testing.assert_close(train(entry, Logs(), loop, torch.optim.Adam, [GOOD[0], BAD, GOOD[1]]), without)
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", ["watch", "run"])
 def test_state_of_which_there_is_no_copy_is_named(entry):
     with pytest.raises(fxnan.NonFiniteError, match="cannot mend `average`"):
         train(entry, Logs(through_data, size=2**15), plain_loop, torch.optim.Adam, [BAD * torch.nan])
+
+
+def test_the_guard_puts_back_a_write_through_data_or_names_it():
+    """Which it is depends on whether the release of PyTorch compiles the write."""
+    try:
+        state = train("guard", Logs(through_data), plain_loop, torch.optim.Adam, [BAD])
+    except fxnan.NonFiniteError as error:
+        assert "cannot mend `average`" in str(error)
+    else:
+        assert state["average"].eq(1).all()
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import Function, _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
@@ -28,6 +28,8 @@ from fxnan._util.imports import once_imported
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+_LAST_TO_APPLY: Any = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
+"""The class through which `apply` passes on its way to C++. From torch 2.14, `Function` goes there directly."""
 
 has_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 _count_modes, _mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
@@ -176,7 +178,7 @@ def _patch() -> None:
     _patches.callback(_tell_dynamo)
     wrappers = replacing(
         (nn.Module, "__call__", _call_module),
-        (_SingleLevelFunction, "apply", classmethod(_apply)),
+        (_LAST_TO_APPLY, "apply", classmethod(_apply)),
         (torch.autograd, "_engine_run_backward", _backward_by(vars(torch.autograd)["_engine_run_backward"])),
         (Optimizer, "zero_grad", _unheard(Optimizer.zero_grad)),
         (nn.Module, "zero_grad", _unheard(nn.Module.zero_grad)),
@@ -220,10 +222,13 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @passed_through
 def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    run = super(_SingleLevelFunction, kind).apply
+    run = super(_LAST_TO_APPLY, kind).apply
     if (own := _listeners.get(get_ident())) is None or own.is_inside:
         return run(*args, **kwargs)
     return own.call(kind.apply, run, args, kwargs)
+
+
+_apply.__name__ = "apply"  # by which Dynamo knows it
 
 
 def _backward_by(original: Callable[..., Any]) -> Callable[..., Any]:
