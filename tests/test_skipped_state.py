@@ -157,6 +157,15 @@ def test_the_optimizer_of_another_model_is_not_taken_for_one_of_master_weights()
     assert torch.equal(other.bias, before - 1)
 
 
+def test_a_wider_twin_with_a_backward_of_its_own_is_not_taken_for_master_weights():
+    abandoned, twin = Logs(), Logs().double()
+    with fxnan.watch(on_fault="skip"):
+        abandoned(BAD).backward()
+        twin(GOOD[0].double()).backward()
+        torch.optim.SGD([twin.weight, twin.bias], 0.25).step()
+    assert not torch.equal(twin.bias.float(), abandoned.bias)
+
+
 def test_a_capture_keeps_what_trains_and_says_what_it_left_out(tmp_path):
     model = Logs()
     model.base = nn.Parameter(torch.zeros(10**6), requires_grad=False)

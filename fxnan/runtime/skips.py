@@ -35,7 +35,7 @@ class _SkippedStep:
     has_ended: bool
     """An optimizer has skipped it. Others of the same step are still to do so."""
     is_latest: bool = True
-    """No optimizer has stepped since."""
+    """No optimizer has stepped since, and no other weights have had a `backward()` judged."""
     backward: int = -1
     """The last that added to it."""
     hooks: list[RemovableHandle] = field(default_factory=list)
@@ -54,7 +54,7 @@ class _SkippedStep:
         own = list(self.gradients)
         if not own or not weights or sum(map(torch.numel, own)) != sum(map(torch.numel, weights)):
             return False
-        if own[0].dtype == weights[0].dtype and not spoiled_gradients(weights):
+        if own[0].itemsize >= weights[0].itemsize and not spoiled_gradients(weights):
             return False
         peaks = peaks_of([local(each) for each in (*own, *weights)])
         return math.isclose(max(peaks[: len(own)]), max(peaks[len(own) :]), rel_tol=2**-7)
@@ -117,6 +117,8 @@ class Skips:
         with self._lock:
             if (step := self._accumulating(weights)) is not None:
                 self._add(step, weights)
+            for other in self._steps:
+                other.is_latest &= other is step
             return step is not None
 
     def taint(self, weights: Weights, taint: Taint) -> None:
