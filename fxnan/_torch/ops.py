@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from fxnan._torch.interception import unheard
 
 Op = OpOverload
 has_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-outside_modes = _disable_current_modes
 
 # These write their running statistics in training, although their schemas say otherwise.
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
@@ -41,6 +40,22 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class _OutsideModes:
+    """PyTorch's own context imports three modules each time, and a recording enters it several times for each op."""
+
+    __slots__ = ("_modes",)
+
+    def __enter__(self) -> None:
+        self._modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(has_modes())]
+
+    def __exit__(self, *_: object) -> None:
+        for mode in reversed(self._modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
+outside_modes = _OutsideModes
 
 
 @cache
@@ -118,7 +133,7 @@ def _written_parameters(op: OpOverload) -> tuple[tuple[int, str], ...]:
 
 def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """The tensors whose data this call overwrites."""
-    if not isinstance(op, OpOverload):
+    if not may_write(op):
         return []
     if qualified_name(op) in _BATCH_NORMS:
         found = list(args[3:5]) if args[5] else []
@@ -130,6 +145,7 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return [tensor for tensor in flat if isinstance(tensor, torch.Tensor)]
 
 
+@cache
 def may_write(op: Any) -> bool:
     """False if `written_tensors` gives nothing, whatever the arguments."""
     is_silent = qualified_name(op) in _BATCH_NORMS or qualified_name(op) in _STATISTICS
@@ -146,6 +162,7 @@ def is_wrapper(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+@cache
 def is_view(op: Any) -> bool:
     """Whether the results show an operand's memory, and nothing is computed."""
     if not isinstance(op, OpOverload):

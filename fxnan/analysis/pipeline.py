@@ -99,9 +99,8 @@ def analyse_program(
 ) -> Report:
     program = for_device(program, device)
     _check_options(program, weights, confirm, budget, seed)
-    job = Job(
-        program, inputs, trains=weights == "reachable", probes=confirm is not False and not program.is_meta, seed=seed
-    )
+    probes = confirm is not False and not program.is_meta
+    job = Job(program, inputs, trains=weights == "reachable", probes=probes, seed=seed, is_thorough=bool(confirm))
     autocast, lines = autocast_of(program), about_device(program)
     with under_autocast(autocast) if autocast != current_autocast() else contextlib.nullcontext():
         return _report(job, lines, confirm, budget)

@@ -1,7 +1,7 @@
 """Map tensors to the nodes that hold their values, although ops write through views."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -12,15 +12,19 @@ from torch import fx
 from fxnan._torch.autograd import Storage, storage_of
 
 Item = TypeVar("Item")
+_NESTS = (list, tuple)
+_PLAIN = frozenset({int, float, bool, type(None)})  # most arguments are, and the test for a tensor is slow
 
 
-def found_in(kind: type[Item], value: Any) -> Iterator[Item]:
+def found_in(kind: type[Item], value: Any) -> list[Item]:
     """The items of that type among an op's arguments or results, however they nest."""
     if isinstance(value, kind):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from found_in(kind, item)
+        return [value]
+    found: list[Item] = []
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, _NESTS) else ():
+        if type(item) not in _PLAIN:
+            found += found_in(kind, item)
+    return found
 
 
 tensors_in = partial(found_in, torch.Tensor)

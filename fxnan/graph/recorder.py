@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -241,7 +242,7 @@ class Recorder(ops.DispatchMode):
         return [self._add(operator.getitem, (node, i), {}, (outputs, i), output) for i, output in enumerate(outputs)]
 
     def _add(self, target: Any, args: Any, kwargs: Any, values: Any, result: Any, named: Any = None) -> fx.Node:
-        node = self.step.graph.create_node("call_function", target, tuple(args), kwargs)
+        node = self.step.graph.create_node("call_function", target, tuple(args), kwargs, _name_of(target))
         self._label(node, result)
         info(node).tf32 = may_use_tf32(target, values, as_cuda=self._as_cuda)
         with ops.outside_modes():
@@ -284,6 +285,12 @@ class Recorder(ops.DispatchMode):
             elif last.target is aten.clone.default and ops.changes_in_place(node.target) and not numbers:
                 self._forward_nodes.update(dict.fromkeys(last_numbers, node))
         self._last = node, numbers
+
+
+@cache
+def _name_of(target: Any) -> str:
+    """FX would work it out again for each node."""
+    return str(target.__name__).replace(".", "_")
 
 
 def _replace_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:

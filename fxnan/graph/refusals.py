@@ -64,8 +64,11 @@ _DEMANDS: dict[tuple[str, str | None], tuple[Demand, ...]] = {
 
 @cache
 def demands_of(op: Any) -> tuple[Demand, ...]:
-    if not isinstance(op, Op):
-        return ()
+    return _demands_of(op) if isinstance(op, Op) else ()
+
+
+@cache
+def _demands_of(op: Op) -> tuple[Demand, ...]:
     name, overload = qualified_name(op), str(op).rpartition(".")[2]
     return _DEMANDS.get((name, overload)) or _DEMANDS.get((name, None), ())
 

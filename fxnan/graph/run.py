@@ -24,12 +24,13 @@ from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
 from fxnan.graph.sites import called_from
 from fxnan.graph.step import SinkRole, Source
-from fxnan.graph.tensors import dense, peaks_of
-from fxnan.graph.undo import Undo
+from fxnan.graph.tensors import Peak, dense, peaks_of
+from fxnan.graph.undo import Launch, Undo, launch_plainly
 
 NARROW = frozenset({torch.float16, torch.bfloat16})
 BOTH_BRANCHES = "torch.cond is analysed with the branches that the example takes, and again with the other ones"
 _SEED = 0
+_LARGE = 2**18
 _RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
 
 
@@ -133,17 +134,22 @@ class Run:
         leaves = [tensor for tensor in self.undo.outside.values() if tensor.requires_grad]
         if not outputs and not leaves:
             raise InputError(f"{self.program.title} returned no tensor, so there is nothing to analyse")
+        names = {id(tensor): name for name, tensor in self.program.inputs.items()}
+        names |= {key: name for key, (_, name) in self.modules.tensors.items()}
+
+        def emit_gradient(leaf: torch.Tensor, gradient: torch.Tensor) -> None:
+            emit(StepResult(gradient, "gradient", names.get(id(leaf), "")))
+
         if roots and leaves:
             seeds = [self._tangent(tensor, name, is_loss=name in losses) for name, tensor in roots.items()]
             with without_autocast():  # as in a training loop; under autocast backward overflows falsely
-                gradients = _gradients(list(roots.values()), seeds, leaves)
+                early = emit_gradient if self.program.optimizer is None else None
+                gradients = _gradients(list(roots.values()), seeds, leaves, early)
         else:  # the callable may have run backward itself
             gradients = [leaf.grad if leaf.is_leaf and self.undo.made(leaf.grad) else None for leaf in leaves]
-        names = {id(tensor): name for name, tensor in self.program.inputs.items()}
-        names |= {key: name for key, (_, name) in self.modules.tensors.items()}
         for leaf, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None:
-                emit(StepResult(gradient, "gradient", names.get(id(leaf), "")))
+                emit_gradient(leaf, gradient)
         if self.program.optimizer is not None:
             self._update(self.program.optimizer, {id(leaf): g for leaf, g in zip(leaves, gradients, strict=True)})
 
@@ -172,10 +178,27 @@ class Run:
         return tangent
 
 
-def _gradients(roots: list[torch.Tensor], seeds: list[Any], leaves: list[torch.Tensor]) -> list[torch.Tensor | None]:
+def _gradients(
+    roots: list[torch.Tensor], seeds: list[Any], leaves: list[torch.Tensor], early: Callable[..., None] | None
+) -> list[torch.Tensor | None]:
+    """A large gradient may go to `early` instead, with its leaf. It is then let go, and its memory serves the next."""
+    gone: set[int] = set()
+
+    def let_go(leaf: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if early is None or type(gradient) is not torch.Tensor or gradient.layout != torch.strided:
+            return None
+        early(leaf, gradient)
+        gone.add(id(leaf))
+        with outside_modes():
+            return gradient.new_zeros(()).expand_as(gradient)
+
     is_hooked = any(has_hook_after_accumulation(leaf) for leaf in leaves)
     if not (is_hooked or any(node.name() == "CheckpointFunctionBackward" for node in walk_graph(roots))):
-        return list(torch.autograd.grad(roots, leaves, seeds, allow_unused=True))
+        with contextlib.ExitStack() as hooks:
+            for leaf in (each for each in leaves if each.is_leaf and each.numel() >= _LARGE):
+                hooks.enter_context(leaf.register_hook(partial(let_go, leaf)))  # type: ignore[no-untyped-call]
+            gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+        return [None if id(leaf) in gone else gradient for leaf, gradient in zip(leaves, gradients, strict=True)]
     # Such hooks and reentrant checkpointing work only through `.grad`, which `Undo` puts back.
     for leaf in leaves:
         if leaf.is_leaf:
@@ -200,8 +223,9 @@ def _without_autocast_cache() -> Iterator[None]:
 class _Unrecorded:
     """A step in which no kernel can assert. What would have asserted counts as an error, as it is one on the CPU."""
 
-    def __init__(self, program: Program) -> None:
-        self.run, self.results = Run(program), list[StepResult]()
+    def __init__(self, program: Program, launch: Launch = launch_plainly) -> None:
+        self.run, self.results, self._inner = Run(program), list[StepResult](), launch
+        self.gradients: list[Peak] = []
         self._refusals: list[Refusal] = []
         self.error: Exception | None = None
         self.narrow: set[torch.dtype] = set()
@@ -211,12 +235,18 @@ class _Unrecorded:
     def step(self) -> bool:
         """False if it raised."""
         try:
-            self.run.step(self.results.append)
+            self.run.step(self._take)
         except Exception as error:
             raise_if_out_of_memory(error)
             self.error = error
             return False
         return True
+
+    def _take(self, result: StepResult) -> None:
+        if result.role != "gradient":
+            return self.results.append(result)
+        with outside_modes():
+            return self.gradients.append(Peak(result.tensor))
 
     def was_refused(self) -> bool:
         return any(each.holds() for each in self._refusals)
@@ -225,7 +255,7 @@ class _Unrecorded:
         args, refusals = made_safe(op, args)
         self._refusals += refusals
         self.draws = self.draws or (is_random(op) and _draws(op, args, kwargs))
-        if (dtype := getattr(result := op(*args, **kwargs), "dtype", None)) in NARROW:
+        if (dtype := getattr(result := self._inner(op, args, kwargs), "dtype", None)) in NARROW:
             self.narrow.add(dtype)
         return result
 
@@ -248,16 +278,18 @@ class PlainRun(NamedTuple):
     """Whether it drew random numbers."""
 
 
-def outcome_of(program: Program) -> PlainRun:
-    plain = _Unrecorded(program)
+def outcome_of(program: Program, launch: Launch = launch_plainly) -> PlainRun:
+    plain = _Unrecorded(program, launch)
     with plain.run.isolated():
         fails: bool | None
         if plain.step():
             with outside_modes():
                 peaks = peaks_of([result.tensor for result in plain.results] + plain.run.undo.written())
+                peaks += (each.read() for each in plain.gradients)
                 fails = not all(map(math.isfinite, peaks)) or plain.was_refused()
         else:
             fails = True if plain.error and (is_refusal(plain.error) or TOO_LARGE in str(plain.error)) else None
+    plain.results.clear()  # they hold the activations, which need not wait for the garbage collector
     return PlainRun(fails, frozenset(plain.narrow), plain.draws)
 
 

@@ -1,14 +1,19 @@
 """A step of training as an FX graph, with what flows into it and out of it."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
 from torch import fx
 
+from fxnan._torch.ops import is_view
 from fxnan.findings import Phase, Site, Unchecked
+
+_ELEMENTS_OF_AN_OP = 100_000
 
 
 class Spec(NamedTuple):
@@ -118,6 +123,13 @@ class Step:
     """What ended the step early."""
     suspects: list[fx.Node] = field(default_factory=list)
     """The values that the op or the Python test before `error` looked at."""
+
+    @cached_property
+    def cost(self) -> int:
+        """What another run of the whole step takes, in ops on small tensors. Unlike a time, it is always the same."""
+        results = (info(node).result for node in self.graph.nodes if node.op != "output" and not is_view(node.target))
+        elements = sum(math.prod(each.shape) for each in results if isinstance(each, Spec))
+        return len(self.graph.nodes) + elements // _ELEMENTS_OF_AN_OP
 
 
 class NodeNames:

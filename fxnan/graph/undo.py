@@ -15,6 +15,13 @@ from fxnan.graph.aliases import Layout, tensors_in
 from fxnan.graph.generators import drawing_from, random_state
 from fxnan.graph.holdings import holdings, restorer
 
+Launch = Callable[[Op, Any, Any], Any]
+"""Runs an op on its arguments and keywords."""
+
+
+def launch_plainly(op: Op, args: Any, kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
 
 class Undo(DispatchMode):
     """Copies a tensor from before the step only when an op is about to write to it."""
@@ -23,7 +30,7 @@ class Undo(DispatchMode):
         super().__init__()
         self.outside: dict[int, torch.Tensor] = {}
         """The tensors from before the step that it has used."""
-        self.launch: Callable[[Op, Any, Any], Any] = lambda op, args, kwargs: op(*args, **kwargs)
+        self.launch: Launch = launch_plainly
         """Runs each op. A second dispatch mode for that would be slow."""
         self._made: set[Storage] = set()
         self._known: set[Storage] = set()

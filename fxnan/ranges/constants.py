@@ -15,8 +15,6 @@ from fxnan.ranges.relations import views
 from fxnan.ranges.relations.elementwise import MOST_ELEMENTS
 from fxnan.ranges.value import Value
 
-_SAME_VALUES = views.RESHAPES | views.PERMUTATIONS
-
 
 def fold(out: Value, specs: tuple[Spec | None, ...]) -> list[Any] | None:
     """The real results of the op that makes `out`, if its operands are known and not too large."""
@@ -78,7 +76,7 @@ def _fill(value: Value) -> float | None:
 
 def range_with_values(constant: torch.Tensor, value: Value) -> Range:
     """The real values of a constant, with the blames that its rule gave for the non-finite ones, if it foresaw them."""
-    if value.op in _SAME_VALUES and value.args[0].constant is not None:
+    if value.op in views.SAME_VALUES and value.args[0].constant is not None:
         return value.range
     real, derived = range_of(constant, frozenset({Hazard(kinds.OVERFLOW, value.node)})), value.range
     if value.op.startswith(kernel_result.__name__) and (value.dtype.is_floating_point or value.dtype.is_complex):

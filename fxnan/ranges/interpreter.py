@@ -1,9 +1,7 @@
 """Walk a graph once, and give each node a value."""
 
-import contextlib
-import gc
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 from torch import fx
 
 from fxnan._torch.ops import is_random, qualified_name
+from fxnan._util.collector import rarely_collecting
 from fxnan.graph.step import Spec, info
 from fxnan.ranges import constants
 from fxnan.ranges.evaluate import finish, from_operands, signed
@@ -46,25 +45,13 @@ class Ranges:
 def interpret(graph: fx.Graph, sources: Mapping[fx.Node, Value]) -> Ranges:
     """`sources` has a value for each tensor that the graph does not compute."""
     interpreter = Interpreter()
-    with _without_collection():
+    with rarely_collecting():
         for node in graph.nodes:
             if node in sources:
                 interpreter.add_source(node, sources[node])
             elif node.op != "output":
                 interpreter.run(node)
     return interpreter.ranges
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The values all stay alive, so the garbage collector would only walk them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Interpreter:

@@ -19,6 +19,7 @@ from fxnan.graph.tensors import Peak
 from fxnan.hazards.faults import Fault, Sighting, as_users_know_it, may_leave
 from fxnan.ranges.floats import CLOSE_TO_OVERFLOW, HALF_LIMIT
 from fxnan.ranges.registry import RULES, scratch_of
+from fxnan.ranges.relations.views import SAME_VALUES
 from fxnan.trace.birth import Growth, born_at, operand_values
 from fxnan.trace.scans import Extent, Kinds, Scan
 
@@ -86,8 +87,10 @@ class Tracer:
             self.shapes[node] = tuple(results[0].shape)
         is_picked = node.target is operator.getitem
         if is_picked and args[1] in scratch_of(node.all_input_nodes[0].target):
-            return
+            return None
         scratch = scratch_of(node.target)
+        if (same := self._same_peak(node)) is not None:
+            return self._judge_results(node, [same], [None], is_several=False, is_half=False)
         peaks = [Peak(None if at in scratch else each) for at, each in enumerate(results)]
         scans: list[Scan | Kinds | None] = [None] * len(results)
         if not (is_picked or qualified_name(node.target) in UNINITIALISED):
@@ -97,7 +100,9 @@ class Tracer:
                     Kinds(results[at]) if operands is None else Scan(node, results[at], operands, self._extent_of)
                 )
         is_half = bool(results) and getattr(results[0], "dtype", None) == torch.float16 and not is_picked
-        self._judge(partial(self._judge_results, node, peaks, scans, is_several, is_half), peaks, scans)
+        return self._judge(
+            lambda: self._judge_results(node, [each.read() for each in peaks], scans, is_several, is_half), peaks, scans
+        )
 
     def refused(self, node: fx.Node, args: Any, refusals: Sequence[Refusal]) -> None:
         extents = [Extent(arg) for arg in args if isinstance(arg, torch.Tensor)]
@@ -120,6 +125,13 @@ class Tracer:
                 reached[origin.node, origin.kind] = replace(known, reaches=(*known.reaches, sink))
         faults = sorted(reached.values(), key=lambda fault: self._growth.position(fault.node))
         return [self._growth.blame_amplifier(fault) for fault in faults]
+
+    def _same_peak(self, node: fx.Node) -> float | None:
+        """A finite tensor in another shape or order need not be read again."""
+        if self._unjudged or qualified_name(node.target) not in SAME_VALUES or torch.dtype in map(type, node.args):
+            return None
+        peak = self._peaks.get(node.all_input_nodes[0], math.nan)
+        return peak if math.isfinite(peak) else None
 
     def _may_be_spoiled(self, peak: Peak) -> bool:
         return not (self.waits or peak.is_ready) or not math.isfinite(peak.read())
@@ -159,9 +171,8 @@ class Tracer:
         self._origins[node] = Origins(arrival(is_nan=True), arrival(is_nan=False))
 
     def _judge_results(
-        self, node: fx.Node, peaks: list[Peak], scans: list[Scan | Kinds | None], is_several: bool, is_half: bool
+        self, node: fx.Node, sizes: list[float], scans: list[Scan | Kinds | None], is_several: bool, is_half: bool
     ) -> None:
-        sizes = [peak.read() for peak in peaks]
         self._peaks[node] = max(sizes, default=0.0)
         self._growth.note(node, self._peaks[node])
         is_close = is_half and CLOSE_TO_OVERFLOW < sizes[0] < HALF_LIMIT

@@ -1,7 +1,7 @@
 """Run the model on a few structured inputs: blank ones, the corners of the ranges, and a batch with padding."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -22,12 +22,14 @@ Fills = dict[Variable, Extreme]
 """What each changed input becomes."""
 
 
-def probe(space: Space, *, measure: bool) -> Iterator[Evidence]:
+def probe(space: Space, *, measure: bool, is_proved: bool = False) -> Iterator[Evidence]:
     """Each probe runs plainly first, and is recorded only if it fails.
 
-    To `measure` how close float16 comes to its limit, those inside declared ranges are always recorded.
+    To `measure` how close float16 comes to its limit, those inside declared ranges are always recorded. Once it
+    `is_proved` that no op leaves its domain, only the probes that can overflow a sum or a product are left.
     """
-    for point, words in itertools.islice(corners(list(space.inputs.values())), QUICK):
+    inputs = list(space.inputs.values())
+    for point, words in itertools.islice(_distinct(_extremes(inputs)) if is_proved else corners(inputs), QUICK):
         program, vouched = space.program_at(point), is_vouched(point)
         if (measure and vouched) or not runs_clean(program):
             yield from observe(program, words, vouched=vouched)
@@ -35,8 +37,12 @@ def probe(space: Space, *, measure: bool) -> Iterator[Evidence]:
 
 def corners(inputs: Sequence[Variable]) -> Iterator[tuple[Point, str]]:
     """Each distinct mix of blank, low and high inputs, with its description."""
+    return _distinct(itertools.islice(_candidates(inputs), _MOST_MIXES))
+
+
+def _distinct(candidates: Iterable[Fills]) -> Iterator[tuple[Point, str]]:
     seen = {""}
-    for candidate in itertools.islice(_candidates(inputs), _MOST_MIXES):
+    for candidate in candidates:
         fills = {each: fill for each, fill in candidate.items() if not torch.equal(fill[1], each.start)}
         parts = [f"`{each.name}` is {how}" for each, (how, _) in fills.items()]
         if (key := "".join(sorted(parts))) not in seen:
@@ -44,11 +50,29 @@ def corners(inputs: Sequence[Variable]) -> Iterator[tuple[Point, str]]:
             yield {each: value for each, (_, value) in fills.items()}, " and ".join(parts)
 
 
-def _scattered(variable: Variable, generator: torch.Generator) -> Extreme:
+def _declared_floats(inputs: Sequence[Variable]) -> list[Variable]:
+    return [
+        each for each in inputs if each.given and each.given.declared and not each.given.promise and each.is_continuous
+    ]
+
+
+def _scattered(inputs: Sequence[Variable]) -> Fills:
     """Equal elements cancel under weights of both signs, so sums and products grow larger on this."""
-    low, high = variable.ends
-    is_high = random_like(variable.start, generator) < 0.5
-    return f"a random mix of {low:g} and {high:g}", torch.full_like(variable.start, low).masked_fill(is_high, high)
+    fills, generator = Fills(), torch.Generator().manual_seed(0)
+    for each in _declared_floats(inputs):
+        (low, high), is_high = each.ends, random_like(each.start, generator) < 0.5
+        fills[each] = (
+            f"a random mix of {low:g} and {high:g}",
+            torch.full_like(each.start, low).masked_fill(is_high, high),
+        )
+    return fills
+
+
+def _extremes(inputs: Sequence[Variable]) -> Iterator[Fills]:
+    """A blank batch, on which norm layers amplify most, and the largest values that the user vouches for."""
+    yield {each: each.levels[0] for each in inputs}
+    yield from ({each: each.levels[level] for each in _declared_floats(inputs)} for level in (0, 2))
+    yield _scattered(inputs)
 
 
 def _candidates(inputs: Sequence[Variable]) -> Iterator[Fills]:
@@ -56,9 +80,7 @@ def _candidates(inputs: Sequence[Variable]) -> Iterator[Fills]:
     by_kind = sorted(inputs, key=lambda each: not each.start.is_floating_point())
     yield from ({each: each.levels[0]} for each in by_kind[: QUICK // 2])
     yield from ({each: each.levels[level] for each in inputs} for level in range(3))
-    generator = torch.Generator().manual_seed(0)
-    free = [each for each in inputs if each.given and each.given.declared and not each.given.promise]
-    yield {each: _scattered(each, generator) for each in free if each.is_continuous}
+    yield _scattered(inputs)
     yield from ({each: each.levels[level]} for level in range(3) for each in by_kind)
     for mix in itertools.product(*((None, *dict(each.levels).items()) for each in inputs)):
         yield {each: level for each, level in zip(inputs, mix, strict=True) if level is not None}

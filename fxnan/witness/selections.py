@@ -4,6 +4,7 @@ The size of `x[mask]` is a constant of the graph, and Python code can test it wi
 forward pass runs again with the mask changed as it is made: a guard such as `if len(picked):` then takes effect.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,9 +14,12 @@ import torch
 from torch import fx
 
 from fxnan import kinds
+from fxnan._torch.ops import Op
 from fxnan.findings import Site
 from fxnan.graph.program import Program
 from fxnan.graph.record import record
+from fxnan.graph.run import Run, outcome_of
+from fxnan.graph.sites import stack_inside
 from fxnan.graph.step import NodeNames, Source, Step, info
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.evaluate import CASTS
@@ -29,6 +33,8 @@ from fxnan.trace.tracer import Tracer
 
 _FROM_TOO_FEW = (kinds.EMPTY_MEAN, kinds.ZERO_DENOMINATOR, kinds.LOG_DOMAIN)
 _SPREADS = {"std", "var", "std_mean", "var_mean"}
+aten = torch.ops.aten
+_PRODUCTS = {aten.convolution.default, aten.addmm.default, aten.mm.default}
 _BUILT_BY_POSITION = ("aten::index_put", "aten::scatter", "aten::index_fill")
 
 
@@ -37,14 +43,47 @@ def starved_faults(paths: Iterable[tuple[Program, Step, Ranges]]) -> Iterator[Fa
     tried: set[Hashable] = set()
     for program, step, ranges in paths:
         names = NodeNames(step.graph, step.sources)
+        products: dict[Hashable, torch.Tensor] = {}
         for site, origin, count in _trials(step, ranges):
             same = frozenset(names.of[node] for node, value in ranges.values.items() if _holds(value, origin))
             keys: list[Hashable] = [(site.stack, count), (same, count)]
             if tried.isdisjoint(keys):
                 tried.update(keys)
-                forced, tracer = record(replace(program, forward_only=True), has_rule, partial(_Forcing, same, count))
+                forward = replace(program, forward_only=True)
+                if _survives(forward, same, count, products):
+                    continue
+                forced, tracer = record(forward, has_rule, partial(_Forcing, same, count))
                 faults = (fault for fault in tracer.faults(forced) if fault.kind in _FROM_TOO_FEW)
                 yield from (replace(fault, selection=(site, count)) for fault in faults)
+
+
+def _survives(program: Program, masks: frozenset[Any], count: int, products: dict[Hashable, torch.Tensor]) -> bool:
+    """Whether a run that is not recorded, which is much quicker, meets each of the masks and ends well.
+
+    Up to its first mask it computes what the other trials do, so they share the costly `products` of that part.
+    """
+    ops, seen, missing = {op for (_, op), _ in masks}, Counter[Hashable](), set(masks)
+
+    def launch(op: Op, args: Any, kwargs: Any) -> Any:
+        if op in _PRODUCTS and len(missing) == len(masks):
+            seen[kind := (op, args[0].shape, args[1].shape)] += 1
+            if (key := (kind, seen[kind])) not in products:
+                products[key] = op(*args, **kwargs)
+            return products[key].clone()
+        result = op(*args, **kwargs)
+        if op in ops:
+            seen[place := (program.caller + stack_inside(Run.step.__code__), op)] += 1
+            if (place, seen[place]) in missing:
+                missing.remove((place, seen[place]))
+                _keep_first(result, count)
+        return result
+
+    is_findable = all(isinstance(op, Op) for op in ops) and not program.is_meta
+    return is_findable and outcome_of(program, launch).fails is False and not missing
+
+
+def _keep_first(mask: torch.Tensor, count: int) -> None:
+    mask.data.copy_(torch.arange(mask.numel(), device=mask.device).view(mask.shape) < count)
 
 
 def at_full_size(program: Program, step: Step, ranges: Ranges) -> Step | None:
@@ -149,4 +188,4 @@ class _Forcing(Tracer):
 
     def _force(self, name: Hashable, mask: Any) -> None:
         if name in self._masks and not mask.is_meta:
-            mask.data.copy_(torch.arange(mask.numel(), device=mask.device).view(mask.shape) < self._count)
+            _keep_first(mask, self._count)

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
+
+from fxnan._util.collector import rarely_collecting
 from fxnan.errors import InputError
 from fxnan.graph.program import Program
 from fxnan.graph.record import record
@@ -21,6 +24,9 @@ from fxnan.witness.probes import padded, probe
 from fxnan.witness.selections import at_full_size, starved_faults
 from fxnan.witness.space import Space
 
+_CHEAP = 1500
+"""The greatest `Step.cost` at which all the probes together take a few seconds."""
+
 
 @dataclass(frozen=True)
 class Job:
@@ -32,6 +38,8 @@ class Job:
     """Whether the weights may move."""
     probes: bool
     seed: int
+    is_thorough: bool = False
+    """Whether a costly step gets every run that a cheap one does."""
 
     @cached_property
     def space(self) -> Space:
@@ -72,6 +80,7 @@ class Survey:
         return self.suspects | {spot: suspect for spot, suspect in close.items() if spot not in self.suspects}
 
 
+@rarely_collecting()
 def survey(job: Job) -> Survey:
     program = job.program
     step, tracer = record(program, has_rule, Tracer)
@@ -86,7 +95,10 @@ def survey(job: Job) -> Survey:
 
     paths = [Path(*run, analyse_step(run[1], job.inputs, trains=job.trains)) for run in runs]
     starved = list(starved_faults((path.program, path.step, path.ranges) for path in paths))
-    for forced in filter(None, (at_full_size(program, step, paths[0].ranges), _other_branches(program, step))):
+    is_thorough = job.is_thorough or step.cost <= _CHEAP
+    is_narrow = any(info(node).float_dtype == torch.float16 for node in step.graph.nodes if node.op != "output")
+    full = at_full_size(program, step, paths[0].ranges) if is_thorough or is_narrow else None
+    for forced in filter(None, (full, _other_branches(program, step))):
         paths.append(Path(program, forced, analyse_step(forced, job.inputs, trains=job.trains)))
     found = Survey(paths, may_grow=job.trains and any(path.ranges.half_overflows for path in paths))
     for path in paths:
@@ -96,7 +108,10 @@ def survey(job: Job) -> Survey:
     for fault in starved:
         if not (suspect := found.suspect(fault)).possible:
             suspect.possible.append(fault)
-    found.add([*evidence, *(probe(job.space, measure=found.may_grow) if job.probes else ())])
+    found.add(evidence)
+    if job.probes:
+        is_open = is_narrow or found.suspects or any(path.ranges.without_rule for path in paths)
+        found.add(probe(job.space, measure=found.may_grow, is_proved=not (is_thorough or is_open)))
     return found
 
 

@@ -5,6 +5,7 @@ from fxnan.ranges.value import Value
 COPIES = {"aten::alias", "aten::clone", "aten::detach", "aten::lift_fresh", "aten::lift_fresh_copy", "aten::expand"}
 RESHAPES = {"aten::view", "aten::_unsafe_view", "aten::reshape", "aten::squeeze", "aten::unsqueeze", "prims::squeeze"}
 PERMUTATIONS = {"aten::permute", "aten::transpose", "aten::t"}
+SAME_VALUES = RESHAPES | PERMUTATIONS
 SELECTIONS = {"aten::select", "aten::unbind"}
 SLICES = {"aten::slice", "aten::split", "aten::split_with_sizes"}
 JOINS = {"aten::cat", "aten::stack"}
