@@ -37,3 +37,72 @@ def test_an_overlap_that_is_written_by_a_mask_is_proved_for_any_example(kept):
         return (x[0] - overlap).sqrt()
 
     assert kinds_of(loss, torch.ones(2, 6).index_fill(1, torch.arange(kept), 70.0)) == []
+
+
+def report_on(loss, x=None, **options):
+    x = torch.tensor([70.0, 80, 90, 60, 75, 1, 2, 3]) if x is None else x
+    return fxnan.analyze(loss, x.requires_grad_(), ranges={"x": (1, 100)}, confirm=False, **options)
+
+
+SAFE_AT_EVERY_SIZE = {
+    "a sum": lambda x: x[x > 50].log().sum(),
+    "a guarded mean": lambda x: picked.mean() if len(picked := x[x > 50]) else x.sum(),
+    "a count with a floor": lambda x: (picked := x[x > 50]).sum() / max(len(picked), 1),
+    "positions": lambda x: x[torch.where(x > 50)[0]].sum(),
+    "a mask made twice": lambda x: (x[x > 50] * x.sqrt()[x > 50]).sum(),
+    "a selection of a selection": lambda x: (picked := x[x > 50])[picked < 85].sum(),
+    "all pairs of two": lambda x: (x[x > 50][:, None] - x[x < 20]).relu().sum(),
+}
+FAILING_AT_ANOTHER_SIZE = {
+    "a number from the size": lambda x: (picked := x[x > 50]).sum() / (len(picked) - 3),
+    "a tensor from the size": lambda x: x.sum() / (torch.ones_like(x[x > 50]).sum() - 3),
+    "a constant from the size": lambda x: x.sum() / (torch.tensor(float(len(x[x > 50]))) - 3),
+    "the last position": lambda x: x.sum() / (torch.arange(len(x[x > 50]) + 1)[-1] - 3),
+    "a branch for long ones": lambda x: (x - 50).log().sum() if len(x[x > 50]) > 6 else x.sum(),
+    "a branch for one": lambda x: (x - 50).log().sum() if len(x[x > 50]) == 1 else x.sum(),
+    "two that are both empty": lambda x: x.sum() / (len(x[x > 50]) + len(x[x < 2.5])),
+    "a gradient of an empty one": lambda x: (x[x > 50].sum() + 0 * x.sum()).sqrt(),
+}
+
+
+@pytest.mark.parametrize("loss", SAFE_AT_EVERY_SIZE.values(), ids=SAFE_AT_EVERY_SIZE)
+def test_a_selection_that_is_safe_at_every_size_is_not_unchecked(loss):
+    report = report_on(loss)
+    assert (report.findings, report.unchecked) == ([], [])
+    assert any("can have any size" in line for line in report.assumptions)
+
+
+@pytest.mark.parametrize("loss", FAILING_AT_ANOTHER_SIZE.values(), ids=FAILING_AT_ANOTHER_SIZE)
+def test_a_selection_that_fails_at_some_size_is_never_called_safe(loss):
+    report = report_on(loss)
+    assert alarms(report) or report.unchecked
+
+
+def test_a_line_that_also_selects_by_other_values_stays_unchecked():
+    def loss(x):
+        return sum(x[each.nonzero()].sum() for each in (x > 50, (x - 50).relu()))
+
+    assert [each.op for each in report_on(loss).unchecked] == ["nonzero"]
+
+
+def test_trying_sizes_writes_to_no_buffer():
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(8, dtype=torch.bool))
+
+        def forward(self, x):
+            self.seen[:2] = x[:2] > 50
+            return x[self.seen].sum()
+
+    report_on(model := Gated())
+    assert not model.seen.any()
+
+
+def test_all_pairs_of_a_large_mask_are_not_made():
+    def loss(x):
+        picked = x[x > 50]
+        return (picked[:, None] - picked).square().sum()
+
+    x = torch.ones(2**20).index_fill(0, torch.tensor([0]), 70.0)  # its pairs would take 4 TB
+    assert report_on(loss, x).unchecked

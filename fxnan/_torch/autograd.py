@@ -66,6 +66,19 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
+def has_tensor_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def leaves_fed_by(node: Node) -> Iterator[torch.Tensor]:
+    """Those that get a result of the node's as their gradient, at most transposed and cast."""
+    for after, _ in node.next_functions:
+        if after is not None and after.name() in ("TBackward0", "ToCopyBackward0"):
+            yield from leaves_fed_by(after)
+        elif (leaf := getattr(after, "variable", None)) is not None:
+            yield leaf
+
+
 def sequence_number(node: Node) -> int:
     return int(node._sequence_nr())
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from fxnan._torch.modules import uncompiled
 from fxnan._torch.ops import DispatchMode, Op, qualified_name, short_name, unwatched
+from fxnan._util.progress import progress
 from fxnan.errors import InputError
 from fxnan.graph.aliases import tensors_in
 from fxnan.graph.program import Program, first_batches, positional_names, program_of
@@ -49,25 +50,29 @@ def headroom(model: Callable[..., Any], batches: Iterable[Any], *, autocast: boo
     if not (autocast or isinstance(programs[0].model, nn.Module)):
         raise InputError("autocast=False converts the model's weights, so model must be an nn.Module")
     peaks: dict[str, ModulePeak] = {}
-    for number, program in enumerate(programs):
-        if program.is_meta:
-            raise InputError("headroom measures real values, and the model or the batch is on the meta device")
-        run = Run(program if autocast else program.with_inputs(lambda _, tensor: _narrowed(tensor)))
-        try:
-            with run.isolated(), torch.no_grad(), _in_16_bits(run.program, autocast), _Peaks(run, peaks):
-                run.program.forward()
-        except InputError:
-            raise
-        except Exception as error:
-            how = "under autocast" if autocast else "with 16-bit weights"
-            raise InputError(
-                f"{program.title} cannot run batch {number} {how}: {type(error).__name__}: {error}"
-            ) from error
+    if any(program.is_meta for program in programs):
+        raise InputError("headroom measures real values, and the model or the batch is on the meta device")
+    with progress("measuring headroom", len(programs)) as show:
+        for number, program in enumerate(programs):
+            show(number, f"batch {number}")
+            _measure(program, number, autocast, peaks)
     count = f"{len(programs)} batch{'es' * (len(programs) > 1)}"
     return Headroom(
         modules=sorted(peaks.values(), key=lambda row: -row.peak),
         subject=f"{programs[0].title} ({'autocast' if autocast else '.half()'}, {count})",
     )
+
+
+def _measure(program: Program, number: int, autocast: bool, peaks: dict[str, ModulePeak]) -> None:
+    run = Run(program if autocast else program.with_inputs(lambda _, tensor: _narrowed(tensor)))
+    try:
+        with run.isolated(), torch.no_grad(), _in_16_bits(run.program, autocast), _Peaks(run, peaks):
+            run.program.forward()
+    except InputError:
+        raise
+    except Exception as error:
+        how = "under autocast" if autocast else "with 16-bit weights"
+        raise InputError(f"{program.title} cannot run batch {number} {how}: {type(error).__name__}: {error}") from error
 
 
 def _arguments(model: Any, batch: Any) -> Any:

@@ -11,9 +11,10 @@ from typing import Any, Literal
 import torch
 
 from fxnan._torch.ops import unwatched
+from fxnan.analysis.sizes import EVERY_SIZE, settled_selections
 from fxnan.errors import InputError
 from fxnan.findings import Finding
-from fxnan.fixes.advice import without_code
+from fxnan.fixes.advice import names_code, once_checked
 from fxnan.fixes.mend import Mending, mend
 from fxnan.fixes.safe_ranges import safe_ranges
 from fxnan.graph.cuda import about_device, autocast_of, for_device
@@ -30,12 +31,15 @@ from fxnan.report.depth import bands_of
 from fxnan.report.paths import with_path
 from fxnan.report.regression.writer import write_test
 from fxnan.report.report import Report
+from fxnan.report.text import changed_lines
 from fxnan.witness.evidence import failures_of
 from fxnan.witness.search import search
 from fxnan.witness.survey import Job, Survey, survey
 
+_COST_OF_SIZES = {False: 10_000, True: 50_000}
 _NODES_FOR_SAFE_RANGES = {False: 20_000, True: 200_000}
 """Without and with `confirm=True`."""
+_COST_OF_ADVICE = 20_000
 
 
 @unwatched()
@@ -97,7 +101,7 @@ def analyse_program(
     seed: int = 0,
     device: str | torch.device | None = None,
 ) -> Report:
-    program = for_device(program, device)
+    program = replace(for_device(program, device), spares_gradients=True)
     _check_options(program, weights, confirm, budget, seed)
     probes = confirm is not False and not program.is_meta
     job = Job(program, inputs, trains=weights == "reachable", probes=probes, seed=seed, is_thorough=bool(confirm))
@@ -108,15 +112,17 @@ def analyse_program(
 
 def _report(job: Job, about_device: list[str], confirm: bool | None, budget: float | None) -> Report:
     found = survey(job)
-    findings, diff = _confirmed(job, found, budget) if confirm else (suspect_findings(found), None)
+    findings, diff = _confirmed(job, found, budget) if confirm else (_with_checked_advice(job, found), None)
     for spot, condition in safe_ranges(job, found, _NODES_FOR_SAFE_RANGES[bool(confirm)]).items():
         findings[spot] = replace(findings[spot], safe_if=condition)
     failing = [each.program for suspect in found.suspects.values() for each in suspect.seen[:1]]
+    settled = settled_selections(job, found, _COST_OF_SIZES[bool(confirm)])
+    taken = assumptions([path.step for path in found.paths], job.inputs, trains=job.trains)
     return Report(
         subject=_subject(job.program, found.paths[0].step),
         findings=[with_path(each, found) for each in all_findings(found, findings.values())],
-        assumptions=[*about_device, *assumptions([path.step for path in found.paths], job.inputs, trains=job.trains)],
-        unchecked=collect_unchecked(found.paths),
+        assumptions=[*about_device, *taken, *[EVERY_SIZE] * bool(settled)],
+        unchecked=collect_unchecked(found.paths, settled),
         _bands=bands_of(found.paths[0].step, found.paths[0].ranges),
         _diff=diff if findings else "",
         _follow_up=WithModel(job, failing) if findings else None,
@@ -132,12 +138,27 @@ def _confirmed(job: Job, found: Survey, budget: float | None) -> tuple[dict[OpLi
     found.prefer(outcome.evidence.values())
     mending = mend(job, found, outcome.budget / 2)
     findings = {
-        spot: replace(each, search=outcome.failure * (each.witness is None), edit=mending.edits.get(spot, ""))
+        spot: replace(each, search=outcome.failure * (each.witness is None))
         for spot, each in suspect_findings(found).items()
     }
-    for spot in mending.refused & findings.keys():
-        findings[spot] = replace(findings[spot], fix=without_code(findings[spot]))
-    return findings, mending.diff if mending.is_complete else None
+    return _with_edits(findings, mending), mending.diff if mending.is_complete else None
+
+
+def _with_checked_advice(job: Job, found: Survey) -> dict[OpLine, Finding]:
+    """Advice that names code is checked as an edit, if the model may run and that takes no more than a few seconds."""
+    findings = suspect_findings(found)
+    others = {spot[:3] for spot, each in findings.items() if not names_code(each)}
+    if not job.probes or len(others) == len(findings) or found.paths[0].step.cost > _COST_OF_ADVICE / 20:
+        return findings
+    return _with_edits(findings, mend(job, found, leave=others, cost=_COST_OF_ADVICE))
+
+
+def _with_edits(findings: dict[OpLine, Finding], mending: Mending) -> dict[OpLine, Finding]:
+    for spot in findings.keys() & {*mending.edits, *mending.refused}:
+        edit = mending.edits.get(spot, "")
+        written = [line[1:].strip() for line in changed_lines(edit) if line.startswith("+")]
+        findings[spot] = replace(findings[spot], edit=edit, fix=once_checked(findings[spot], written))
+    return findings
 
 
 def _check_options(program: Program, weights: Any, confirm: Any, budget: Any, seed: Any) -> None:

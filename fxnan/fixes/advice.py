@@ -1,6 +1,7 @@
 """Word the fix for a fault, with the user's own expression and a constant that works in its dtype."""
 
 import re
+from collections.abc import Sequence
 
 import torch
 
@@ -8,7 +9,14 @@ from fxnan import kinds
 from fxnan.findings import Finding
 from fxnan.fixes.expressions import is_repeated, operand_text
 from fxnan.fixes.libraries import advice_for_a_library
-from fxnan.fixes.operands import beside_one, beside_zero, divides_by_a_count, exponent_limits, reads_float16
+from fxnan.fixes.operands import (
+    beside_one,
+    beside_zero,
+    divides_by_a_count,
+    exponent_limits,
+    is_compounded,
+    reads_float16,
+)
 from fxnan.fixes.rewrites import has_zero_coefficient
 from fxnan.graph.step import info
 from fxnan.hazards.faults import Fault
@@ -18,9 +26,16 @@ from fxnan.ranges.value import Value
 
 _STABLE_LOGS = {"aten::_softmax": "log_softmax", "aten::sigmoid": "F.logsigmoid"}
 _SIGNED = "divide by torch.where({x}.abs() < {eps}, {eps}, {x}), or by {x}.clamp_min({eps}) if it is never negative"
-_NAMES_CODE = re.compile(r"\.clamp|torch\.where")
+_NAMES_CODE = re.compile(r"\.clamp\w*\(.*?\)|torch\.where")
 _ONCE = "bound {x} once, where it is made, so that all its uses agree: {x} = "
 _SMOOTH_NORM = "a norm has no second derivative at the zero vector: use (x.square().sum(dim) + 1e-12).sqrt()"
+_DECAY = (
+    "a recurrence multiplies by this at each step, so make {x} negative where it is made; no clamp above 0 is enough"
+)
+_EQUAL_VALUES = (
+    "the vectors have no gradient where two of the values are equal: use the values alone, detach the vectors, "
+    "or take a matrix root by an iteration of products"
+)
 _LABELS_HINT = "; or say that labels always count, with fxnan.Labels(classes), and at_least=2 if the loss shifts them"
 
 
@@ -29,11 +44,17 @@ def advice(fault: Fault, subject: Value | None = None) -> str:
     return advice_for_a_library(fault) or _edit(fault, subject)
 
 
-def without_code(finding: Finding) -> str:
-    """The advice once every edit of the line has failed its checks. Code that was refused is not offered."""
-    kind = kinds.KINDS[finding.kind]
-    if kind.edit != "clamp" or not _NAMES_CODE.search(finding.fix):
+def names_code(finding: Finding) -> bool:
+    return _NAMES_CODE.search(finding.fix) is not None
+
+
+def once_checked(finding: Finding, written: Sequence[str]) -> str:
+    """The advice, given the lines of the edit that passed the checks, if any did. Other code is not offered."""
+    if all(any(code in line for line in written) for code in _NAMES_CODE.findall(finding.fix)):
         return finding.fix
+    if written:
+        return "write " + "; then ".join(written)
+    kind = kinds.KINDS[finding.kind]
     need = kind.need.format(x=kind.subject) if kind.need else f"{kind.subject} must stay in the op's range"
     return f"{need}. No edit of this line passed the checks, so mend the code that makes it"
 
@@ -95,10 +116,14 @@ def _template(fault: Fault, subject: Value | None) -> str:
         return "give the optimizer a larger eps, such as 1e-6, and check its other settings"
     if fault.kind is kinds.ZERO_TIMES_INF:
         return _for_an_infinite_factor(fault)
+    if is_compounded(fault):
+        return _DECAY
     if fault.kind is kinds.EXP_OVERFLOW and op == "pow":
         return "keep the base at most 1 where the exponent is large, as by raising it to a difference of exponents"
     if fault.kind is kinds.INFINITE_GRADIENT and op in ("linalg_vector_norm", "norm"):
         return _SMOOTH_NORM if _is_euclidean(fault) else "keep the elements away from 0, or use the Euclidean norm"
+    if fault.kind is kinds.INFINITE_GRADIENT and op in ("linalg_svd", "linalg_eigh", "linalg_eig"):
+        return _EQUAL_VALUES
     if fault.kind is kinds.NEGATIVE_ROOT or not (fault.kind.is_pole or fault.kind is kinds.INFINITE_GRADIENT):
         return fault.kind.fix
     if (domain := domain_of(op)) is not None and domain.is_near_one:
@@ -118,7 +143,9 @@ def _template(fault: Fault, subject: Value | None) -> str:
 
 
 def _is_euclidean(fault: Fault) -> bool:
-    norm = info(fault.node).forward or fault.node
+    norm = fault.node
+    while (earlier := info(norm).forward) is not None:
+        norm = earlier
     return norm.args[1:2] in ((), (2,), (None,))
 
 

@@ -12,15 +12,15 @@ from fxnan.fixes.source import Change, Edit, SourceFile
 from fxnan.fixes.variables import after_assignment, scope_of
 
 
-def variable_in(operand: ast.expr, *, scaled: bool) -> ast.Name | None:
-    """The variable that the operand is; or if it may be `scaled`, of which it is a multiple."""
+def variable_in(operand: ast.expr) -> ast.Name | None:
+    """The variable that the operand is, or is a multiple of."""
     match operand:
         case ast.Name():
             return operand
-        case ast.UnaryOp(ast.USub(), inner) | ast.BinOp(inner, ast.Mult() | ast.Div(), ast.Constant()) if scaled:
-            return variable_in(inner, scaled=True)
-        case ast.BinOp(ast.Constant() | ast.UnaryOp(_, ast.Constant()), ast.Mult(), inner) if scaled:
-            return variable_in(inner, scaled=True)
+        case ast.UnaryOp(ast.USub(), inner) | ast.BinOp(inner, ast.Mult() | ast.Div(), ast.Constant()):
+            return variable_in(inner)
+        case ast.BinOp(ast.Constant() | ast.UnaryOp(_, ast.Constant()), ast.Mult(), inner):
+            return variable_in(inner)
     return None
 
 

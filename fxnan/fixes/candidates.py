@@ -10,7 +10,7 @@ from fxnan import kinds
 from fxnan.fixes import masks, rewrites
 from fxnan.fixes.clamps import clamps, masked_operands
 from fxnan.fixes.libraries import is_torchs_attention
-from fxnan.fixes.operands import beside_zero, reads_float16
+from fxnan.fixes.operands import beside_zero, is_compounded, reads_float16
 from fxnan.fixes.source import Edit, SourceFile, Sources
 from fxnan.fixes.stable import in_float32, saturated, stable_forms
 from fxnan.graph.step import info
@@ -28,7 +28,7 @@ def candidates(faults: list[Fault], ranges: Ranges, sources: Sources, *, example
     If PyTorch refuses the example, or it reads a masked position, an edit would only hide that, and there is none.
     """
     faults = [fault for fault in faults if fault.kind.edit == "swap"] or faults  # a swap explains the rest
-    if any(fault.kind.edit == "none" or info(fault.node).phase == "update" for fault in faults):
+    if any(fault.kind.edit == "none" or info(fault.node).phase == "update" or is_compounded(fault) for fault in faults):
         return []
     refuses = (fault.kind is kinds.CONSTANT or (fault.kind.raises and fault.kind.edit != "swap") for fault in faults)
     is_hiding = example_fails and any(refuses)

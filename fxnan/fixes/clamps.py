@@ -52,7 +52,7 @@ def _of_operand(
         limits = exponent_limits(dtype)
         # The analysis assumes that products stay finite, so it would accept a limit that leaves them no room.
         methods = [domain.clamp(limit) for limit in (limits[1], limits[0], limits[2])]
-        if (name := variable_in(x, scaled=True)) is not None and other_uses(file, name):
+        if (name := variable_in(x)) is not None and other_uses(file, name):
             for method in (*methods, *(f".clamp_min(-{limit})" for limit in limits[1:])):
                 yield from bounded_once(file, name, f"{{}}{method}".format)
         else:

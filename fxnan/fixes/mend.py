@@ -22,6 +22,7 @@ from fxnan.witness.survey import Job, Survey, survey
 
 _MOST_ANALYSES = 12
 """For one finding. The checks that need no analysis come first, and refuse most of the wrong edits."""
+_RUNS_OF_AN_ANALYSIS = 12
 _TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 1e-2}
 _USUAL_TOLERANCE = 1e-3
 
@@ -32,9 +33,9 @@ class Mending:
     """For each finding that is gone, the diff of the edit that removed it."""
     accepted: tuple[Edit, ...]
     is_complete: bool
-    """False if the time ran out."""
+    """False if the time or the allowed cost ran out."""
     refused: frozenset[OpLine] = frozenset()
-    """The findings for which edits were tried, and none passed."""
+    """The findings on lines that can be edited, for which no edit passed."""
 
     @property
     def diff(self) -> str:
@@ -42,10 +43,17 @@ class Mending:
         return diff_of(change for edit in self.accepted for change in edit)
 
 
-def mend(job: Job, found: Survey, seconds: float = math.inf, leave: Container[tuple[object, ...]] = ()) -> Mending:
+def mend(
+    job: Job,
+    found: Survey,
+    seconds: float = math.inf,
+    leave: Container[tuple[object, ...]] = (),
+    cost: float = math.inf,
+) -> Mending:
     """An edit that fails at first gets a second try, since another finding may have stood in its way.
 
-    `leave` holds the file, line and op of each finding that wants no edit.
+    `leave` holds the file, line and op of each finding that wants no edit. The checks end after `seconds`, or once
+    their runs have reached `cost`, in the unit of `Step.cost`.
     """
     deadline, mender = time.monotonic() + seconds, _Mender(job, found)
     edits: dict[OpLine, Edit] = {}
@@ -57,14 +65,17 @@ def mend(job: Job, found: Survey, seconds: float = math.inf, leave: Container[tu
             if spot in edits or spot[:3] in leave or tried_with.get(spot) == len(edits) or not is_complete:
                 continue
             tried_with[spot], mender.analyses = len(edits), 0
+            refused |= {spot} if mender.can_edit(spot) else set()
             for edit in mender.candidates_for(spot):
                 show(count, f"{len(edits)} of {len(mender.spots)} mended")
-                if not (is_complete := time.monotonic() < deadline) or mender.analyses >= _MOST_ANALYSES:
+                is_complete = time.monotonic() < deadline and mender.cost < cost
+                if not is_complete or mender.analyses >= _MOST_ANALYSES:
                     break
                 if gone := mender.accept(spot, edit):
                     edits |= dict.fromkeys(gone, edit)
                     break
-                refused.add(spot)
+            if not is_complete:
+                refused.discard(spot)
     diffs = {spot: diff_of(edit) for spot, edit in edits.items()}
     return Mending(diffs, tuple(dict.fromkeys(edits.values())), is_complete, frozenset(refused - edits.keys()))
 
@@ -79,7 +90,7 @@ class _Mender:
         self.spots = [] if job.program.is_meta else list(self._suspects)
         """Without values, nothing shows that the outputs are unchanged."""
         self.accepted: Edit = ()
-        self.analyses = 0
+        self.analyses = self.cost = 0
 
     @cached_property
     def _outputs(self) -> dict[str, torch.Tensor] | None:
@@ -90,6 +101,10 @@ class _Mender:
         nodes = (node for node in self._found.paths[0].step.graph.nodes if node.op == "call_function")
         dtypes = {info(node).float_dtype for node in nodes}
         return max((_TOLERANCE.get(dtype, _USUAL_TOLERANCE) for dtype in dtypes), default=_USUAL_TOLERANCE)
+
+    def can_edit(self, spot: OpLine) -> bool:
+        places = (info(fault.node) for fault in self._suspects[spot].faults)
+        return any(each.phase != "update" and self._sources.expression(each.site.frame) for each in places)
 
     def candidates_for(self, spot: OpLine) -> list[Edit]:
         suspect = self._suspects[spot]
@@ -103,12 +118,14 @@ class _Mender:
     def accept(self, spot: OpLine, edit: Edit) -> list[OpLine]:
         """If the edit passes, keep it and give the spots that it clears."""
         is_swap = any(fault.kind.edit == "swap" for fault in self._suspects[spot].faults)
-        before = self._outputs
+        before, cost = self._outputs, self._found.paths[0].step.cost
+        self.cost += cost
         try:
             with self._patcher.applied(self.accepted + edit):
                 if not ((is_swap or self._keeps(before)) and self._passes_witness(spot)):
                     return []
                 self.analyses += 1
+                self.cost += _RUNS_OF_AN_ANALYSIS * cost
                 after = survey(self._job)
                 after.add(each for witness in self._witnesses.values() for each in failures_of(witness.program))
         except (SyntaxError, ValueError):  # also an InputError, if the example no longer runs

@@ -6,6 +6,7 @@ Each live function that an edit changes gets the edited code for the length of a
 import ast
 import contextlib
 import gc
+import itertools
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -40,8 +41,8 @@ class Patcher:
         """
         if file not in self._functions:
             positions = {code: position for position, code in enumerate(_compiled(file.path, file.text))}
-            functions = {each for each in (*gc.get_objects(), *_members(file.path)) if type(each) is FunctionType}
-            own = (each for each in functions if each.__code__.co_filename == file.path)
+            everything = itertools.chain(gc.get_objects(), _members(file.path))
+            own = {each for each in everything if type(each) is FunctionType and each.__code__.co_filename == file.path}
             self._functions[file] = [(each, positions[each.__code__]) for each in own if each.__code__ in positions]
         return self._functions[file]
 

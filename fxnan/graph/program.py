@@ -31,6 +31,10 @@ class Program:
     update_caller: tuple[Frame, ...] = ()
     """The line that steps the optimizer, if that is not the caller."""
     forward_only: bool = False
+    spares_gradients: bool = False
+    """The gradient of a large weight need not be computed if it is sure to be finite."""
+    most_elements: int | None = None
+    """A recorded run ends with an error at an op that would make a larger tensor."""
     takes_other_branches: bool = False
     """Each `torch.cond` takes the branch that its predicate rules out, so only the graph of such a run is of use."""
     around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext

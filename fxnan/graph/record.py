@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from fxnan.findings import Site
 from fxnan.graph.aliases import tensors_in
 from fxnan.graph.checks import OVERWRITTEN
 from fxnan.graph.devices import raise_if_out_of_memory
+from fxnan.graph.limits import launch_within
 from fxnan.graph.program import Program
 from fxnan.graph.raw import RawWrites
 from fxnan.graph.recorder import Autograd, Observer, Place, Recorder
@@ -42,6 +44,8 @@ def record(
 class _RecordedRun:
     def __init__(self, program: Program, keep_whole: Callable[[Any], bool], observer: Observer) -> None:
         self._run = Run(program)
+        if program.most_elements is not None:
+            self._run.undo.launch = partial(launch_within, program.most_elements)
         self._recorder = Recorder(
             self._locate, self._identify, keep_whole, observer, program.inputs, Autograd(), as_cuda=program.as_cuda
         )

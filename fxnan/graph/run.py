@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fxnan._torch.autograd import eager_only, on_this_thread, walk_graph, without_autocast
-from fxnan._torch.control import control_flow_in_python, has_hook_after_accumulation
+from fxnan._torch.autograd import eager_only, on_this_thread, without_autocast
+from fxnan._torch.control import control_flow_in_python
 from fxnan._torch.flex import flex_attention_by, op_by_op
 from fxnan._torch.ops import Op, is_random, meta_masks_keep_everything, outside_modes
 from fxnan.errors import InputError
@@ -19,6 +19,7 @@ from fxnan.graph.checks import TOO_LARGE, Refusal, is_refusal, made_safe
 from fxnan.graph.cuda import as_on_cuda
 from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.graph.generators import seed_everything
+from fxnan.graph.gradients import gradients_of, sparing
 from fxnan.graph.modules import ModuleTracker
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
@@ -30,7 +31,6 @@ from fxnan.graph.undo import Launch, Undo, launch_plainly
 NARROW = frozenset({torch.float16, torch.bfloat16})
 BOTH_BRANCHES = "torch.cond is analysed with the branches that the example takes, and again with the other ones"
 _SEED = 0
-_LARGE = 2**18
 _RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
 
 
@@ -142,9 +142,14 @@ class Run:
 
         if roots and leaves:
             seeds = [self._tangent(tensor, name, is_loss=name in losses) for name, tensor in roots.items()]
-            with without_autocast():  # as in a training loop; under autocast backward overflows falsely
-                early = emit_gradient if self.program.optimizer is None else None
-                gradients = _gradients(list(roots.values()), seeds, leaves, early)
+            early, launch = emit_gradient if self.program.optimizer is None else None, self.undo.launch
+            if early and self.program.spares_gradients:
+                self.undo.launch = sparing(leaves, launch)
+            try:
+                with without_autocast():  # as in a training loop; under autocast backward overflows falsely
+                    gradients = gradients_of(list(roots.values()), seeds, leaves, early)
+            finally:
+                self.undo.launch = launch
         else:  # the callable may have run backward itself
             gradients = [leaf.grad if leaf.is_leaf and self.undo.made(leaf.grad) else None for leaf in leaves]
         for leaf, gradient in zip(leaves, gradients, strict=True):
@@ -176,35 +181,6 @@ class Run:
             tangent = tangent.to(output.device, output.dtype)
         self.tangents[id(tangent)] = Source("seed" if is_loss else "gradient", f"`{name}`", tangent)
         return tangent
-
-
-def _gradients(
-    roots: list[torch.Tensor], seeds: list[Any], leaves: list[torch.Tensor], early: Callable[..., None] | None
-) -> list[torch.Tensor | None]:
-    """A large gradient may go to `early` instead, with its leaf. It is then let go, and its memory serves the next."""
-    gone: set[int] = set()
-
-    def let_go(leaf: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if early is None or type(gradient) is not torch.Tensor or gradient.layout != torch.strided:
-            return None
-        early(leaf, gradient)
-        gone.add(id(leaf))
-        with outside_modes():
-            return gradient.new_zeros(()).expand_as(gradient)
-
-    is_hooked = any(has_hook_after_accumulation(leaf) for leaf in leaves)
-    if not (is_hooked or any(node.name() == "CheckpointFunctionBackward" for node in walk_graph(roots))):
-        with contextlib.ExitStack() as hooks:
-            for leaf in (each for each in leaves if each.is_leaf and each.numel() >= _LARGE):
-                hooks.enter_context(leaf.register_hook(partial(let_go, leaf)))  # type: ignore[no-untyped-call]
-            gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
-        return [None if id(leaf) in gone else gradient for leaf, gradient in zip(leaves, gradients, strict=True)]
-    # Such hooks and reentrant checkpointing work only through `.grad`, which `Undo` puts back.
-    for leaf in leaves:
-        if leaf.is_leaf:
-            leaf.grad = None
-    torch.autograd.backward(roots, seeds)
-    return [leaf.grad if leaf.is_leaf else None for leaf in leaves]
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ class Peak:
         self._ends, self._size = None, 0.0
         is_readable = isinstance(value, torch.Tensor) and not value.is_meta and value.numel()
         if is_readable and (value.is_floating_point() or value.is_complex()):
-            ends = real_parts(value).aminmax()
+            ends = _without_repeats(real_parts(value)).aminmax()
             if value.is_cpu:
                 self._size = _magnitude(*map(float, ends))
             else:
@@ -47,6 +47,13 @@ class Peak:
 
     def read(self) -> float:
         return self._size if self._ends is None else _magnitude(*self._ends.read())
+
+
+def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """A reduction would first copy an expanded tensor in full."""
+    if tensor.is_nested or 0 not in (strides := tensor.stride()):
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
 
 
 def _magnitude(low: float, high: float) -> float:

@@ -19,7 +19,7 @@ from fxnan.ranges.registry import COMPLEX, RULES, Rule
 from fxnan.ranges.relations import elementwise, forms, rows
 from fxnan.ranges.relations.branches import Branches
 from fxnan.ranges.relations.conditions import gate_reach
-from fxnan.ranges.relations.pointwise import related_result
+from fxnan.ranges.relations.pointwise import results_of
 from fxnan.ranges.relations.tighten import Tightener
 from fxnan.ranges.value import Basis, Value, values_in
 
@@ -89,8 +89,11 @@ class Interpreter:
         value = self.ranges.values[node]
         return self.ranges.path.narrowed(value) if isinstance(value, Value) else value
 
+    def _arguments(self, node: fx.Node) -> tuple[Any, Any]:
+        return fx.node.map_arg((node.args, node.kwargs), self._operand)
+
     def _apply(self, node: fx.Node, specs: tuple[Spec | None, ...]) -> tuple[Value | None, ...]:
-        args, named = fx.node.map_arg((node.args, node.kwargs), self._operand)
+        args, named = self._arguments(node)
         kwargs = {key: item for key, item in named.items() if key != "out"}
         operands = values_in((*args, *kwargs.values()))
         name, rule = _rule_for(node, operands, specs)
@@ -112,9 +115,9 @@ class Interpreter:
         )
         first = next(filter(None, outputs), None) or Value((), torch.bool, node=node, args=tuple(args), kwargs=kwargs)
         first.gated = max((v.gated for v in operands), default=0)
-        results = _results(rule, first, len(outputs))
+        results = results_of(rule, first, len(outputs))
         if any(_seems_to_fail(each, first) for each in results) and self._tightener.tighten(operands):
-            results = _results(rule, first, len(outputs))
+            results = results_of(rule, first, len(outputs))
         results += [_UNKNOWN.function(first) for _ in outputs[len(results) :]]
         is_uniform = results[0] is not None and results[0].only is not None  # then the range says everything
         if repeatable and not is_uniform and first.number not in self._folded:  # each layer may build the same mask
@@ -161,11 +164,6 @@ class Interpreter:
 
     def _number(self, identity: Hashable) -> int:
         return self._numbers.setdefault(identity, len(self._numbers))
-
-
-def _results(rule: Rule, first: Value, count: int) -> list[Range]:
-    exact = related_result(first) if rule.pointwise else rule.function(first, *first.args, **first.kwargs)
-    return [exact] * max(count, 1) if isinstance(exact, Range) else list(exact)
 
 
 def _seems_to_fail(exact: Range | None, value: Value) -> bool:

@@ -150,19 +150,24 @@ def _half_precision_note(ranges: Ranges, reported: Container[Hashable]) -> Itera
         yield _describe(Fault(nodes[0], kinds.OVERFLOW), "note", cause)
 
 
-def collect_unchecked(paths: Iterable[Path]) -> list[Unchecked]:
-    places = (place for path in paths for place in _places(path.step, path.ranges))
-    return list({(place.file, place.line, place.op): place for place in places}.values())
+def collect_unchecked(paths: Iterable[Path], settled: Iterable[Unchecked] = ()) -> list[Unchecked]:
+    places = {key_of(place): place for path in paths for place in unchecked_in(path.step, path.ranges)}
+    gone = set(map(key_of, settled))
+    return [place for key, place in places.items() if key not in gone]
 
 
-def _places(step: Step, ranges: Ranges) -> list[Unchecked]:
+def key_of(place: Unchecked) -> Hashable:
+    return place.file, place.line, place.op
+
+
+def unchecked_in(step: Step, ranges: Ranges) -> list[Unchecked]:
     def at(place: Info, op: str, reason: Any) -> Unchecked:
         return Unchecked(stack=place.site.stack, module=place.site.module, op=op, reason=reason)
 
     places = [at(info(node), short_name(node.target), "no rule") for node in ranges.without_rule]
     for node, place in step.reads:
         value = ranges.values[node]
-        if value.constant is None and value.range.only is None:
+        if value.constant is None and value.range.only is None and value.numel:
             places.append(place)
     for node in step.graph.nodes:
         is_check = node.op == "call_function" and qualified_name(node.target) == "aten::_is_all_true"

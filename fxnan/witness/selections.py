@@ -4,6 +4,7 @@ The size of `x[mask]` is a constant of the graph, and Python code can test it wi
 forward pass runs again with the mask changed as it is made: a guard such as `if len(picked):` then takes effect.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
@@ -20,7 +21,7 @@ from fxnan.graph.program import Program
 from fxnan.graph.record import record
 from fxnan.graph.run import Run, outcome_of
 from fxnan.graph.sites import stack_inside
-from fxnan.graph.step import NodeNames, Source, Step, info
+from fxnan.graph.step import NodeNames, Source, Spec, Step, info
 from fxnan.hazards.faults import Fault
 from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.interpreter import Ranges
@@ -35,6 +36,7 @@ _FROM_TOO_FEW = (kinds.EMPTY_MEAN, kinds.ZERO_DENOMINATOR, kinds.LOG_DOMAIN)
 _SPREADS = {"std", "var", "std_mean", "var_mean"}
 aten = torch.ops.aten
 _PRODUCTS = {aten.convolution.default, aten.addmm.default, aten.mm.default}
+_ROOM = 2**25
 _BUILT_BY_POSITION = ("aten::index_put", "aten::scatter", "aten::index_fill")
 
 
@@ -75,14 +77,14 @@ def _survives(program: Program, masks: frozenset[Any], count: int, products: dic
             seen[place := (program.caller + stack_inside(Run.step.__code__), op)] += 1
             if (place, seen[place]) in missing:
                 missing.remove((place, seen[place]))
-                _keep_first(result, count)
+                keep_first(result, count)
         return result
 
     is_findable = all(isinstance(op, Op) for op in ops) and not program.is_meta
     return is_findable and outcome_of(program, launch).fails is False and not missing
 
 
-def _keep_first(mask: torch.Tensor, count: int) -> None:
+def keep_first(mask: torch.Tensor, count: int) -> None:
     mask.data.copy_(torch.arange(mask.numel(), device=mask.device).view(mask.shape) < count)
 
 
@@ -91,16 +93,23 @@ def at_full_size(program: Program, step: Step, ranges: Ranges) -> Step | None:
 
     It may where the example selects too little to run the code for it, and where a longer sum can overflow float16.
     """
-    origins = [origin for _, mask in _selections(step, ranges) if (origin := _origin(mask, step)) is not None]
+    origins = [origin for _, mask in selections_in(step, ranges) if (origin := _origin(mask, step)) is not None]
     values = [each for each in ranges.values.values() if isinstance(each, Value)]
     is_narrow = any(each.dtype == torch.float16 for each in values)
     if not origins or not (is_narrow or any(map(_selects_little, values))):
         return None
     names, numbers = NodeNames(step.graph, step.sources), {origin.number for origin in origins}
     masks = frozenset(names.of[each.node] for each in values if each.number in numbers and each.node in names.of)
-    forced, _ = record(program, has_rule, partial(_Forcing, masks, max(origin.numel for origin in origins)))
+    forcing = partial(_Forcing, masks, max(origin.numel for origin in origins))
+    forced, _ = record(with_room_to_grow(program, step), has_rule, forcing)
     forced.notes.append("a selection by a mask is also analysed with the mask keeping everything")
     return forced if forced.error is None else None
+
+
+def with_room_to_grow(program: Program, step: Step) -> Program:
+    """For a run with larger selections: no tensor may pass both `_ROOM` and the largest of the step."""
+    specs = (info(node).result for node in step.graph.nodes if node.op != "output")
+    return replace(program, most_elements=max([_ROOM, *(math.prod(x.shape) for x in specs if isinstance(x, Spec))]))
 
 
 def _selects_little(value: Value) -> bool:
@@ -113,16 +122,16 @@ def _selects_little(value: Value) -> bool:
 def _trials(step: Step, ranges: Ranges) -> Iterator[tuple[Site, Value, int]]:
     """The line that selects, the mask to starve, and how many elements to leave it."""
     has_spread = any(info(node).op in _SPREADS for node in step.graph.nodes if node.op == "call_function")
-    for site, mask in _selections(step, ranges):
+    for site, mask in selections_in(step, ranges):
         if (origin := _origin(mask, step)) is not None:
-            yield from ((site, origin, count) for count in range(_fewest(mask), 1 + has_spread))
+            yield from ((site, origin, count) for count in range(fewest(mask), 1 + has_spread))
 
 
 def _holds(value: Any, origin: Value) -> bool:
     return isinstance(value, Value) and value.number == origin.number
 
 
-def _selections(step: Step, ranges: Ranges) -> Iterator[tuple[Site, Value]]:
+def selections_in(step: Step, ranges: Ranges) -> Iterator[tuple[Site, Value]]:
     """Each mask that decided a size or a count, as the path up to there knows it."""
     for node, place in step.reads:
         read = ranges.values[node]
@@ -135,7 +144,7 @@ def _selections(step: Step, ranges: Ranges) -> Iterator[tuple[Site, Value]]:
             yield place, mask
 
 
-def _fewest(mask: Value) -> int:
+def fewest(mask: Value) -> int:
     """How many elements the mask is sure to keep."""
     counts = [0]
     for fact in mask.some:
@@ -151,10 +160,10 @@ def _fewest(mask: Value) -> int:
 def _origin(mask: Value, step: Step) -> Value | None:
     """The tensor to empty: an input or the result of a test. Of other masks, nothing says that they can be empty."""
     while mask.op in CASTS or (mask.op in RULES and RULES[mask.op].moves and len(mask.operands()) == 1):
-        if mask.numel < (whole := mask.operands()[0]).numel and _fewest(whole) > 1 and whole.node in step.sources:
+        if mask.numel < (whole := mask.operands()[0]).numel and fewest(whole) > 1 and whole.node in step.sources:
             return mask  # what is promised of an input's rows does not hold for a part of it
         mask = whole
-    if mask.range.tiny < 1 or _fewest(mask) > 1 or mask.constant is not None or _is_built_by_position(mask):
+    if mask.range.tiny < 1 or fewest(mask) > 1 or mask.constant is not None or _is_built_by_position(mask):
         return None
     if mask.node in step.sources:
         return mask if step.sources[mask.node].role == "input" else None
@@ -188,4 +197,4 @@ class _Forcing(Tracer):
 
     def _force(self, name: Hashable, mask: Any) -> None:
         if name in self._masks and not mask.is_meta:
-            _keep_first(mask, self._count)
+            keep_first(mask, self._count)

@@ -1,12 +1,13 @@
 """Record a step, bound its values, run the probes, and gather what is known against each spot."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
 from fxnan._util.collector import rarely_collecting
+from fxnan._util.progress import progress
 from fxnan.errors import InputError
 from fxnan.graph.program import Program
 from fxnan.graph.record import record
@@ -82,7 +83,13 @@ class Survey:
 
 @rarely_collecting()
 def survey(job: Job) -> Survey:
+    with progress(f"analysing {job.program.title}", 4) as show:
+        return _survey(job, show)
+
+
+def _survey(job: Job, show: Callable[[float, str], None]) -> Survey:
     program = job.program
+    show(0, "recording a step")
     step, tracer = record(program, has_rule, Tracer)
     if step.error is not None and not (tracer.faults(step) or step.conflicts):
         raise InputError(_could_not_run(program, step.error)) from step.error
@@ -93,7 +100,9 @@ def survey(job: Job) -> Survey:
         runs += [(second[0], other)] * (other.error is None)
         evidence += evidence_in(other, tracer, *second, vouched=True)
 
+    show(1, "bounding its values")
     paths = [Path(*run, analyse_step(run[1], job.inputs, trains=job.trains)) for run in runs]
+    show(2, "trying other sizes and branches")
     starved = list(starved_faults((path.program, path.step, path.ranges) for path in paths))
     is_thorough = job.is_thorough or step.cost <= _CHEAP
     is_narrow = any(info(node).float_dtype == torch.float16 for node in step.graph.nodes if node.op != "output")
@@ -110,6 +119,7 @@ def survey(job: Job) -> Survey:
             suspect.possible.append(fault)
     found.add(evidence)
     if job.probes:
+        show(3, "running probes")
         is_open = is_narrow or found.suspects or any(path.ranges.without_rule for path in paths)
         found.add(probe(job.space, measure=found.may_grow, is_proved=not (is_thorough or is_open)))
     return found

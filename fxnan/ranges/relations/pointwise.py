@@ -6,6 +6,7 @@ from fxnan.ranges import arithmetic
 from fxnan.ranges.evaluate import exact_result
 from fxnan.ranges.floats import format_of
 from fxnan.ranges.range import INF, NOBODY, ON_PURPOSE, Range, between, meet
+from fxnan.ranges.registry import Rule
 from fxnan.ranges.relations.averages import blend, least_variance
 from fxnan.ranges.relations.conditions import by_cases, selected
 from fxnan.ranges.relations.elements import Element, position_in
@@ -108,3 +109,9 @@ _RELATIONS: dict[str, Callable[[Range, Element], Range]] = {
     "aten::eq": _equal,
     "aten::ne": _unequal,
 }
+
+
+def results_of(rule: Rule, first: Value, count: int = 1) -> list[Range]:
+    """The unrounded range of each of the `count` results of the op that makes `first`."""
+    exact = related_result(first) if rule.pointwise else rule.function(first, *first.args, **first.kwargs)
+    return [exact] * max(count, 1) if isinstance(exact, Range) else list(exact)

@@ -8,7 +8,7 @@ from fxnan.ranges.relations.elements import Element, position_in
 from fxnan.ranges.relations.forms import pairs
 from fxnan.ranges.relations.intervals import Intervals
 from fxnan.ranges.relations.order import at_most, floors
-from fxnan.ranges.relations.pointwise import related_result
+from fxnan.ranges.relations.pointwise import results_of
 from fxnan.ranges.relations.polynomials import polynomial_range
 from fxnan.ranges.value import Value
 
@@ -29,6 +29,10 @@ class Tightener:
             self._visit(each, _DEPTH, intervals)
         return not self._narrowed.isdisjoint(operands)
 
+    def leave(self, value: Value) -> None:
+        """Its range is wider than its rule's on purpose."""
+        self._depths[value] = _DEPTH
+
     def _visit(self, value: Value, depth: int, intervals: Intervals) -> None:
         is_open = value.op in RULES and value.constant is None and value.dtype.is_floating_point and value.numel
         if not is_open or depth <= self._depths.get(value, 0):
@@ -38,7 +42,7 @@ class Tightener:
         for each in operands:
             self._visit(each, depth - 1, intervals)
         if not value.output and not self._narrowed.isdisjoint(operands):
-            _narrow(value, finish(_again(value), value))
+            _narrow(value, finish(results_of(RULES[value.op], value)[0] or value.range, value))
         if is_first:
             here = position_in(value)
             _narrow(value, polynomial_range(here).within(low=_least_with_complement(here)))
@@ -49,12 +53,6 @@ class Tightener:
 
 def _narrow(value: Value, fact: Range) -> None:
     value.range = value.range.with_finite(meet(value.range, fact))
-
-
-def _again(value: Value) -> Range:
-    rule = RULES[value.op]
-    result = related_result(value) if rule.pointwise else rule.function(value, *value.args, **value.kwargs)
-    return result if isinstance(result, Range) else result[0] or value.range
 
 
 def _least_with_complement(total: Element) -> float:

@@ -13,6 +13,7 @@ import torch
 from fxnan import kinds
 from fxnan._torch.interception import listener
 from fxnan._torch.ops import outside_modes, unwatched
+from fxnan._util.progress import progress
 from fxnan.errors import GuardWarning
 from fxnan.findings import Cause, Diagnosis, Event
 from fxnan.graph import sites
@@ -72,7 +73,12 @@ class _Inquiry:
         if self._event.phase != "update":
             tests = [self._spoiled_state, self._spoiled_batch, self._unrepeated, self._absurd_batch, *tests[:2]]
             tests += [self._unfit_samples, self._precision, self._first_weights, self._code]
-        return next(filter(None, (test() for test in tests)))
+        with progress("diagnosing a fault", len(tests)) as show:
+            for count, test in enumerate(tests):
+                show(count, "")
+                if (event := test()) is not None:
+                    return event
+        raise AssertionError("the last test always has a verdict")
 
     def _verdict(self, cause: Cause, summary: str, fix: str = "", **more: Any) -> Event:
         """Without a `fix`, the advice for the op stands."""
