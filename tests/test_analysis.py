@@ -402,7 +402,7 @@ def test_an_op_without_a_rule_is_unchecked_and_never_safe():
         lambda x: x.sum().item(),
         lambda x: x.tolist()[0],
         lambda x: x.numpy()[0],
-        lambda x: len(x[x > 0]),
+        lambda x: len(x.unique()),
         lambda x: bool(x[0]),
     ],
 )

@@ -1,11 +1,13 @@
 """A run with a skipped batch ends bit for bit like the run without that batch, or fxnan raises and says why not."""
 
 import contextlib
+from collections import deque
 
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings, strategies as st
 from torch import nn
+from torch.ao.quantization import MovingAverageMinMaxObserver
 
 import fxnan
 
@@ -30,12 +32,43 @@ def codebook(self, new):
     self.codebook.lerp_(new, 0.1)
 
 
+def plain_attribute(self, new):
+    self.plain = 0.9 * self.plain + 0.1 * new
+
+
+def attribute_in_place(self, new):
+    self.plain.lerp_(new, 0.1)
+
+
+def set_at_first(self, new):
+    self.later = new if self.later is None else 0.9 * self.later + 0.1 * new
+
+
+def in_a_dict(self, new):
+    self.table["inner"]["mean"] = 0.9 * self.table["inner"]["mean"] + 0.1 * new
+
+
+def in_a_queue(self, new):
+    self.queue.append(new)
+
+
+def counted(self, new):
+    self.count = self.count + 1
+
+
+def observed(self, new):
+    self.observer(new)
+
+
 class Logs(nn.Linear):
     def __init__(self, keep=in_place, size=1):
         torch.manual_seed(0)
         super().__init__(3, 3)
         self.keep = keep
         self.register_buffer("average", torch.ones(size, 3))
+        self.register_buffer("count", torch.tensor(0))
+        self.plain, self.later, self.queue = torch.ones(3), None, deque(maxlen=2)
+        self.table, self.observer = {"inner": {"mean": torch.ones(3)}}, MovingAverageMinMaxObserver()
         self.codebook = nn.Parameter(torch.ones(size, 3), requires_grad=False)
 
     def forward(self, x):
@@ -81,19 +114,21 @@ OPTIMIZERS = [lambda w: torch.optim.SGD(w, 0.01, momentum=0.9), torch.optim.Adam
 def train(entry, model, loop, make, batches, **options):
     torch.compiler.reset()
     guard = fxnan.Guard(compiler="aot_eager", on_fault="skip", **options)
-    step = torch.compile(model, backend=guard) if entry == "guard" else model
+    compiled = {"guard": model, "guarded function": lambda x: model(x)}
+    step = torch.compile(compiled[entry], backend=guard) if entry in compiled else model
     blocks = {"watch": fxnan.watch, "run": fxnan.run}
     with blocks[entry](on_fault="skip", **options) if entry in blocks else contextlib.nullcontext():
         loop(model, step, make, batches)
-    return model.state_dict()
+    return model.state_dict() | {name: getattr(model, name) for name in ("plain", "later", "queue", "table")}
 
 
-ENTRIES, KEEPS = ["guard", "watch", "run"], [in_place, rebound, through_data, codebook]
+ENTRIES = ["guard", "guarded function", "watch", "run"]
+KEEPS = [in_place, rebound, through_data, codebook, plain_attribute, attribute_in_place, set_at_first, in_a_dict]
+KEEPS += [in_a_queue, counted, observed]
 
 
-@pytest.mark.parametrize(
-    ("entry", "keep"), [(e, k) for e in ENTRIES for k in KEEPS if (e, k) != ("guard", through_data)]
-)
+@pytest.mark.parametrize("keep", KEEPS)
+@pytest.mark.parametrize("entry", ENTRIES)
 def test_a_skipped_batch_leaves_no_trace(entry, keep, long):
     @settings(
         derandomize=True,
@@ -121,20 +156,27 @@ def test_each_form_of_loop_is_skipped(entry, loop):
     torch.testing.assert_close(train(entry, Logs(), loop, torch.optim.Adam, [GOOD[0], BAD, GOOD[1]]), without)
 
 
-@pytest.mark.parametrize("entry", ["watch", "run"])
-def test_state_of_which_there_is_no_copy_is_named(entry):
+@pytest.mark.parametrize("keep", [in_place, rebound, through_data, codebook])
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_large_state_is_put_back(entry, keep):
+    without = train(entry, Logs(keep, size=2**15), plain_loop, torch.optim.Adam, GOOD)
+    skipped = train(entry, Logs(keep, size=2**15), plain_loop, torch.optim.Adam, [*GOOD[:2], BAD, GOOD[2]])
+    torch.testing.assert_close(skipped, without, rtol=0, atol=0)
+
+
+def test_state_of_which_there_is_no_copy_is_named():
     with pytest.raises(fxnan.NonFiniteError, match="cannot mend `average`"):
-        train(entry, Logs(through_data, size=2**15), plain_loop, torch.optim.Adam, [BAD * torch.nan])
+        train("run", Logs(in_place, size=2**15), plain_loop, torch.optim.Adam, [BAD * torch.nan])
 
 
-def test_the_guard_puts_back_a_write_through_data_or_names_it():
-    """Which it is depends on whether the release of PyTorch compiles the write."""
-    try:
-        state = train("guard", Logs(through_data), plain_loop, torch.optim.Adam, [BAD])
-    except fxnan.NonFiniteError as error:
-        assert "cannot mend `average`" in str(error)
-    else:
-        assert state["average"].eq(1).all()
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_the_loop_can_still_read_a_result_that_the_model_keeps(entry):
+    class Keeping(Logs):
+        def forward(self, x):
+            self.later = super().forward(x)
+            return self.later
+
+    assert train(entry, Keeping(), plain_loop, torch.optim.Adam, [BAD])["later"] is not None
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
@@ -175,4 +217,5 @@ def test_a_capture_keeps_what_trains_and_says_what_it_left_out(tmp_path):
     ):
         model(BAD).backward()
     capture = fxnan.load_capture(tmp_path)
-    assert set(capture.state) == {"weight", "bias", "average"} and capture.omitted == ("frozen weights",)
+    assert {"weight", "bias", "average"} <= set(capture.state) and "codebook" not in capture.state
+    assert capture.omitted == ("frozen weights",)

@@ -80,6 +80,56 @@ def test_a_tensor_that_is_only_read_keeps_its_values(holder):
     assert not proof(Scaled(holder, "pass")).findings
 
 
+OUTSIDE = """
+import torch
+average, table = torch.ones(3), {"a": torch.ones(3)}
+
+class Shared(torch.nn.Module):
+    average = torch.ones(3)
+    def forward(self, x):
+        Shared.average = 0.5 * Shared.average + 0.5 * x.mean(0)
+        return x / self.average
+
+class Plain:
+    def __init__(self):
+        self.average = torch.ones(3)
+    def __call__(self, x):
+        self.average = 0.5 * self.average + 0.5 * x.mean(0)
+        return x / self.average
+
+def in_a_global(x):
+    global average
+    average = 0.5 * average + 0.5 * x.mean(0)
+    return x / average
+
+def in_a_table(x):
+    table["a"] = 0.5 * table["a"] + 0.5 * x.mean(0)
+    return x / table["a"]
+
+class Calling(torch.nn.Module):
+    def forward(self, x):
+        return in_a_global(x)
+
+def enclosing(average):
+    def scaled(x):
+        nonlocal average
+        average = 0.5 * average + 0.5 * x.mean(0)
+        return x / average
+    return scaled
+"""
+
+
+@pytest.mark.parametrize(
+    "model", ["Shared()", "Plain()", "Plain().__call__", "in_a_global", "in_a_table", "Calling()", "enclosing(average)"]
+)
+def test_a_running_average_outside_any_module_is_followed_and_put_back(model):
+    used, fresh = ({"__name__": "outside"} for _ in range(2))
+    for names in (used, fresh):
+        exec(OUTSIDE + f"model = {model}", names)
+    assert [each.kind for each in alarms(proof(used["model"]))] == ["zero-denominator"]
+    assert torch.equal(used["model"](X), fresh["model"](X))
+
+
 @pytest.mark.parametrize(("eps", "kinds"), [(0.0, ["zero-denominator"]), (1e-6, [])])
 def test_a_hook_after_accumulation_is_part_of_the_step(eps, kinds):
     model = nn.Linear(3, 1)

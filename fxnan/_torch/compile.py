@@ -8,23 +8,34 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
-from torch._functorch import config as autograd_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config, memory
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from fxnan._torch.cache import attach_note, cached_apart, without_cache
 from fxnan._torch.patches import patched
 from fxnan._torch.provenance import Boxed, example_of, size_hint
 
 
 class Hooks(Protocol):
+    cache_key: str
+
     def see_joint(self, graph: fx.Graph) -> None:
         """Forward and backward in one graph, before any pattern has replaced a node and lost its source line."""
 
-    def instrument(self, module: fx.GraphModule, *, is_backward: bool) -> Callable[[Boxed], Boxed]:
-        """Add outputs to one half of the graph, and give a wrapper that takes them off again."""
+    def instrument(self, module: fx.GraphModule, *, is_backward: bool) -> Any:
+        """Add outputs to one half of the graph, and say what was done."""
+
+    def wrapper_for(self, done: Any) -> Callable[[Boxed], Boxed]:
+        """It takes those outputs off again."""
+
+    def note_of(self, done: Any) -> bytes | None:
+        """For the cache. The forward half's note also holds what came of `see_joint`."""
+
+    def recall(self, note: bytes) -> Any:
+        """In place of `see_joint` and `instrument`."""
 
 
 def compile_with_inductor(
@@ -32,7 +43,7 @@ def compile_with_inductor(
 ) -> Callable[..., Any]:
     def compile_half(half: fx.GraphModule, half_inputs: Any, **settings: Any) -> Any:
         count = len(_outputs(half))
-        wrap = hooks.instrument(half, is_backward=settings.get("is_backward", False))
+        wrap = hooks.wrapper_for(done := hooks.instrument(half, is_backward=settings.get("is_backward", False)))
         with _order_unmoved_by(_outputs(half)[count:]):
             compiled: Any = compile_fx_inner(half, half_inputs, **settings)
         context = TracingContext.try_get()
@@ -40,13 +51,14 @@ def compile_with_inductor(
             del context.output_strides[count:]
         if getattr(compiled, "current_callable", None) is None:
             return _boxed(wrap(compiled))
+        attach_note(compiled, hooks.note_of(done))
         compiled.current_callable = wrap(compiled.current_callable)  # CUDA graphs need the object itself
         return compiled
 
     patches = dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
     users_pass = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
     patches["joint_custom_pre_pass"] = _JointPass(hooks, users_pass)
-    with _without_autograd_cache():
+    with cached_apart(hooks.cache_key, lambda note: hooks.wrapper_for(hooks.recall(note))):
         compiled: Any = compile_fx(module, inputs, inner_compile=compile_half, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
 
@@ -57,7 +69,7 @@ def compile_with_aot_eager(module: fx.GraphModule, inputs: Sequence[Any], hooks:
         return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     def compile_half(half: fx.GraphModule, half_inputs: Any, is_backward: bool = False) -> Boxed:
-        wrap = hooks.instrument(half, is_backward=is_backward)
+        wrap = hooks.wrapper_for(hooks.instrument(half, is_backward=is_backward))
         return _boxed(wrap(boxed_nop(half, half_inputs)))
 
     def compile_inference(whole: fx.GraphModule, whole_inputs: Any) -> Boxed:
@@ -71,7 +83,7 @@ def compile_with_aot_eager(module: fx.GraphModule, inputs: Sequence[Any], hooks:
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with _without_autograd_cache():
+    with without_cache():
         return backend(module, inputs)
 
 
@@ -87,11 +99,6 @@ def _order_unmoved_by(flags: Sequence[fx.Node]) -> Any:
         return original(order, peak + next(handicaps), method)
 
     return patched(memory, "PeakMemoryResult", result)
-
-
-def _without_autograd_cache() -> Any:
-    """AOTAutograd's cache would serve a graph that was compiled without guards. Inductor's own still hits."""
-    return autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
 def _outputs(module: fx.GraphModule) -> Sequence[Any]:

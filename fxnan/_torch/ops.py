@@ -1,6 +1,7 @@
 """What the dispatcher knows about an op: its name, what it writes, and how it decomposes."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -76,6 +77,13 @@ def find_op(op: Any) -> Any:
         op = getattr(getattr(torch.ops, namespace, None), name, None) if namespace and name else None
     op = getattr(op, "_opoverload", op)
     return op if isinstance(op, OpOverload | OpOverloadPacket) else None
+
+
+@cache
+def op_named(name: str) -> OpOverload:
+    """The op of which this is the `str`."""
+    op: OpOverload = operator.attrgetter(name)(torch.ops)
+    return op
 
 
 def short_name(target: Any) -> str:

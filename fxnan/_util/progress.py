@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _PATIENCE = 0.5  # seconds before the bar appears, and between two looks at its clock
 _TERMINAL = threading.Lock()
@@ -23,7 +24,8 @@ def progress(title: str, total: float) -> Iterator[Callable[[float, str], None]]
     layout, ended = "{desc} |{bar}| {elapsed}{postfix}", threading.Event()
     with contextlib.ExitStack() as stack:
         stack.callback(_TERMINAL.release)
-        bar = tqdm(desc=f"fxnan: {title}", total=total, bar_format=layout, leave=False, delay=_PATIENCE, miniters=0)
+        pace: dict[str, Any] = {"delay": _PATIENCE, "mininterval": _PATIENCE / 5, "miniters": 0}
+        bar = tqdm(desc=f"fxnan: {title}", total=total, bar_format=layout, leave=False, **pace)
         stack.enter_context(bar)
 
         def show(done: float, words: str) -> None:

@@ -148,9 +148,10 @@ def _with_checked_advice(job: Job, found: Survey) -> dict[OpLine, Finding]:
     """Advice that names code is checked as an edit, if the model may run and that takes no more than a few seconds."""
     findings = suspect_findings(found)
     others = {spot[:3] for spot, each in findings.items() if not names_code(each)}
-    if not job.probes or len(others) == len(findings) or found.paths[0].step.cost > _COST_OF_ADVICE / 20:
+    if not job.probes or not any(map(names_code, findings.values())) or found.paths[0].step.cost > _COST_OF_ADVICE / 20:
         return findings
-    return _with_edits(findings, mend(job, found, leave=others, cost=_COST_OF_ADVICE))
+    checked = _with_edits(findings, mend(job, found, leave=others, cost=_COST_OF_ADVICE))
+    return {spot: replace(each, edit="") for spot, each in checked.items()}
 
 
 def _with_edits(findings: dict[OpLine, Finding], mending: Mending) -> dict[OpLine, Finding]:

@@ -72,7 +72,7 @@ def _other_places(step: Step, ranges: Ranges) -> set[Hashable]:
 
 
 @dataclass(eq=False)
-class _Mask:
+class _Selector:
     """Nodes that hold the same mask."""
 
     least: int
@@ -87,7 +87,7 @@ class _Mask:
 class _Proof:
     def __init__(self, job: Job, step: Step, ranges: Ranges, reported: Container[OpLine], cost: int) -> None:
         self._job, self._reported, self._left = job, reported, cost
-        self._masks: list[_Mask] = []
+        self._masks: list[_Selector] = []
         self._learn(step, ranges)
         if 3 * 2 ** len(self._masks) * step.cost > cost:
             raise _UnprovedError
@@ -102,7 +102,7 @@ class _Proof:
         """Python's tests on tensors are listed as unchecked in any case, and keep the example's results."""
 
     def run(self, show: Callable[[int], None]) -> None:
-        waiting: list[dict[_Mask, int]] = [{}]
+        waiting: list[dict[_Selector, int]] = [{}]
         while waiting:
             show(self._left)
             sizes = waiting.pop()
@@ -121,7 +121,7 @@ class _Proof:
                 waiting += (sizes | {mask: size} for size in mask.few(met[mask]))
                 sizes = sizes | {mask: _MANY}
 
-    def _record(self, sizes: dict[_Mask, int], *, as_many: bool) -> tuple[Step, Ranges, dict[_Mask, int]]:
+    def _record(self, sizes: dict[_Selector, int], *, as_many: bool) -> tuple[Step, Ranges, dict[_Selector, int]]:
         self._left -= self._step_cost
         if self._left < 0:
             raise _UnprovedError
@@ -146,7 +146,7 @@ class _Proof:
                 continue
             values = (each for each in ranges.values.values() if isinstance(each, Value) and each.node is not None)
             same = {names[each.node] for each in values if each.number == mask.number and each.node in names}
-            self._masks.append(_Mask(least, same))
+            self._masks.append(_Selector(least, same))
             is_new = True
         return is_new
 
@@ -164,10 +164,14 @@ class _Sizing:
     """Gives each mask its size as it is made. The values mean nothing afterwards, and only the graph is of use."""
 
     def __init__(
-        self, masks: dict[Hashable, _Mask], sizes: dict[_Mask, int], as_many: bool, branches: dict[Hashable, bool]
+        self,
+        masks: dict[Hashable, _Selector],
+        sizes: dict[_Selector, int],
+        as_many: bool,
+        branches: dict[Hashable, bool],
     ) -> None:
         self.waits = True
-        self.met: dict[_Mask, int] = {}
+        self.met: dict[_Selector, int] = {}
         """In order, each with its number of elements."""
         self.is_entangled = False
         """Whether a mask shares its memory with another, or with the model."""

@@ -27,6 +27,7 @@ from fxnan.ranges.value import Value
 _STABLE_LOGS = {"aten::_softmax": "log_softmax", "aten::sigmoid": "F.logsigmoid"}
 _SIGNED = "divide by torch.where({x}.abs() < {eps}, {eps}, {x}), or by {x}.clamp_min({eps}) if it is never negative"
 _NAMES_CODE = re.compile(r"\.clamp\w*\(.*?\)|torch\.where")
+_COMMENT = re.compile(r"""\s+#[^'"]*$""")
 _ONCE = "bound {x} once, where it is made, so that all its uses agree: {x} = "
 _SMOOTH_NORM = "a norm has no second derivative at the zero vector: use (x.square().sum(dim) + 1e-12).sqrt()"
 _DECAY = (
@@ -53,7 +54,7 @@ def once_checked(finding: Finding, written: Sequence[str]) -> str:
     if all(any(code in line for line in written) for code in _NAMES_CODE.findall(finding.fix)):
         return finding.fix
     if written:
-        return "write " + "; then ".join(written)
+        return "write " + " and ".join(f"`{_COMMENT.sub('', line)}`" for line in written)
     kind = kinds.KINDS[finding.kind]
     need = kind.need.format(x=kind.subject) if kind.need else f"{kind.subject} must stay in the op's range"
     return f"{need}. No edit of this line passed the checks, so mend the code that makes it"

@@ -45,7 +45,7 @@ def gradients_of(
 
     with contextlib.ExitStack() as hooks:
         for leaf in filter(_is_large, leaves):
-            hooks.enter_context(leaf.register_hook(partial(let_go, leaf)))  # type: ignore[no-untyped-call]
+            hooks.enter_context(leaf.register_hook(partial(let_go, leaf)))
         gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
     return [None if id(leaf) in gone else gradient for leaf, gradient in zip(leaves, gradients, strict=True)]
 

@@ -40,19 +40,26 @@ def _parts(thing: Any) -> list[tuple[str, Any]]:
     return [(f".{name}", each) for name, each in vars(thing).items()] if _is_record(thing) else []
 
 
+def attributes_of(thing: Any) -> dict[Any, Any] | None:
+    """The table that holds the items of a dict, or the attributes of one of the user's own objects."""
+    if isinstance(thing, dict):
+        return thing if len(thing) <= _LONGEST else None
+    return vars(thing) if _is_record(thing) else None
+
+
 def _is_record(thing: Any) -> bool:
-    return not isinstance(thing, torch.Tensor | type) and _is_users(type(thing)) and hasattr(thing, "__dict__")
+    return not isinstance(thing, torch.Tensor | type) and is_users(type(thing)) and hasattr(thing, "__dict__")
 
 
-def _is_users(kind: type) -> bool:
+def is_users(kind: type) -> bool:
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         return kind is SimpleNamespace
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return file is None or not _is_in_a_library(file)
+    return file is None or not is_in_a_library(file)
 
 
 @lru_cache(maxsize=1024)
-def _is_in_a_library(file: str) -> bool:
+def is_in_a_library(file: str) -> bool:
     return Frame(file, 0, "").in_library
 
 
@@ -60,7 +67,7 @@ def restorer(thing: Any) -> Callable[[], object] | None:
     """A function that gives the thing the contents that it has now."""
     numpy: Any = sys.modules.get("numpy")
     if isinstance(thing, CONTAINERS):
-        return partial(_refill, thing, list(thing.items() if isinstance(thing, dict) else thing))
+        return partial(refill, thing, list(thing.items() if isinstance(thing, dict) else thing))
     if isinstance(thing, torch.Generator) or (numpy and isinstance(thing, numpy.random.RandomState)):
         return partial(thing.set_state, thing.get_state())
     if type(thing) is random.Random:
@@ -72,7 +79,7 @@ def restorer(thing: Any) -> Callable[[], object] | None:
     return restorer(vars(thing)) if _is_record(thing) else None
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def refill(container: Any, items: list[Any]) -> None:
     """One that has not changed is not touched, since it may be read-only or in use elsewhere."""
     if isinstance(container, dict):
         pairs = zip(container.items(), items, strict=False)

@@ -1,4 +1,4 @@
-"""Stop a run before an op makes a huge tensor, as one on all pairs of a selection does once the mask keeps everything."""
+"""Stop a run before an op makes a huge tensor, such as all pairs of a mask that keeps everything."""
 
 import contextlib
 import math

@@ -14,6 +14,7 @@ from fxnan._torch.modules import owner_of
 from fxnan.graph.holdings import holdings
 from fxnan.graph.program import Program
 from fxnan.graph.step import Role
+from fxnan.graph.variables import Slot, tensors_near
 
 
 class ModuleTracker:
@@ -27,7 +28,11 @@ class ModuleTracker:
         self.tensors: dict[int, tuple[Role, str]] = {}
         self._held: dict[str, torch.Tensor] = {}
         """The tensors in plain attributes and containers, as each module had them at first."""
+        self._seen: set[int] = set()
+        self._slots: list[Slot] = []
+        """The same for closures, globals and classes."""
         for root, name in ((program.model, ""), (program.loss_fn, "loss_fn")):
+            self._slots += tensors_near(root, self._seen)
             if (owner := owner_of(root)) is not None:
                 self._learn(owner, name)
 
@@ -49,6 +54,12 @@ class ModuleTracker:
             for name, new in _held_tensors(module, path).items():
                 if (old := self._held.get(name)) is not None and old is not new:
                     yield name, old, new
+        yield from ((slot.name, slot.value, new) for slot, new in self._changed_slots())
+
+    def _changed_slots(self) -> Iterator[tuple[Slot, torch.Tensor]]:
+        for slot in self._slots:
+            if isinstance(new := slot.get(), torch.Tensor) and new is not slot.value:
+                yield slot, new
 
     def name_of_held(self, tensor: torch.Tensor) -> str:
         return next((name for name, each in self._held.items() if each is tensor), "")
@@ -62,14 +73,20 @@ class ModuleTracker:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
+        """On leaving, the tensors that were replaced outside any module are put back."""
         with register_module_forward_pre_hook(self._enter), register_module_forward_hook(self._leave, always_call=True):
-            yield
+            try:
+                yield
+            finally:
+                for slot, _ in self._changed_slots():
+                    slot.put(slot.value)
 
     def _learn(self, root: nn.Module, name: str) -> None:
         for path, module in root.named_modules(prefix=name):
             if id(module) not in self._paths:
                 self._paths[id(module)] = module, path
                 self._on_new(module)
+                self._slots += tensors_near(type(module), self._seen)
                 self._held |= _held_tensors(module, path)
                 for full_name, weight in module.named_parameters(path, recurse=False):
                     self.tensors.setdefault(id(weight), ("weight", full_name))

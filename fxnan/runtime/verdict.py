@@ -69,10 +69,6 @@ class StepEvidence(abc.ABC):
         """For the diagnosis."""
         return Trial() if (journal := listener()) is None else trial_of(journal, self.start.roots)
 
-    def bindings(self) -> Sequence[Copy]:
-        """The buffers that were rebound, where `saved` does not have them."""
-        return ()
-
     def modules_to_replay(self) -> Sequence[nn.Module]:
         """Those whose weights FSDP has to gather for the diagnosis."""
         return ()
@@ -218,7 +214,7 @@ class _Judge:
     def _copies(self) -> list[Copy]:
         noted = () if (journal := listener()) is None else journal.stretch.saved
         evidence = self._evidence
-        return [*evidence.saved, *evidence.bindings(), *noted, *STATE.skips.saved_at_start(self._weights)]
+        return [*evidence.saved, *noted, *STATE.skips.saved_at_start(self._weights)]
 
     def _obstacle(self) -> str:
         """Why it would be untrue to say that the step is skipped."""

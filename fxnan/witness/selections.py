@@ -16,7 +16,7 @@ from torch import fx
 
 from fxnan import kinds
 from fxnan._torch.ops import Op
-from fxnan.findings import Site
+from fxnan.findings import Site, Unchecked
 from fxnan.graph.program import Program
 from fxnan.graph.record import record
 from fxnan.graph.run import Run, outcome_of
@@ -131,7 +131,7 @@ def _holds(value: Any, origin: Value) -> bool:
     return isinstance(value, Value) and value.number == origin.number
 
 
-def selections_in(step: Step, ranges: Ranges) -> Iterator[tuple[Site, Value]]:
+def selections_in(step: Step, ranges: Ranges) -> Iterator[tuple[Unchecked, Value]]:
     """Each mask that decided a size or a count, as the path up to there knows it."""
     for node, place in step.reads:
         read = ranges.values[node]

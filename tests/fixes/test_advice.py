@@ -36,3 +36,38 @@ import fxnan
 def test_the_fix_is_in_the_users_words_with_a_constant_for_the_dtype(function, fix):
     (finding,) = fxnan.analyze(function, (torch.full((3,), 0.5), torch.full((3,), 0.25)), confirm=False).findings
     assert finding.fix.startswith(fix)
+
+
+def share(x):
+    return (x[:, 0] / x.sum(1)).sum()
+
+
+def test_advice_that_passes_the_checks_is_kept():
+    (finding,) = fxnan.analyze(share, torch.rand(2, 3), ranges={"x": (0, 1)}).findings
+    assert (finding.fix, finding.edit) == ("divide by x.sum(1).clamp_min(1e-6)", "")
+
+
+def test_advice_that_would_change_a_healthy_result_gives_way_to_code_that_does_not():
+    (finding,) = fxnan.analyze(share, torch.full((2, 3), 1e-9), ranges={"x": (0, 1)}).findings
+    assert finding.fix == "write `return (x[:, 0] / x.sum(1).clamp_min(1e-12)).sum()`"
+
+
+def test_where_no_code_passes_none_is_offered():
+    (finding,) = fxnan.analyze(share, torch.full((2, 3), 1e-25), ranges={"x": (0, 1)}).findings
+    assert "clamp" not in finding.fix and "must not be 0" in finding.fix
+
+
+def test_a_factor_in_a_recurrence_is_not_clamped():
+    def scan(x):
+        keep, state = x.exp(), x[0]
+        for row in keep:
+            state = row * state + 1
+        return state.sum()
+
+    report = fxnan.analyze(scan, -torch.rand(4, 3), ranges={"x": (-1, 100)})
+    assert "make x negative where it is made" in report.findings[0].fix and report.diff() == ""
+
+
+def test_equal_singular_values_get_no_clamp():
+    (finding,) = fxnan.analyze(lambda x: torch.linalg.svd(x).U[0].sum(), torch.rand(3, 3, requires_grad=True)).findings
+    assert "two of the values are equal" in finding.fix

@@ -13,7 +13,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import fxnan
@@ -295,19 +294,6 @@ def test_when_the_analysis_fails_the_sentinels_remain(monkeypatch):
         step(*batch()).backward()
     assert len(caught) == 1
     assert "the loss" in event_of(step, *batch(bad=True)).reaches
-
-
-@pytest.mark.inductor
-def test_no_cache_mixes_up_plain_and_guarded_graphs():
-    for backend in ("inductor", fxnan.guarded) * 2:
-        torch.compiler.reset()
-        counters.clear()
-        step = torch.compile(Model(), backend=backend)
-        if backend is fxnan.guarded:
-            assert is_culprit(event_of(step, *batch(bad=True)))
-        else:
-            step(*batch(bad=True)).backward()
-    assert counters["inductor"]["fxgraph_cache_hit"] == 2  # the second guarded compilation, forward and backward
 
 
 @pytest.mark.inductor

@@ -257,7 +257,7 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
         def isatty(self):
             return True
 
-    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "_PATIENCE", 0.001)
     confirmed(spread, torch.rand(3, 4))
     assert capsys.readouterr() == ("", "")
     monkeypatch.setattr(sys, "stderr", Terminal())

@@ -1,19 +1,18 @@
 """Stand at the start and the end of each call of a compiled function, to guard what no graph covers."""
 
-import torch
-
 from fxnan._torch import frames
 from fxnan._torch.boundary import is_compilation_off
 from fxnan.errors import FxnanError
 from fxnan.graph.checks import is_refusal
 from fxnan.graph.nested import named_tensors
-from fxnan.runtime.buffers import Saved, statistics_of
+from fxnan.graph.variables import modules_near
 from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled import monitor
 from fxnan.runtime.compiled.calls import GraphCall, GraphInfo
 from fxnan.runtime.compiled.invocation import Invocation
-from fxnan.runtime.compiled.monitor import this_thread
+from fxnan.runtime.compiled.monitor import ThreadState, this_thread
 from fxnan.runtime.compiled.trail import rerun_around
+from fxnan.runtime.holders import holders_of
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.state import STATE
 
@@ -23,7 +22,7 @@ class Boundary:
 
     def __init__(self, policy: Policy) -> None:
         self._graph = GraphInfo(policy, [("weight", "")], trained=[0], differentiated=[], anchor=None)
-        self._was_whole = False
+        self._was_whole, self._calls, self._has_state = False, 0, True
 
     def __call__(self) -> "Boundary":
         return self
@@ -31,10 +30,19 @@ class Boundary:
     def __enter__(self) -> None:
         running = this_thread.state
         if not running.depth or not frames.is_nested_call():  # an error of Dynamo's own can pass over __exit__
-            running.depth, running.open_invocation, running.is_whole, running.model_call = 0, self.open, False, None
+            running.depth, running.open_invocation, running.is_whole, running.model_call = (
+                0,
+                self._open_late,
+                False,
+                None,
+            )
             if self._graph.policy.capture_dir is not None:
                 function, args, kwargs = frames.compiled_call(frames.entry_frame())
                 running.model_call = ModelCall(function, args, dict(kwargs))
+            self._calls += 1
+            running.models = running.state = running.ending = ()
+            if self._has_state or not self._was_whole or self._calls.bit_count() == 1:
+                self._note_state(running, copies=not self._was_whole)
             running.invocation = None if self._was_whole else self.open()
         running.depth += 1
 
@@ -43,8 +51,13 @@ class Boundary:
         running.depth -= 1
         if running.depth:
             return
+        for saved in running.ending:
+            saved.note_end()
         invocation = running.invocation or (None if running.is_whole else self.open())
         running.invocation, running.model_call, running.open_invocation = None, None, lambda: None
+        if invocation is not None and running.models:
+            running.hand_over(invocation.calls[0])
+        running.models = running.state = running.ending = ()
         if invocation is not None:
             self._was_whole = running.is_whole and len(invocation.calls) == 1
             try:
@@ -53,8 +66,22 @@ class Boundary:
             finally:
                 invocation.calls = []
 
+    def _note_state(self, running: ThreadState, *, copies: bool) -> None:
+        """A graph copies what it overwrites itself, so a function that is one graph needs no further copies."""
+        if is_compilation_off():
+            return
+        running.models = modules_near(*frames.compiled_call(frames.entry_frame()))
+        saved = (holders_of(each).save(each, copies=copies) for each in running.models)
+        running.state = running.ending = [*running.ending, *filter(None, saved)]
+        self._has_state = any(holders_of(each).has_custom for each in running.models)
+
+    def _open_late(self) -> Invocation | None:
+        """The function has turned out not to be one graph this time."""
+        self._note_state(this_thread.state, copies=True)
+        return self.open()
+
     def open(self) -> Invocation | None:
-        """Start an invocation. If that is only once the function has run, its statistics cannot be put back."""
+        """Start an invocation. If that is only once the function has run, what ran outside its graphs is not undone."""
         if is_compilation_off():
             return None
         STATE.attach(self)
@@ -64,9 +91,6 @@ class Boundary:
         weight = None if module is None else next((each for each in module.parameters() if each.requires_grad), None)
         weights = () if weight is None else (weight,)
         call = GraphCall(self._graph, id(self), weights, stack, invocation, this_thread.state.model_call)
-        if module is not None and (statistics := statistics_of(module)):
-            with torch.no_grad():
-                call.saved = Saved(statistics)
         invocation.calls.append(call)
         return invocation
 

@@ -83,6 +83,9 @@ class GraphCall:
         self.given: dict[Half, tuple[Sequence[str], Sequence[Any]]] = {}
         """The inputs and the incoming gradients, or what stands for them, with their placeholders' names."""
         self.saved: Saved | None = None
+        self.models: Sequence[nn.Module] = ()
+        self.state: Sequence[Saved] = ()
+        """Of the `models` that the compiled function was given, as it began. Only one of its calls has them."""
         self.readings: dict[Half, Readings] = {}
         self.outputs: list[weakref.ref[torch.Tensor] | None] = []
         self.raised: list[ExitCheck] = []
@@ -97,6 +100,10 @@ class GraphCall:
     @property
     def plan(self) -> Plan:
         return self.graph.plan
+
+    @property
+    def copies(self) -> Sequence[Saved]:
+        return self.state if self.saved is None else (*self.state, self.saved)
 
     @property
     def has_node(self) -> bool:
@@ -234,6 +241,7 @@ class GraphCall:
     def release(self) -> None:
         """A user who keeps the loss keeps this call, and must not keep the batch with it."""
         self.args, self.given, self.saved, self.readings, self.invocation = (), {}, None, {}, None
+        self.models = self.state = ()
         self.stack, self.replicas, self.upstream, self.model_call = _NO_STACK, None, {}, None
 
 

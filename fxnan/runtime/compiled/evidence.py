@@ -10,7 +10,7 @@ from fxnan._torch.distributed import is_distributed
 from fxnan.findings import Event, Frame
 from fxnan.graph import sites
 from fxnan.graph.step import SinkRole
-from fxnan.runtime.buffers import Bindings, Saved
+from fxnan.runtime.buffers import Saved
 from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.calls import GraphCall
 from fxnan.runtime.compiled.events import born_outside
@@ -45,8 +45,8 @@ class CompiledEvidence(StepEvidence):
         self._escapes = {call: alarms for call, alarms in escapes.items() if alarms}
         self._first = [*in_time(self._escapes, "forward"), *in_time(self._escapes, "backward")][:1]
         self.policy = self._first[0].graph.policy if self._first else policy  # each model may have a Guard of its own
-        self.saved: list[Saved] = [call.saved for call in calls if call.saved]
-        self.modules = [module for call in counted for module in call.stack.modules[-1:]]
+        self.saved: list[Saved] = [each for call in calls for each in call.copies]
+        self.modules = [module for call in counted for module in call.stack.modules[-1:] or call.models]
         own = [weight for call in counted if "backward" in call.readings for weight in call.weights]
         self.weights = [each for each in dict.fromkeys((*own, *outside.leaves)) if each.requires_grad and each.is_leaf]
 
@@ -85,15 +85,6 @@ class CompiledEvidence(StepEvidence):
         if is_distributed() or not self.start.roots or (program := program_behind(self.start.frame, model)) is None:
             return Trial(inputs=batch_of(self._counted), obstacle="its code could not be put together again")
         return Trial(program, program.inputs, saved=self.saved, is_compiled=True, keeps_random_state=False)
-
-    def bindings(self) -> list[Bindings]:
-        found: list[Bindings] = []
-        for call in self._calls:
-            pairs = zip(call.graph.names, call.args, strict=False)
-            if read := {name: each for (role, name), each in pairs if role == "buffer"}:
-                results = [each() for each in call.outputs if each is not None]
-                found += (Bindings(root, read, results, call.time) for root in call.stack.modules[:1])
-        return found
 
     def modules_to_replay(self) -> list[nn.Module]:
         alarms = {call: call.alarms for call in self._counted}

@@ -3,6 +3,8 @@
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,12 +21,26 @@ from fxnan.runtime.compiled import monitor
 from fxnan.runtime.compiled.calls import GraphCall, GraphInfo
 from fxnan.runtime.compiled.flags import FlagLayout, add_flags
 from fxnan.runtime.compiled.monitor import this_thread
+from fxnan.runtime.compiled.notes import Notes
 from fxnan.runtime.compiled.plan import Plan, plan_guards
 from fxnan.runtime.compiled.trail import explain_error
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.state import STATE
 
 _MOST_COPIED = 2**20  # without gradients, a larger tensor that the graph writes to (a key-value cache) is not copied
+
+
+@dataclass(frozen=True)
+class GuardedHalf:
+    """What the wrapper around the forward or the backward graph has to know."""
+
+    is_backward: bool
+    layout: FlagLayout
+    names: list[str]
+    """Of its inputs."""
+    tangents: list[int]
+    overwritten: list[int]
+    can_refuse: bool
 
 
 class GuardedGraph:
@@ -42,6 +58,8 @@ class GuardedGraph:
         self._trains = torch.is_grad_enabled()
         self._guarded: set[str] = set()
         self._failure: Exception | None = None
+        self._notes = Notes(module, names)
+        self.cache_key = self._notes.key
 
     def see_joint(self, graph: fx.Graph) -> None:
         self.info.plan, self._failure = Plan(), None
@@ -51,7 +69,7 @@ class GuardedGraph:
         except INTERNAL_ERRORS as error:  # a fault of fxnan's must not stop the user's training
             self._failure = error
 
-    def instrument(self, module: fx.GraphModule, *, is_backward: bool) -> Callable[[Boxed], Boxed]:
+    def instrument(self, module: fx.GraphModule, *, is_backward: bool) -> GuardedHalf:
         if self._failure is not None and not is_backward:
             message = f"fxnan could not analyse a graph, and checks only its outputs and gradients: {self._failure!r}"
             warnings.warn(message, GuardWarning, stacklevel=1)
@@ -62,10 +80,23 @@ class GuardedGraph:
             node.target = bce_or_nan
         can_refuse = any(has_check(node.target, node.args) for node in module.graph.nodes if node.op == "call_function")
         layout = add_flags(module, self.info.plan, self.info.names, self._guarded)
-        if is_backward:
-            tangents = [i for i, node in enumerate(placeholders) if provenance.describe_placeholder(node)[0]]
-            return lambda compiled: _backward(compiled, tangents, [names[i] for i in tangents], layout)
-        return lambda compiled: self._forward(compiled, names, overwritten, layout, can_refuse)
+        tangents = [i for i, node in enumerate(placeholders) if provenance.describe_placeholder(node)[0]]
+        return GuardedHalf(is_backward, layout, names, tangents, overwritten, can_refuse)
+
+    def wrapper_for(self, half: GuardedHalf) -> Callable[[Boxed], Boxed]:
+        return partial(_backward if half.is_backward else self._forward, half)
+
+    def note_of(self, half: GuardedHalf) -> bytes | None:
+        if self._failure is not None or (step := self.info.plan.step) is None:
+            return None
+        if half.is_backward:
+            return self._notes.written((half, None), None)
+        return self._notes.written((half, self.info.plan), step.graph)
+
+    def recall(self, note: bytes) -> GuardedHalf:
+        content: tuple[GuardedHalf, Plan | None] = self._notes.read(note)
+        self.info.plan = content[1] or self.info.plan
+        return content[0]
 
     def monitored(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the whole compiled function, outside autograd, where the call's autograd node can be seen."""
@@ -84,6 +115,8 @@ class GuardedGraph:
                 running.invocation = running.open_invocation()
             invocation = None if is_whole else running.invocation
             call = running.call = GraphCall(info, key, args, stack, invocation, running.model_call)
+            if running.models and (is_whole or info.trained):
+                running.hand_over(call)
             first_number = autograd.next_sequence_number()
             try:
                 outputs = compiled(*args)
@@ -98,9 +131,9 @@ class GuardedGraph:
 
         return run
 
-    def _forward(
-        self, compiled: Boxed, names: list[str], overwritten: list[int], layout: FlagLayout, can_refuse: bool
-    ) -> Boxed:
+    def _forward(self, half: GuardedHalf, compiled: Boxed) -> Boxed:
+        names, overwritten, layout, can_refuse = half.names, half.overwritten, half.layout, half.can_refuse
+
         def run(args: list[Any]) -> Sequence[Any]:
             call, inputs = this_thread.state.call, list(args)
             assert call is not None
@@ -120,7 +153,9 @@ class GuardedGraph:
         return run
 
 
-def _backward(compiled: Boxed, tangents: list[int], names: list[str], layout: FlagLayout) -> Boxed:
+def _backward(half: GuardedHalf, compiled: Boxed) -> Boxed:
+    tangents, names, layout = half.tangents, [half.names[at] for at in half.tangents], half.layout
+
     def run(args: list[Any]) -> Sequence[Any]:
         if (call := monitor.call_of_running_backward()) is None:
             return compiled(args)[: layout.count]

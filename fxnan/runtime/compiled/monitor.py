@@ -27,6 +27,7 @@ from fxnan.runtime.compiled.invocation import Invocation
 from fxnan.runtime.compiled.outside import Outside, is_all_guarded, note_result
 from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.holders import SavedModules
 from fxnan.runtime.policy import Policy
 from fxnan.runtime.ranks import replicated
 from fxnan.runtime.state import STATE
@@ -57,12 +58,20 @@ class ThreadState:
         """One graph has been the whole of the running function."""
         self.call: GraphCall | None = None
         """The one whose forward graph is about to run."""
+        self.models: Sequence[nn.Module] = ()
+        self.state: Sequence[SavedModules] = ()
+        """Of the running function's `models`, until its first call with weights takes them."""
+        self.ending: Sequence[SavedModules] = ()
+        """The same, until the function returns."""
         self.model_call: ModelCall | None = None
         """Only if faults are captured."""
 
+    def hand_over(self, call: GraphCall) -> None:
+        call.models, call.state, self.models, self.state = self.models, self.state, (), ()
+
     def add(self, call: GraphCall) -> None:
         first = self.kept.get(call.key)
-        self.kept[call.key] = [first[0], call] if first and first[0].saved else [call]
+        self.kept[call.key] = [first[0], call] if first and first[0].copies else [call]
         if len(self.calls) % 256 == 255:
             self.calls = [each for each in self.calls if each() is not None]
         self.calls.append(weakref.ref(call))
@@ -157,7 +166,7 @@ def stop_at(event: Event, calls: Sequence[GraphCall]) -> None:
         raise NonFiniteError(render_event(event), event)
     if listener() is None:
         event = diagnosed(event, lambda: Trial(inputs=batch_of(calls)))
-    stop(event, calls[0].graph.policy, (call.saved for call in calls), calls[0].model_call)
+    stop(event, calls[0].graph.policy, (each for call in calls for each in call.copies), calls[0].model_call)
 
 
 def _inside_backward(call: GraphCall, node: Node | None, thread: ThreadState) -> None:
@@ -252,7 +261,7 @@ class _BackwardPass:
         first = [call.args[at] for at in call.graph.trained[:1] if call.args]
         if (history := STATE.histories.find(first)) is not None:
             history.note_gradient(first[0])
-        if call.saved is not None and any(each.is_leaf and each.grad is None for each in call.weights[:1]):
+        if call.copies and any(each.is_leaf and each.grad is None for each in call.weights[:1]):
             self.fresh.add(id(call.weights[0]))
 
     @autograd.untraced
@@ -268,7 +277,7 @@ class _BackwardPass:
             outside = None if is_all_guarded(counted, start) else Outside(counted, start, _call_of)
             needs_judging = outside is not None or STATE.skips.has_pending_fault()
             for call in counted:
-                if call.saved is not None or call.replicas is not None:
+                if call.copies or call.replicas is not None:
                     self._take_in(call)
                 needs_judging |= call.read()
             if not (needs_judging or self.replicas):
@@ -297,9 +306,10 @@ class _BackwardPass:
                     updates.claim([*call.weights, *others], call.weight_names, call.graph.policy)
 
     def _take_in(self, call: GraphCall) -> None:
-        if call.saved is not None and call.weights:
+        if call.copies and call.weights:
             weight = call.weights[0]
-            STATE.skips.note_start(weight, call.saved, is_fresh=id(weight) in self.fresh)
-            self.fresh.discard(id(weight))
+            for saved in call.copies:
+                STATE.skips.note_start(weight, saved, is_fresh=id(weight) in self.fresh)
+                self.fresh.discard(id(weight))
         if call.replicas is not None and (call.awaits_gradient or call.stack.checkpoint is not None):
             self.replicas.append(call.replicas)

@@ -14,7 +14,7 @@ from torch import nn
 from fxnan._torch.frames import Position
 from fxnan.graph.generators import RandomState
 from fxnan.runtime.batches import Origin
-from fxnan.runtime.buffers import SavedModules
+from fxnan.runtime.holders import SavedModules
 
 LONGEST_STRETCH = 4096  # calls
 _MOST_KEPT = 2**26  # bytes, past which a module that is called again begins a new stretch

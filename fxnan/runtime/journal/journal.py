@@ -305,7 +305,7 @@ class Journal(Listener):
         call.random = torch_random_state() if facts is None else facts.random_state()
         if facts is not None:
             self.stretch.modules[function] = None
-            if (saved := facts.save_buffers()) is not None:
+            if (saved := facts.holders.save(function)) is not None:
                 self.stretch.saved.append(saved)
                 call.saved = saved
         call.numbers = range(number := autograd.next_sequence_number(), number)

@@ -8,21 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.frames import outward
-from fxnan._torch.modules import is_compiled, own_buffers, own_weights, unwrapped, users_path
+from fxnan._torch.modules import is_compiled, unwrapped, users_path
 from fxnan.findings import Frame
 from fxnan.graph.generators import RandomState, random_state, torch_random_state
 from fxnan.graph.sites import is_plumbing
-from fxnan.runtime.buffers import SavedModules
+from fxnan.runtime.holders import holders_of
 
 _OWN_REFERENCES = 3  # the frame's, a variable's and an argument's; any more is the user's own `locals()`
 _TRIAL_CALLS = 3
-_LARGEST_BUFFER = 2**16  # elements; a larger one is most often a constant table, and is not copied at each step
 
 
 class ModelFacts:
@@ -35,11 +33,9 @@ class ModelFacts:
         self.replicas = list(map(weakref.ref, _replicas_in(module)))
         """The outermost DDP and FSDP modules in it."""
         self.is_compiled = is_compiled(module)
+        self.holders = holders_of(module)
         self.innocent_alarms = 0
         """How often its result held Inf or NaN that did no harm."""
-        self._holders = [
-            weakref.ref(each) for each in module.modules() if own_buffers(each) or _keeps_state_in_weights(each)
-        ]
         self._calls, self._draws_outside_torch = 0, False
         frames = list(outward(sys._getframe(2)))
         owners = (_locals_of(each).get("self") for each in reversed(frames) if not is_plumbing(each.f_code.co_filename))
@@ -47,14 +43,6 @@ class ModelFacts:
         self.owner = weakref.ref(unwrapped(owner))
         """The outermost module that holds it, among those whose methods were running."""
         self.name = variable_for(module if owner is inner else owner) or type(owner).__name__
-
-    def save_buffers(self) -> SavedModules | None:
-        if not self._holders:
-            return None
-        modules = [each for holder in self._holders if (each := holder()) is not None and each.training]
-        tables = [*map(own_buffers, modules), *map(own_weights, filter(_keeps_state_in_weights, modules))]
-        entries = [(table, name) for table in tables for name, buffer in table.items() if _is_worth_a_copy(buffer)]
-        return SavedModules(entries) if entries else None
 
     def random_state(self) -> RandomState:
         """Reading Python's and NumPy's is slow, so those are kept only for a module that was seen to use them."""
@@ -74,18 +62,6 @@ def _replicas_in(module: nn.Module) -> list[nn.Module]:
 
 def _has_drawn_outside_torch(before: RandomState) -> bool:
     return any(random_state(each)[each] != before[each] for each in ("python", "numpy") if each in before)
-
-
-def _keeps_state_in_weights(module: nn.Module) -> bool:
-    """Its own code may update a frozen weight, as a codebook's does. None of PyTorch's layers does so."""
-    is_frozen = (each is not None and not each.requires_grad for each in own_weights(module).values())
-    return not type(module).__module__.startswith("torch.nn.") and any(is_frozen)
-
-
-def _is_worth_a_copy(buffer: torch.Tensor | None) -> bool:
-    is_state = type(buffer) is torch.Tensor or (type(buffer) is nn.Parameter and not buffer.requires_grad)
-    is_plain = is_state and buffer is not None and buffer.layout is torch.strided and not buffer.is_meta
-    return is_plain and buffer is not None and buffer.numel() <= _LARGEST_BUFFER
 
 
 FACTS: weakref.WeakKeyDictionary[nn.Module, ModelFacts] = weakref.WeakKeyDictionary()
