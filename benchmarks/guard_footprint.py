@@ -2,7 +2,7 @@
 
     scripts/python -m benchmarks.guard_footprint [--device cuda] [resnet18 gpt2 vit mlp]
 
-Each figure comes from a process of its own: first with an empty cache, then with the cache that the first one left.
+Each figure comes from a process of its own: first with an empty cache, then three times with the cache that it left.
 """
 
 import multiprocessing
@@ -17,6 +17,8 @@ from tabulate import tabulate
 from torch._dynamo.utils import counters
 
 from benchmarks.training import Training, parser_for, peak_bytes, setting
+
+WARM_RUNS = 3
 
 
 class Footprint(NamedTuple):
@@ -41,11 +43,14 @@ def in_own_process(function, *args):
         return process.submit(function, *args).result()
 
 
-def cold_and_warm(job, options, backend):
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        for _ in range(2):
-            yield in_own_process(footprint, job, options, backend)
+def cold_and_warm(job, options):
+    """For plain Inductor and for the guard, which take turns: the cold run, and the median of the warm ones."""
+    runs = {"inductor": [], "fxnan": []}
+    with tempfile.TemporaryDirectory() as folder:
+        for backend in list(runs) * (1 + WARM_RUNS):
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder, backend)
+            runs[backend].append(in_own_process(footprint, job, options, backend))
+    return [(cold, sorted(warm)[WARM_RUNS // 2]) for cold, *warm in runs.values()]
 
 
 def compared(guarded, plain, unit):
@@ -56,8 +61,7 @@ def main():
     options = parser_for(__doc__).parse_args()
     columns = {"guarded / plain": ["peak memory", "cold compile", "warm compile", "Inductor's cache when warm"]}
     for job in options.jobs:
-        plain_cold, plain_warm = cold_and_warm(job, options, "inductor")
-        cold, warm = cold_and_warm(job, options, "fxnan")
+        (plain_cold, plain_warm), (cold, warm) = cold_and_warm(job, options)
         columns[job] = [
             compared(cold.peak / 2**20, plain_cold.peak / 2**20, "MiB"),
             compared(cold.seconds, plain_cold.seconds, "s"),

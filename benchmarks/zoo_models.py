@@ -151,6 +151,7 @@ ZOO = {
     "detection": {
         "torchvision maskrcnn_resnet50_fpn": partial(detector, "maskrcnn_resnet50_fpn"),
         "torchvision retinanet_resnet50_fpn": partial(detector, "retinanet_resnet50_fpn"),
+        "torchvision fcos_resnet50_fpn": partial(detector, "fcos_resnet50_fpn"),
         "torchvision fasterrcnn_mobilenet_v3_large_fpn": partial(detector, "fasterrcnn_mobilenet_v3_large_fpn"),
         "torchvision ssdlite320_mobilenet_v3_large": partial(detector, "ssdlite320_mobilenet_v3_large"),
     },
