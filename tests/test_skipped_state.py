@@ -100,6 +100,22 @@ def master_copies(model, step, make, batches):
                 weight.copy_(master)
 
 
+def masters_in_two_optimizers(model, step, make, batches):
+    weights = [model.weight, model.bias]
+    masters = [each.detach().clone().requires_grad_() for each in weights]
+    optimizers = [make([each]) for each in reversed(masters)]
+    for batch in batches:
+        model.zero_grad()
+        step(batch).backward()
+        for master, weight in zip(masters, weights, strict=True):
+            master.grad = weight.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+        with torch.no_grad():
+            for master, weight in zip(masters, weights, strict=True):
+                weight.copy_(master)
+
+
 def inside_backward(model, step, make, batches):
     optimizers = {weight: make([weight]) for weight in (model.weight, model.bias)}
     for weight in optimizers:
@@ -149,7 +165,7 @@ def test_a_skipped_batch_leaves_no_trace(entry, keep, long):
     check()
 
 
-@pytest.mark.parametrize("loop", [master_copies, inside_backward])
+@pytest.mark.parametrize("loop", [master_copies, masters_in_two_optimizers, inside_backward])
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_each_form_of_loop_is_skipped(entry, loop):
     without = train(entry, Logs(), loop, torch.optim.Adam, GOOD[:2])
@@ -187,6 +203,17 @@ def test_an_update_that_was_taken_inside_backward_is_not_called_skipped(entry):
 
     with pytest.raises(fxnan.NonFiniteError, match="has already updated some weights"):
         train(entry, Apart(), inside_backward, torch.optim.Adam, [GOOD[0], BAD])
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_an_optimizer_of_master_weights_skips_although_its_own_gradients_are_finite(entry):
+    class Apart(Logs):
+        def forward(self, x):
+            return self.bias.square().sum() + (x.log() @ self.weight).sum()
+
+    without = train(entry, Apart(), masters_in_two_optimizers, torch.optim.Adam, GOOD[:2])
+    skipped = train(entry, Apart(), masters_in_two_optimizers, torch.optim.Adam, [GOOD[0], BAD, GOOD[1]])
+    torch.testing.assert_close(skipped, without, rtol=0, atol=0)
 
 
 def test_the_optimizer_of_another_model_is_not_taken_for_one_of_master_weights():

@@ -35,7 +35,8 @@ class _SkippedStep:
     has_ended: bool
     """An optimizer has skipped it. Others of the same step are still to do so."""
     is_latest: bool = True
-    """No optimizer has stepped since, and no other weights have had a `backward()` judged."""
+    """Only optimizers of master copies have stepped since, and no other weights have had a `backward()` judged."""
+    has_copies: bool = False
     backward: int = -1
     """The last that added to it."""
     hooks: list[RemovableHandle] = field(default_factory=list)
@@ -52,12 +53,16 @@ class _SkippedStep:
     def is_copied_into(self, weights: Weights) -> bool:
         """Whether they are master copies, to which the loop has handed the step's gradients."""
         own = list(self.gradients)
-        if not own or not weights or sum(map(torch.numel, own)) != sum(map(torch.numel, weights)):
-            return False
-        if own[0].itemsize >= weights[0].itemsize and not spoiled_gradients(weights):
-            return False
-        peaks = peaks_of([local(each) for each in (*own, *weights)])
-        return math.isclose(max(peaks[: len(own)]), max(peaks[len(own) :]), rel_tol=2**-7)
+        if not own or not weights or spoiled_gradients(weights):
+            return bool(own and weights)
+        is_wider = own[0].itemsize < weights[0].itemsize
+        if is_wider and sum(map(torch.numel, own)) == sum(map(torch.numel, weights)):  # they may be one flat tensor
+            return _is_close(max(_peaks(own)), max(_peaks(weights)))
+        originals = _marks(own, with_gradients=not is_wider)
+        return all(
+            any(shape == its_shape and all(map(_is_close, peaks, its_peaks)) for its_shape, its_peaks in originals)
+            for shape, peaks in _marks(weights, with_gradients=not is_wider)
+        )
 
 
 class Skips:
@@ -146,8 +151,11 @@ class Skips:
             are_unseen = not any(weight in self._tainted or weight in self._counts for weight in weights)
             taints = list(self._take_taints(weights).values())
             for step in self._steps:
-                may_be_copies, step.is_latest = are_unseen and step.is_latest and not step.has_ended, False
-                if step.holds_any(weights) or (may_be_copies and step.is_copied_into(weights)):
+                is_own = step.holds_any(weights)
+                is_copy = not is_own and are_unseen and step.is_latest and step.is_copied_into(weights)
+                step.is_latest &= is_copy and (step.has_copies or not step.has_ended)
+                step.has_copies |= step.is_latest
+                if is_own or step.is_latest:
                     step.has_ended = True
                     taints.append("skip")
             return taints
@@ -201,6 +209,20 @@ class Skips:
             hook.remove()
         for weight in _clear(list(step.gradients)):
             self._tainted.pop(weight, None)
+
+
+def _peaks(tensors: Sequence[torch.Tensor | None]) -> list[float]:
+    return peaks_of([None if each is None else local(each) for each in tensors])
+
+
+def _marks(weights: Weights, *, with_gradients: bool) -> list[tuple[torch.Size, tuple[float, ...]]]:
+    """What a copy of each weight has in common with it."""
+    columns = [_peaks(weights), *([_peaks([each.grad for each in weights])] if with_gradients else [])]
+    return [(each.shape, peaks) for each, peaks in zip(weights, zip(*columns, strict=True), strict=True)]
+
+
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=2**-7)
 
 
 def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
