@@ -135,6 +135,10 @@ def train(entry, model, loop, make, batches, **options):
     blocks = {"watch": fxnan.watch, "run": fxnan.run}
     with blocks[entry](on_fault="skip", **options) if entry in blocks else contextlib.nullcontext():
         loop(model, step, make, batches)
+    return state_of(model)
+
+
+def state_of(model):
     return model.state_dict() | {name: getattr(model, name) for name in ("plain", "later", "queue", "table")}
 
 
@@ -158,7 +162,7 @@ def test_a_skipped_batch_leaves_no_trace(entry, keep, long):
         st.sampled_from([plain_loop, master_copies, inside_backward]), st.sampled_from(OPTIMIZERS), st.integers(0, 2)
     )
     def check(loop, make, at):
-        without = train(entry, Logs(keep), loop, make, GOOD)
+        without = train(None, Logs(keep), loop, make, GOOD)
         skipped = train(entry, Logs(keep), loop, make, [*GOOD[:at], BAD, *GOOD[at:]])
         torch.testing.assert_close(skipped, without, rtol=0, atol=0)
 
@@ -175,9 +179,19 @@ def test_each_form_of_loop_is_skipped(entry, loop):
 @pytest.mark.parametrize("keep", [in_place, rebound, through_data, codebook])
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_large_state_is_put_back(entry, keep):
-    without = train(entry, Logs(keep, size=2**15), plain_loop, torch.optim.Adam, GOOD)
+    without = train(None, Logs(keep, size=2**15), plain_loop, torch.optim.Adam, GOOD)
     skipped = train(entry, Logs(keep, size=2**15), plain_loop, torch.optim.Adam, [*GOOD[:2], BAD, GOOD[2]])
     torch.testing.assert_close(skipped, without, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("keep", [rebound, set_at_first, in_a_queue, counted])
+@pytest.mark.parametrize("entry", ["watch", "run"])
+def test_under_warn_the_diagnosis_leaves_the_state_as_the_step_did(entry, keep):
+    plain, warned = Logs(keep), Logs(keep)
+    plain(BAD)
+    with getattr(fxnan, entry)(on_fault="warn"):
+        warned(BAD).backward()
+    torch.testing.assert_close(state_of(warned), state_of(plain), equal_nan=True)
 
 
 def test_state_of_which_there_is_no_copy_is_named():

@@ -28,7 +28,7 @@ Table = dict[Any, Any]
 class SavedModules(Saved):
     """Which tensor each name held as a call began, and the values of those that are `copied`."""
 
-    __slots__ = ("_after", "_before", "_memories", "_registered", "_sequences")
+    __slots__ = ("_after", "_before", "_is_exact", "_memories", "_registered", "_sequences")
 
     def __init__(
         self,
@@ -37,8 +37,11 @@ class SavedModules(Saved):
         sequences: list[Any],
         copied: list[torch.Tensor],
         uncopied: Iterable[torch.Tensor],
+        *,
+        is_exact: bool = False,
     ) -> None:
-        """The `registered` tables are those of buffers and weights."""
+        """The `registered` tables are those of buffers and weights. An exact one also brings back what is gone."""
+        self._is_exact = is_exact
         self._before = [(table, dict(table)) for table in (*registered, *others)]
         self._after: list[Table] = [{}] * len(self._before)
         self._registered, self._sequences = len(registered), [(each, list(each)) for each in sequences]
@@ -61,7 +64,8 @@ class SavedModules(Saved):
         tables, sequences = [table for table, _ in self._before], [each for each, _ in self._sequences]
         copied = list({id(each): each for each in (*self.tensors(), *self.present())}.values())
         uncopied = (each for each, _ in self._memories)
-        return SavedModules(tables[: self._registered], tables[self._registered :], sequences, copied, uncopied)
+        registered, others = tables[: self._registered], tables[self._registered :]
+        return SavedModules(registered, others, sequences, copied, uncopied, is_exact=True)
 
     def restore(self) -> None:
         super().restore()
@@ -71,11 +75,12 @@ class SavedModules(Saved):
         for (table, before), after in zip(self._before, self._after, strict=True):
             for name, old in before.items():
                 # `functional_call` swaps its own tensors back, and a loop may hand its batch over in an attribute.
-                if _has_replaced(now := table.get(name), old) and (after.get(name) is not old or holds_nan(now)):
+                is_steps = _has_replaced(now := table.get(name), old) and (after.get(name) is not old or holds_nan(now))
+                if is_steps or (self._is_exact and isinstance(old, torch.Tensor)):
                     table[name] = old
         for sequence, items in self._sequences:
             known = set(map(id, items))
-            if any(id(each) not in known and _has_replaced(each, None) for each in sequence):
+            if self._is_exact or any(id(each) not in known and _has_replaced(each, None) for each in sequence):
                 refill(sequence, items)
 
 

@@ -60,7 +60,7 @@ def run_tests(folder, *paths):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize("home", ["train.py", "src/package/models.py"])
+@pytest.mark.parametrize("home", [pytest.param("train.py", marks=pytest.mark.slow), "src/package/models.py"])
 def test_the_tests_fail_until_the_fix_in_any_checkout(tmp_path, home):
     first, moved = tmp_path / "first", tmp_path / "moved"
     if home == "train.py":

@@ -539,13 +539,24 @@ def a_compiled_function_that_is_the_whole_step():
         step(torch.randn(4, 6), torch.tensor(count))
 
 
-@expect("unknown", says=["changes `state`"])
-def a_state_that_the_step_has_overwritten():
-    class Recurrent(nn.Linear):
-        def forward(self, x):
-            old, self.state = self.state, self.state - 1
-            return super().forward(x) / old
+class Recurrent(nn.Linear):
+    def __init__(self, holder=None):
+        super().__init__(6, 1)
+        self.holder = lambda: holder or self
+        self.holder().state = torch.tensor(5.0)
+        self.inner = holder
 
-    model = Recurrent(6, 1)
-    model.state = torch.tensor(5.0)
-    fit(model, shuffled(*table()))
+    def forward(self, x):
+        old = self.holder().state
+        self.holder().state = old - 1
+        return super().forward(x) / old  # culprit
+
+
+@expect("code")
+def a_state_that_the_step_has_replaced():
+    fit(Recurrent(), shuffled(*table()))
+
+
+@expect("unknown", says=["changes `state`"])
+def a_state_on_one_of_pytorchs_layers_of_which_there_is_no_copy():
+    fit(Recurrent(nn.Identity()), shuffled(*table()))

@@ -49,7 +49,7 @@ class Notes:
         if graph is not None:
             self._graph, self._nodes = graph, list(graph.nodes)
         nodes = [] if graph is None else self._nodes
-        writer = _Writer(file := io.BytesIO(), self._graph, self._nodes, self._frames)
+        writer = _NoteWriter(file := io.BytesIO(), self._graph, self._nodes, self._frames)
         try:
             writer.dump(len(nodes))
             for node in nodes:
@@ -60,7 +60,7 @@ class Notes:
         return file.getvalue()
 
     def read(self, note: bytes) -> Any:
-        reader = _Reader(io.BytesIO(note), self._graph, self._nodes, self._frames)
+        reader = _NoteReader(io.BytesIO(note), self._graph, self._nodes, self._frames)
         if count := reader.load():
             self._graph, self._nodes = reader.graph, reader.nodes = fx.Graph(), []
         for _ in range(count):
@@ -71,7 +71,7 @@ class Notes:
         return content
 
 
-class _Writer(pickle.Pickler):
+class _NoteWriter(pickle.Pickler):
     def __init__(self, file: io.BytesIO, graph: fx.Graph, nodes: Sequence[fx.Node], frames: Sequence[Frame]) -> None:
         super().__init__(file)
         self._graph = graph
@@ -91,7 +91,7 @@ class _Writer(pickle.Pickler):
         return ("graph", None) if thing is self._graph else None
 
 
-class _Reader(pickle.Unpickler):
+class _NoteReader(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, graph: fx.Graph, nodes: list[fx.Node], frames: Sequence[Frame]) -> None:
         super().__init__(file)
         self.graph, self.nodes, self._frames = graph, nodes, frames
