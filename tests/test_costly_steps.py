@@ -54,6 +54,14 @@ def test_the_ends_of_a_declared_range_are_still_probed(runs):
     assert [(each.severity, each.kind) for each in alarms(report)] == [("error", "overflow")]
 
 
+def test_blank_data_is_an_error_where_a_blank_target_would_hide_it(monkeypatch):
+    monkeypatch.setattr(survey, "_CHEAP", 0)
+    model = nn.Sequential(*(layer for _ in range(24) for layer in (nn.Linear(8, 8, bias=False), nn.LayerNorm(8))))
+    x, y = torch.rand(2, 8), torch.rand(2, 8)
+    report = fxnan.analyze(model, x, loss_fn=nn.MSELoss(), target=y, ranges={"input": (0, 1)})
+    assert [(each.severity, each.kind) for each in alarms(report)] == [("error", "zero-variance")]
+
+
 def test_a_large_weights_gradient_that_overflows_is_still_computed():
     model = nn.Linear(WIDTH, WIDTH, bias=False)
     nn.init.zeros_(model.weight)

@@ -52,6 +52,10 @@ def in_a_queue(self, new):
     self.queue.append(new)
 
 
+def in_an_embedding(self, new):
+    self.embedding.weight.data.lerp_(new, 0.1)
+
+
 def counted(self, new):
     self.count = self.count + 1
 
@@ -67,7 +71,9 @@ class Logs(nn.Linear):
         self.keep = keep
         self.register_buffer("average", torch.ones(size, 3))
         self.register_buffer("count", torch.tensor(0))
-        self.plain, self.later, self.queue = torch.ones(3), None, deque(maxlen=2)
+        self.shown = torch.ones(3).expand(2, 3)
+        self.embedding = nn.Embedding.from_pretrained(torch.ones(2, 3))
+        self.plain, self.later, self.queue = torch.ones(size, 3), None, deque(maxlen=2)
         self.table, self.observer = {"inner": {"mean": torch.ones(3)}}, MovingAverageMinMaxObserver()
         self.codebook = nn.Parameter(torch.ones(size, 3), requires_grad=False)
 
@@ -144,7 +150,7 @@ def state_of(model):
 
 ENTRIES = ["guard", "guarded function", "watch", "run"]
 KEEPS = [in_place, rebound, through_data, codebook, plain_attribute, attribute_in_place, set_at_first, in_a_dict]
-KEEPS += [in_a_queue, counted, observed]
+KEEPS += [in_a_queue, in_an_embedding, counted, observed]
 
 
 @pytest.mark.parametrize("keep", KEEPS)
@@ -194,9 +200,10 @@ def test_under_warn_the_diagnosis_leaves_the_state_as_the_step_did(entry, keep):
     torch.testing.assert_close(state_of(warned), state_of(plain), equal_nan=True)
 
 
-def test_state_of_which_there_is_no_copy_is_named():
-    with pytest.raises(fxnan.NonFiniteError, match="cannot mend `average`"):
-        train("run", Logs(in_place, size=2**15), plain_loop, torch.optim.Adam, [BAD * torch.nan])
+@pytest.mark.parametrize(("keep", "name"), [(in_place, "average"), (attribute_in_place, "plain")])
+def test_state_of_which_there_is_no_copy_is_named(keep, name):
+    with pytest.raises(fxnan.NonFiniteError, match=f"cannot mend `{name}`"):
+        train("run", Logs(keep, size=2**15), plain_loop, torch.optim.Adam, [BAD * torch.nan])
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

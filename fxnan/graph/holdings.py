@@ -14,28 +14,28 @@ from torch import nn
 
 from fxnan.findings import Frame
 
-_DEPTH, _LONGEST, _LARGEST_ARRAY = 6, 10_000, 2**22
+_DEPTH, LONGEST, _LARGEST_ARRAY = 6, 10_000, 2**22
 _EVERY_MODULES = frozenset(vars(nn.Module()))
 CONTAINERS = (list, dict, set, deque)
 
 
-def holdings(module: nn.Module) -> Iterator[tuple[str, Any]]:
+def holdings(module: nn.Module, depth: int = _DEPTH, longest: int = LONGEST) -> Iterator[tuple[str, Any]]:
     """Each thing with its path. Other modules, and the objects of libraries, are not looked into."""
-    waiting = [(name, each, _DEPTH) for name, each in vars(module).items() if name not in _EVERY_MODULES]
+    waiting = [(name, each, depth) for name, each in vars(module).items() if name not in _EVERY_MODULES]
     seen: set[int] = set()
-    for path, thing, depth in waiting:
+    for path, thing, left in waiting:
         if thing is None or isinstance(thing, int | float | str | nn.Module):
             continue
         yield path, thing
-        if depth and id(thing) not in seen:
+        if left and id(thing) not in seen:
             seen.add(id(thing))
-            waiting += ((path + step, each, depth - 1) for step, each in _parts(thing))
+            waiting += ((path + step, each, left - 1) for step, each in _parts(thing, longest))
 
 
-def _parts(thing: Any) -> list[tuple[str, Any]]:
-    if isinstance(thing, dict) and len(thing) <= _LONGEST:
+def _parts(thing: Any, longest: int) -> list[tuple[str, Any]]:
+    if isinstance(thing, dict) and len(thing) <= longest:
         return [(f"[{key!r}]", each) for key, each in dict.items(thing)]
-    if isinstance(thing, list | tuple | deque) and len(thing) <= _LONGEST:
+    if isinstance(thing, list | tuple | deque) and len(thing) <= longest:
         return [(f"[{position}]", each) for position, each in enumerate(thing)]
     return [(f".{name}", each) for name, each in vars(thing).items()] if _is_record(thing) else []
 
@@ -43,7 +43,7 @@ def _parts(thing: Any) -> list[tuple[str, Any]]:
 def attributes_of(thing: Any) -> dict[Any, Any] | None:
     """The table that holds the items of a dict, or the attributes of one of the user's own objects."""
     if isinstance(thing, dict):
-        return thing if len(thing) <= _LONGEST else None
+        return thing if len(thing) <= LONGEST else None
     return vars(thing) if _is_record(thing) else None
 
 

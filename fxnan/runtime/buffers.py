@@ -3,13 +3,14 @@
 import abc
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import nn
 
 from fxnan._torch.modules import users_path
 from fxnan._torch.tensors import flat_copy, is_freed
+from fxnan.graph.holdings import holdings
 from fxnan.graph.tensors import peaks_of
 
 CLOCK = itertools.count()
@@ -26,6 +27,10 @@ class Copy(abc.ABC):
 
     @abc.abstractmethod
     def restore(self) -> None: ...
+
+    def lost(self) -> list[torch.Tensor]:
+        """The tensors that were written to, and whose old values it does not have."""
+        return []
 
 
 class Saved(Copy):
@@ -77,10 +82,14 @@ def _holds_floats(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
 
 
-def still_spoiled(roots: Iterable[nn.Module], copies: Iterable[Copy]) -> list[str]:
-    """After a step has been undone: the buffers and frozen weights that hold NaN, and of which there was no copy."""
+def still_spoiled(roots: Collection[nn.Module], copies: Collection[Copy]) -> list[str]:
+    """After a step has been undone: the state that holds NaN, and of which there was no copy."""
     copied = {id(buffer) for saved in copies if isinstance(saved, Saved) for buffer in saved.tensors()}
-    named = (pair for root in roots for pair in (*root.named_buffers(), *root.named_parameters()))
+    named = [pair for root in roots for pair in (*root.named_buffers(), *root.named_parameters())]
+    if lost := {id(each) for saved in copies for each in saved.lost()}:
+        modules = (pair for root in roots for pair in root.named_modules())
+        held = ((f"{path}.{name}".lstrip("."), each) for path, module in modules for name, each in holdings(module))
+        named += (pair for pair in held if id(pair[1]) in lost)
     state = {
         users_path(name): each
         for name, each in named

@@ -4,6 +4,8 @@ State is a tensor in a buffer, a frozen weight, a plain attribute or a container
 all note it here.
 """
 
+import contextlib
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +17,11 @@ from torch import nn
 from fxnan._torch.autograd import version_of
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.modules import own_buffers, own_weights
-from fxnan.graph.holdings import attributes_of, holdings, refill
+from fxnan.graph.holdings import LONGEST, attributes_of, holdings, refill
 from fxnan.runtime.buffers import Saved, holds_nan, is_plain
 
-_LARGEST = (
-    2**16
-)  # elements; a larger tensor is most often a constant table, and is copied only once it is seen to change
+_LARGEST = 2**16
+"""In elements. A larger tensor is most often a constant table, and is copied only once it is seen to change."""
 _TRIAL_CALLS = 3
 Table = dict[Any, Any]
 
@@ -45,7 +46,7 @@ class SavedModules(Saved):
         self._before = [(table, dict(table)) for table in (*registered, *others)]
         self._after: list[Table] = [{}] * len(self._before)
         self._registered, self._sequences = len(registered), [(each, list(each)) for each in sequences]
-        self._memories = [(each, each.data) for each in uncopied]
+        self._memories = [(each, each.data, version_of(each)) for each in uncopied]
         with torch.no_grad():
             super().__init__(copied)
         self.key = tuple(id(table) for table, _ in self._before)
@@ -60,16 +61,19 @@ class SavedModules(Saved):
         found = (table.get(name) for table, old in tables for name, each in old.items() if id(each) in copied)
         return [each for each in found if each is not None]
 
+    def lost(self) -> list[torch.Tensor]:
+        return [each for each, _, version in self._memories if version_of(each) != version]
+
     def again(self) -> "SavedModules":
         tables, sequences = [table for table, _ in self._before], [each for each, _ in self._sequences]
         copied = list({id(each): each for each in (*self.tensors(), *self.present())}.values())
-        uncopied = (each for each, _ in self._memories)
+        uncopied = (each for each, _, _ in self._memories)
         registered, others = tables[: self._registered], tables[self._registered :]
         return SavedModules(registered, others, sequences, copied, uncopied, is_exact=True)
 
     def restore(self) -> None:
         super().restore()
-        for tensor, memory in self._memories:
+        for tensor, memory, _ in self._memories:
             if not tensor.is_set_to(memory) and tensor.shape == memory.shape and is_plain(memory):
                 tensor.data = memory
         for (table, before), after in zip(self._before, self._after, strict=True):
@@ -116,20 +120,17 @@ class Holders:
         torchs = [each for each in _alive(self._torchs if copies else ()) if each.training]
         registered: list[Table] = [own_buffers(each) for each in (*torchs, *custom) if own_buffers(each)]
         registered += (own_weights(each) for each in custom if _has_frozen_weights(each))
-        state = [each for table in registered for each in table.values() if _is_state(each)]
-        others, sequences = list(map(vars, custom)), []
-        for _, thing in (each for module in custom for each in holdings(module)):
-            if isinstance(thing, torch.Tensor):
-                state += [thing] * _is_state(thing)
-            elif isinstance(thing, list | deque):
-                sequences.append(thing)
-            elif (table := attributes_of(thing)) is not None:
-                others.append(table)
+        held = [thing for module in custom for _, thing in _holdings(module)]
+        others = [*map(vars, custom), *(table for each in held if (table := attributes_of(each)) is not None)]
         if not (registered or others):
             return None
+        sequences = [each for each in held if isinstance(each, list | deque) and len(each) <= LONGEST]
         copied, uncopied = list[torch.Tensor](), list[torch.Tensor]()
-        for each in state:
-            (copied if copies and (each.numel() <= _LARGEST or self._has_changed(each)) else uncopied).append(each)
+        for each in filter(
+            _is_state, itertools.chain(*(table.values() for table in registered), held) if copies else ()
+        ):
+            is_due = each.numel() <= _LARGEST or self._has_changed(each)
+            (copied if is_due and not _repeats_elements(each) else uncopied).append(each)
         return SavedModules(registered, others, sequences, copied, uncopied)
 
     def _has_changed(self, tensor: torch.Tensor) -> bool:
@@ -158,18 +159,32 @@ def _alive(references: Sequence[weakref.ref[nn.Module]]) -> Iterator[nn.Module]:
 
 
 def _is_torchs(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(("torch.nn.", "torch._", "torch.jit."))
+    """Other code often updates the frozen weights of these few, such as a codebook."""
+    is_table = isinstance(module, nn.Embedding | nn.ParameterList | nn.ParameterDict) and _has_frozen_weights(module)
+    return type(module).__module__.startswith(("torch.nn.", "torch._", "torch.jit.")) and not is_table
 
 
 def _has_frozen_weights(module: nn.Module) -> bool:
-    """Its own code may update one, as a codebook's does."""
     return any(each is not None and not each.requires_grad for each in own_weights(module).values())
 
 
 def _has_state(module: nn.Module) -> bool:
-    holds_tensors = any(isinstance(thing, torch.Tensor) for _, thing in holdings(module))
+    holds_tensors = any(isinstance(thing, torch.Tensor) for _, thing in _holdings(module))
     return holds_tensors or bool(own_buffers(module)) or _has_frozen_weights(module)
 
 
-def _is_state(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and not tensor.requires_grad and is_plain(tensor)
+def _holdings(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each step pays for the walk, so it does not go far."""
+    return holdings(module, depth=3, longest=64)
+
+
+def _is_state(thing: Any) -> bool:
+    with contextlib.suppress(RuntimeError):  # an old result of a CUDA graph refuses to be looked at
+        return isinstance(thing, torch.Tensor) and not thing.requires_grad and is_plain(thing)
+    return False
+
+
+def _repeats_elements(tensor: torch.Tensor) -> bool:
+    return 0 in (strides := tensor.stride()) and any(
+        n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True)
+    )

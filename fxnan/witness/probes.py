@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
+from torch import fx
 
 from fxnan.graph.program import Program
 from fxnan.graph.run import runs_clean
-from fxnan.graph.step import Step
-from fxnan.graph.walks import ancestors
+from fxnan.graph.step import Step, info
+from fxnan.graph.walks import ancestors, breadth_first
 from fxnan.ranges.inputs import InputRange
 from fxnan.ranges.promises import Extreme
 from fxnan.witness.evidence import Evidence, observe
@@ -22,17 +23,38 @@ Fills = dict[Variable, Extreme]
 """What each changed input becomes."""
 
 
-def probe(space: Space, *, measure: bool, is_proved: bool = False) -> Iterator[Evidence]:
+def probe(space: Space, *, measure: bool) -> Iterator[Evidence]:
     """Each probe runs plainly first, and is recorded only if it fails.
 
-    To `measure` how close float16 comes to its limit, those inside declared ranges are always recorded. Once it
-    `is_proved` that no op leaves its domain, only the probes that can overflow a sum or a product are left.
+    To `measure` how close float16 comes to its limit, those inside declared ranges are always recorded.
     """
-    inputs = list(space.inputs.values())
-    for point, words in itertools.islice(_distinct(_extremes(inputs)) if is_proved else corners(inputs), QUICK):
+    for point, words in itertools.islice(corners(list(space.inputs.values())), QUICK):
         program, vouched = space.program_at(point), is_vouched(point)
         if (measure and vouched) or not runs_clean(program):
             yield from observe(program, words, vouched=vouched)
+
+
+def survives_extremes(space: Space, step: Step) -> bool:
+    """For a step in which no op can leave its domain: whether the few probes pass that can overflow it.
+
+    Norm layers amplify most on blank data. Masks and targets stay, since blank ones could silence the gradient.
+    """
+    inputs, weights = (
+        list(space.inputs.values()),
+        [node for node, each in step.sources.items() if each.role == "weight"],
+    )
+    copies = breadth_first(weights, lambda node: (each for each in node.users if len(each.all_input_nodes) == 1))
+    layers = (user for node in copies for user in node.users if user.op != "output")
+    fed = _inputs_behind(step, (each for each in layers if info(each).phase == "forward"))
+    data = [each for each in inputs if each.name in fed and not _is_mask(each)]
+    ends = ({each: each.levels[level] for each in _declared_floats(inputs)} for level in (1, 2))
+    candidates = [{each: each.levels[0] for each in data}, *ends, _scattered(inputs)]
+    return all(runs_clean(space.program_at(point)) for point, _ in _distinct(candidates))
+
+
+def _is_mask(variable: Variable) -> bool:
+    given = variable.given
+    return given is not None and (given.range.low, given.range.high) == (0, 1) and given.example.tiny >= 1
 
 
 def corners(inputs: Sequence[Variable]) -> Iterator[tuple[Point, str]]:
@@ -68,13 +90,6 @@ def _scattered(inputs: Sequence[Variable]) -> Fills:
     return fills
 
 
-def _extremes(inputs: Sequence[Variable]) -> Iterator[Fills]:
-    """A blank batch, on which norm layers amplify most, and the largest values that the user vouches for."""
-    yield {each: each.levels[0] for each in inputs}
-    yield from ({each: each.levels[level] for each in _declared_floats(inputs)} for level in (0, 2))
-    yield _scattered(inputs)
-
-
 def _candidates(inputs: Sequence[Variable]) -> Iterator[Fills]:
     """The most telling first: one input blank, then all at one level, then one at a corner, then every mix."""
     by_kind = sorted(inputs, key=lambda each: not each.start.is_floating_point())
@@ -92,7 +107,7 @@ def padded(program: Program, step: Step, inputs: Mapping[str, InputRange]) -> tu
     The ranges of the masks stay as they are, so the analysis of this path covers every pattern of padding.
     """
     changes = {}
-    for name in _read_by_python(step):
+    for name in _inputs_behind(step, (node for node, _ in step.reads)):
         given, tensor = inputs[name], program.inputs[name]
         fill = given.example.only
         if fill in (0, 1) and (given.range.low, given.range.high) == (0, 1) and tensor.layout == torch.strided:
@@ -105,7 +120,6 @@ def padded(program: Program, step: Step, inputs: Mapping[str, InputRange]) -> tu
     return program.with_inputs(lambda name, tensor: changes.get(name, tensor)), words
 
 
-def _read_by_python(step: Step) -> list[str]:
-    """The inputs from which a tensor comes that decided a branch, a size or a number."""
-    behind = set(ancestors(node for node, _ in step.reads))
+def _inputs_behind(step: Step, nodes: Iterable[fx.Node]) -> list[str]:
+    behind = set(ancestors(nodes))
     return [source.name for node, source in step.sources.items() if source.role == "input" and node in behind]

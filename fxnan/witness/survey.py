@@ -21,7 +21,7 @@ from fxnan.ranges.registry import has_rule
 from fxnan.ranges.sources import analyse_step
 from fxnan.trace.tracer import Tracer
 from fxnan.witness.evidence import Evidence, Path, Suspect, evidence_in
-from fxnan.witness.probes import padded, probe
+from fxnan.witness.probes import padded, probe, survives_extremes
 from fxnan.witness.selections import at_full_size, starved_faults
 from fxnan.witness.space import Space
 
@@ -121,7 +121,8 @@ def _survey(job: Job, show: Callable[[float, str], None]) -> Survey:
     if job.probes:
         show(3, "running probes")
         is_open = is_narrow or found.suspects or any(path.ranges.without_rule for path in paths)
-        found.add(probe(job.space, measure=found.may_grow, is_proved=not (is_thorough or is_open)))
+        if is_thorough or is_open or not survives_extremes(job.space, step):
+            found.add(probe(job.space, measure=found.may_grow))
     return found
 
 

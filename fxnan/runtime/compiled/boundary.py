@@ -30,12 +30,8 @@ class Boundary:
     def __enter__(self) -> None:
         running = this_thread.state
         if not running.depth or not frames.is_nested_call():  # an error of Dynamo's own can pass over __exit__
-            running.depth, running.open_invocation, running.is_whole, running.model_call = (
-                0,
-                self._open_late,
-                False,
-                None,
-            )
+            running.depth, running.is_whole, running.model_call = 0, False, None
+            running.open_invocation = self._open_late
             if self._graph.policy.capture_dir is not None:
                 function, args, kwargs = frames.compiled_call(frames.entry_frame())
                 running.model_call = ModelCall(function, args, dict(kwargs))
