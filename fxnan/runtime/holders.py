@@ -74,7 +74,12 @@ class SavedModules(Saved):
     def restore(self) -> None:
         super().restore()
         for tensor, memory, _ in self._memories:
-            if not tensor.is_set_to(memory) and tensor.shape == memory.shape and is_plain(memory):
+            if (
+                _is_state(tensor)
+                and _is_state(memory)
+                and tensor.shape == memory.shape
+                and not tensor.is_set_to(memory)
+            ):
                 tensor.data = memory
         for (table, before), after in zip(self._before, self._after, strict=True):
             for name, old in before.items():
@@ -129,7 +134,7 @@ class Holders:
         for each in filter(
             _is_state, itertools.chain(*(table.values() for table in registered), held) if copies else ()
         ):
-            is_due = each.numel() <= _LARGEST or self._has_changed(each)
+            is_due = copies and (each.numel() <= _LARGEST or self._has_changed(each))
             (copied if is_due and not _repeats_elements(each) else uncopied).append(each)
         return SavedModules(registered, others, sequences, copied, uncopied)
 
