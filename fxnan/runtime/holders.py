@@ -131,9 +131,7 @@ class Holders:
             return None
         sequences = [each for each in held if isinstance(each, list | deque) and len(each) <= LONGEST]
         copied, uncopied = list[torch.Tensor](), list[torch.Tensor]()
-        for each in filter(
-            _is_state, itertools.chain(*(table.values() for table in registered), held) if copies else ()
-        ):
+        for each in filter(_is_state, itertools.chain(*(table.values() for table in registered), held)):
             is_due = copies and (each.numel() <= _LARGEST or self._has_changed(each))
             (copied if is_due and not _repeats_elements(each) else uncopied).append(each)
         return SavedModules(registered, others, sequences, copied, uncopied)
