@@ -106,3 +106,39 @@ def test_all_pairs_of_a_large_mask_are_not_made():
 
     x = torch.ones(2**20).index_fill(0, torch.tensor([0]), 70.0)  # its pairs would take 4 TB
     assert report_on(loss, x).unchecked
+
+
+REDUCTIONS = [
+    lambda p: p.sum(),
+    lambda p: p.sum() / max(len(p), 1),
+    lambda p: p.mean() if len(p) else p.sum() + 1,
+    lambda p: (p * 0 + 1).sum(),
+    lambda p: p.softmax(0).square().sum(),
+    lambda p: (p * 0).softmax(0).square().sum(),
+    lambda p: (p * 0).logsumexp(0) if len(p) else p.sum(),
+    lambda p: (p * 0 + 1).norm(),
+    lambda p: (p * 0 + 1).cumsum(0).sum(),
+    lambda p: (p * 0 + 2).prod(),
+    lambda p: (p[:, None] * 0 + torch.eye(len(p))).sum(),
+    lambda p: (p * 0 + torch.linspace(0, 1, len(p))).sum(),
+    lambda p: p.sum() * 0 + len(p) ** 0.5,
+    lambda p: torch.cat([p * 0 + 1, p.new_ones(2)])[1:].sum(),
+    lambda p: (p * 0 + 1) @ (p * 0 + 1),
+]
+ENDINGS = [lambda r: r, lambda r: 1 / (r + 0.5), lambda r: 1 / (r - 4), lambda r: 1 / (r - 2), lambda r: 1 / (r - 0.25)]
+ENDINGS += [lambda r: (r - 6).abs().sqrt(), lambda r: (r - 16).abs().log(), lambda r: (7.5 - r).sqrt()]
+
+
+@pytest.mark.parametrize("at", range(len(REDUCTIONS)))
+def test_what_is_proved_at_every_size_fails_at_none(at, long):
+    for ending in ENDINGS if long else ENDINGS[at % 3 + 2 :: 3]:
+
+        def loss(x, ending=ending):
+            return ending(REDUCTIONS[at](x[x > 50]))
+
+        def fails(size):
+            x = torch.ones(8).index_fill(0, torch.arange(size), 60.0).requires_grad_()
+            return not ((result := loss(x)).isfinite() and torch.autograd.grad(result, x)[0].isfinite().all())
+
+        report = report_on(loss)
+        assert alarms(report) or report.unchecked or not any(map(fails, range(9)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings, strategies as st
 from torch import nn
-from torch.ao.quantization import MovingAverageMinMaxObserver
+from torch.ao import quantization
 
 import fxnan
 
@@ -74,7 +74,7 @@ class Logs(nn.Linear):
         self.shown = torch.ones(3).expand(2, 3)
         self.embedding = nn.Embedding.from_pretrained(torch.ones(2, 3))
         self.plain, self.later, self.queue = torch.ones(size, 3), None, deque(maxlen=2)
-        self.table, self.observer = {"inner": {"mean": torch.ones(3)}}, MovingAverageMinMaxObserver()
+        self.table, self.observer = {"inner": {"mean": torch.ones(3)}}, quantization.MovingAverageMinMaxObserver()
         self.codebook = nn.Parameter(torch.ones(size, 3), requires_grad=False)
 
     def forward(self, x):
@@ -237,6 +237,26 @@ def test_an_optimizer_of_master_weights_skips_although_its_own_gradients_are_fin
     torch.testing.assert_close(skipped, without, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("trained", [0, 2])
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_layer_that_no_optimizer_holds_does_not_take_the_statistics_back_to_the_first_step(entry, trained):
+    class Partly(nn.Sequential):
+        plain = later = queue = table = None
+
+        def forward(self, x):
+            return super().forward(x.log()).square().mean()
+
+    def loop(model, step, make, batches):
+        plain_loop(model[trained], step, make, batches)
+
+    def model():
+        torch.manual_seed(0)
+        return Partly(nn.Linear(3, 3), nn.BatchNorm1d(3, affine=False), nn.Linear(3, 1))
+
+    without = train(None, model(), loop, torch.optim.Adam, GOOD[:2])
+    torch.testing.assert_close(train(entry, model(), loop, torch.optim.Adam, [*GOOD[:2], BAD]), without)
+
+
 def test_the_optimizer_of_another_model_is_not_taken_for_one_of_master_weights():
     abandoned, other = Logs(), nn.Linear(3, 3).double()
     with fxnan.watch(on_fault="skip"):
@@ -267,3 +287,20 @@ def test_a_capture_keeps_what_trains_and_says_what_it_left_out(tmp_path):
     capture = fxnan.load_capture(tmp_path)
     assert {"weight", "bias", "average"} <= set(capture.state) and "codebook" not in capture.state
     assert capture.omitted == ("frozen weights",)
+
+
+@pytest.mark.parametrize("entry", ["guard", "watch", "run"])
+def test_the_observers_of_quantisation_aware_training_are_put_back(entry):
+    class Quantised(Logs):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Sequential(quantization.QuantStub(), nn.Linear(3, 1))
+            self.head.qconfig = quantization.get_default_qat_qconfig("x86")
+            quantization.prepare_qat(self.head, inplace=True)
+
+        def forward(self, x):
+            return super().forward(x) + self.head(x.log()).sum()
+
+    without = train(None, Quantised(), plain_loop, torch.optim.Adam, GOOD[:2])
+    skipped = train(entry, Quantised(), plain_loop, torch.optim.Adam, [GOOD[0], BAD, GOOD[1]])
+    torch.testing.assert_close(skipped, without, rtol=0, atol=0)

@@ -77,6 +77,8 @@ class Skips:
         """For each weight whose optimizer steps inside `backward()`: the last one, and whether it was updated there."""
         self._starts = WeakIdKeyDictionary()
         """For a weight of each model: its version, and the buffers from before the first of the accumulated steps."""
+        self._optimized = WeakIdKeyDictionary()
+        """Those of them that an optimizer steps. For any other, every optimizer ends the accumulation."""
 
     def has_pending_fault(self) -> bool:
         """Whether a fault has left anything behind, which is all that a healthy step has to ask."""
@@ -174,8 +176,11 @@ class Skips:
         if self._starts.data or self._counts.data:
             stepped = set(map(id, weights_of(optimizer)))
             with self._lock:
-                for weight in [weight for weight in self._starts if id(weight) in stepped]:
-                    del self._starts[weight]
+                for weight in list(self._starts):
+                    if id(weight) in stepped:
+                        self._optimized[weight] = None
+                    if id(weight) in stepped or weight not in self._optimized:
+                        del self._starts[weight]
                 self._counts.update({each: (0, True) for each in self._counts if was_taken and id(each) in stepped})
 
     def _take_taints(self, weights: Weights) -> dict[torch.Tensor, Taint]:
