@@ -104,7 +104,9 @@ class _Mender:
 
     def can_edit(self, spot: OpLine) -> bool:
         places = (info(fault.node) for fault in self._suspects[spot].faults)
-        return any(each.phase != "update" and self._sources.expression(each.site.frame) for each in places)
+        frames = {each.site.frame for each in places if each.phase != "update"}
+        found = ((frame, self._sources.expression(frame)) for frame in frames if frame is not None)
+        return any(place is not None and self._patcher.reaches(place[0], frame) for frame, place in found)
 
     def candidates_for(self, spot: OpLine) -> list[Edit]:
         suspect = self._suspects[spot]

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from fxnan.findings import Frame
 from fxnan.fixes.source import Change, SourceFile, by_file
 
 
@@ -33,6 +34,13 @@ class Patcher:
                     undo.callback(setattr, function, "__code__", function.__code__)
                     function.__code__ = codes[position]
             yield
+
+    def reaches(self, file: SourceFile, frame: Frame) -> bool:
+        """Whether an edit at the frame would take effect."""
+        codes = (code for function, _ in self._live(file) for code in (function.__code__, *_nested(function.__code__)))
+        return any(
+            code.co_name == frame.function and frame.line in (line for _, _, line in code.co_lines()) for code in codes
+        )
 
     def _live(self, file: SourceFile) -> list[tuple[FunctionType, int]]:
         """The functions that run just what the file says, each with its position in the file's code.

@@ -39,10 +39,8 @@ def survives_extremes(space: Space, step: Step) -> bool:
 
     Norm layers amplify most on blank data. Masks and targets stay, since blank ones could silence the gradient.
     """
-    inputs, weights = (
-        list(space.inputs.values()),
-        [node for node, each in step.sources.items() if each.role == "weight"],
-    )
+    inputs = list(space.inputs.values())
+    weights = [node for node, each in step.sources.items() if each.role == "weight"]
     copies = breadth_first(weights, lambda node: (each for each in node.users if len(each.all_input_nodes) == 1))
     layers = (user for node in copies for user in node.users if user.op != "output")
     fed = _inputs_behind(step, (each for each in layers if info(each).phase == "forward"))
@@ -83,10 +81,8 @@ def _scattered(inputs: Sequence[Variable]) -> Fills:
     fills, generator = Fills(), torch.Generator().manual_seed(0)
     for each in _declared_floats(inputs):
         (low, high), is_high = each.ends, random_like(each.start, generator) < 0.5
-        fills[each] = (
-            f"a random mix of {low:g} and {high:g}",
-            torch.full_like(each.start, low).masked_fill(is_high, high),
-        )
+        mix = torch.full_like(each.start, low).masked_fill(is_high, high)
+        fills[each] = f"a random mix of {low:g} and {high:g}", mix
     return fills
 
 

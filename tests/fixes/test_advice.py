@@ -57,6 +57,15 @@ def test_where_no_code_passes_none_is_offered():
     assert "clamp" not in finding.fix and "must not be 0" in finding.fix
 
 
+def test_advice_for_code_that_is_not_what_its_file_says_is_left_untested():
+    def rewritten(x):
+        assert x.dim() == 2  # pytest compiles this differently
+        return (x[:, 0] / x.sum(1)).sum()
+
+    (finding,) = fxnan.analyze(rewritten, torch.rand(2, 3), ranges={"x": (0, 1)}).findings
+    assert finding.fix == "divide by x.sum(1).clamp_min(1e-6)"
+
+
 def test_a_factor_in_a_recurrence_is_not_clamped():
     def scan(x):
         keep, state = x.exp(), x[0]
