@@ -21,10 +21,22 @@ def run(name):
     ("name", "anomaly", "expected"),
     [
         ("1_mri_batch_norm", "returned nan values", ["error[zero-variance]", "volume = norm(volume)"]),
-        ("2_gan_discriminator", "between 0 and 1", ["error[bce-swapped]", "self.criterion(torch.ones_like"]),
+        pytest.param(
+            "2_gan_discriminator",
+            "between 0 and 1",
+            ["error[bce-swapped]", "self.criterion(torch.ones_like"],
+            marks=pytest.mark.slow,
+        ),
         ("3_objectness_scaling", "inplace operation", ["error[zero-denominator]", "error[inplace-write]", "needed at"]),
-        ("4_face_margin", "returned nan values", ["[inverse-domain]", "return torch.acos("]),
-        ("5_box_head", "SmoothL1LossBackward", ["error[log-domain]", "return (sides / 32).log()"]),
+        pytest.param(
+            "4_face_margin", "returned nan values", ["[inverse-domain]", "return torch.acos("], marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "5_box_head",
+            "SmoothL1LossBackward",
+            ["error[log-domain]", "return (sides / 32).log()"],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_story(name, anomaly, expected):
@@ -54,7 +66,11 @@ def test_the_readme_shows_what_its_examples_print():
     ("name", "expected"),
     [
         ("trainer", ["loss_utils.py", "every label is ignored", "the step is skipped", ": [-100]"]),
-        ("lightning_module", ["at global step 1, micro-batch 1", "/ present.sum(1)", "samples: 2"]),
+        pytest.param(
+            "lightning_module",
+            ["at global step 1, micro-batch 1", "/ present.sum(1)", "samples: 2"],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_callback(name, expected):

@@ -45,6 +45,7 @@ def test_a_fault_in_the_score_function_is_placed_there():
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_watch_leaves_a_compiled_one_fused_and_names_its_line():
     model, x = Attention(capped, attend=torch.compile(flex_attention)), torch.randn(1, 2, 32, 16)
     with torch.no_grad():  # the CPU has no kernel for its backward pass

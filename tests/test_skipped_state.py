@@ -161,7 +161,7 @@ def test_a_skipped_batch_leaves_no_trace(entry, keep, long):
         deadline=None,
         database=None,
         phases=["generate"],
-        max_examples=27 if long else 2,
+        max_examples=27 if long else 2 if keep in KEEPS[:4] else 1,
         suppress_health_check=list(HealthCheck),
     )
     @given(

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fxnan
-from fxnan.analysis import pipeline
 from tests.lines import alarms
 from tests.ranges.programs import programs
 from tests.soundness import violations
@@ -60,10 +59,9 @@ def searching(count):
     )
 
 
-def test_every_failure_is_a_finding(long, record_property, monkeypatch):
+def test_every_failure_is_a_finding(long, record_property):
     """The analysis runs on the meta device, so that no finding can come from a failing example."""
     tally = Counter()
-    monkeypatch.setattr(pipeline, "safe_ranges", lambda *args: {})  # most of the time, and no part of the verdict
 
     @searching(5000 if long else 200)
     @given(programs)

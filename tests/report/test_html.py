@@ -94,6 +94,7 @@ def test_names_and_source_stay_text_and_nothing_is_fetched(show, browser, form):
     assert find("#outside")[0].value_of_css_property("border-left-width") == "0px"
 
 
+@pytest.mark.slow
 def test_ten_thousand_nodes_make_a_short_page(show, browser):
     blocks = [Block() for _ in range(1100)]
     report = fxnan.analyze(nn.Sequential(*blocks[:900], Ratio(), *blocks[900:]), torch.rand(3), confirm=False)

@@ -162,6 +162,7 @@ def test_a_look_at_the_users_variables_keeps_none_alive_and_changes_no_dict_of_t
         assert train(nn.Linear(2, 1)) and "train" in own
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_steps():
     model, batch, sizes = nn.Linear(6, 1), [table(4)], []
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

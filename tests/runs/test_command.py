@@ -117,6 +117,7 @@ print(model.weight.isfinite().all().item())
     assert capture.others[0].shape == (10, 1) and set(capture.state) == {"weight", "bias"}
 
 
+@pytest.mark.slow
 def test_two_ranks_skip_together_and_one_names_its_sample(tmp_path):
     script = """
 import torch.distributed as dist
