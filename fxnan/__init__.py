@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from fxnan.guarantees import Boxes as Boxes, Labels as Labels, Mask as Mask, TokenIds as TokenIds
     from fxnan.report.headroom import Headroom as Headroom
     from fxnan.report.report import Report as Report, load_report as load_report
-    from fxnan.runtime.capture.load import Capture as Capture, load_capture as load_capture
     from fxnan.runtime.compiled.backend import Guard as Guard
-    from fxnan.runtime.eager.session import watch as watch
-    from fxnan.runtime.script.session import run as run
+    from fxnan.runtime.monitor.run import run as run
+    from fxnan.runtime.monitor.watch import watch as watch
+    from fxnan.runtime.respond.capture.load import Capture as Capture, load_capture as load_capture
 
     guarded: Guard
     """The backend with its defaults, which `backend="fxnan"` also names."""
@@ -41,10 +41,10 @@ _HOMES = {
     "guarantees": ["Boxes", "Labels", "Mask", "TokenIds"],
     "report.headroom": ["Headroom"],
     "report.report": ["Report", "load_report"],
-    "runtime.capture.load": ["Capture", "load_capture"],
+    "runtime.respond.capture.load": ["Capture", "load_capture"],
     "runtime.compiled.backend": ["Guard", "guarded"],
-    "runtime.eager.session": ["watch"],
-    "runtime.script.session": ["run"],
+    "runtime.monitor.watch": ["watch"],
+    "runtime.monitor.run": ["run"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 

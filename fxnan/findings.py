@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Severity = Literal["error", "warning", "note"]
 Phase = Literal["forward", "backward", "update"]
 Spoiled = Literal["loss", "outputs", "gradients", "buffers", "weights"]
+Carrier = Literal["input", "weight", "buffer", "constant", "gradient", "optimizer"]
 Cause = Literal["code", "data", "divergence", "precision", "optimizer", "weights", "transient", "compiler", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
@@ -269,6 +270,8 @@ class Event(Site):
     """The first failing element of the op's result."""
     source: str | None = None
     """The name of the input, weight or buffer, if the value arrived in one."""
+    arrived_in: Carrier | None = None
+    """What held the value when the step began. None if it was born in the step."""
     replayed: bool = True
     """False if running the step again did not fail, so that the event rests on the flags alone."""
     spoiled: tuple[Spoiled, ...] = ()

@@ -134,13 +134,18 @@ def is_foreign(node: Node) -> bool:
     return isinstance(node, BackwardCFunction) or "CppNode" in node.name() or "NotImplemented" in node.name()
 
 
-def walk_graph(tensors: Iterable[torch.Tensor], *, since: int = 0) -> Iterator[Node]:
-    """The autograd nodes behind `tensors` whose sequence number is at least `since`."""
+def walk_graph(tensors: Iterable[torch.Tensor], *, since: int = 0, stop_at: Container[object] = ()) -> Iterator[Node]:
+    """Give the autograd nodes behind `tensors` whose numbers are at least `since`, and not among `stop_at`."""
     pending = [tensor.grad_fn for tensor in tensors]
     seen = set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and sequence_number(node) >= since:
+        if (
+            node is not None
+            and node not in seen
+            and since <= (number := sequence_number(node))
+            and number not in stop_at
+        ):
             seen.add(node)
             yield node
             pending.extend(following for following, _ in node.next_functions)
@@ -204,25 +209,6 @@ def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any], *, since: int) 
 def leaf_of(node: Node) -> torch.Tensor | None:
     """The tensor into whose `.grad` the node accumulates."""
     return node.variable if isinstance(node, _ACCUMULATE) else None
-
-
-def stale_tensors(node: Node, complaint: str) -> list[torch.Tensor]:
-    """The saved tensors that make the node raise this complaint, because they have been overwritten."""
-    found: list[Any] = []
-    for name in dir(node):
-        if name.startswith("_raw_saved_"):
-            try:
-                getattr(node, name.removeprefix("_raw_" if isinstance(node, BackwardCFunction) else "_raw"))
-            except RuntimeError as error:
-                if complaint in str(error):
-                    saved = getattr(node, name)
-                    found += (each.data for each in (saved if isinstance(saved, tuple) else [saved]))
-    return [each for each in found if isinstance(each, torch.Tensor)]
-
-
-def hides_saved_tensors(node: Node) -> bool:
-    """The node of a write to a view has the op's own node inside it."""
-    return node.name().endswith("CopySlices")
 
 
 def behind_factors(node: Node | None) -> Node | None:

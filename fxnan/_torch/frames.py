@@ -5,7 +5,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
@@ -74,6 +74,11 @@ class StackReader:
         return stack, True
 
 
+def running_stack() -> Stack:
+    """Read the stack of the caller."""
+    return _walk(sys._getframe(1))[0]
+
+
 def _walk(first: FrameType) -> tuple[Stack, int]:
     """Also gives the position of the last frame that had something to tell."""
     positions: list[Position] = []
@@ -98,40 +103,6 @@ def _is_entry(code: CodeType) -> bool:
 def _is_torch(code: CodeType) -> bool:
     """Or one of fxnan's wrappers around it."""
     return code.co_filename.startswith((TORCH_FOLDER, _FXNAN))
-
-
-def compiled_call(entry: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """The function that was compiled, and the arguments of this call."""
-    variables = entry.f_locals
-    function = variables["fn"]
-    if getattr(function, "__code__", None) is not None and function.__code__.co_filename.startswith(_DYNAMO):
-        function = getattr(function, "__wrapped__", function)  # Dynamo's frame around one of torch's own modules
-    owner = getattr(function, "__self__", None)
-    is_module_call = isinstance(owner, nn.Module) and function.__name__.endswith("_call_impl")
-    return owner if is_module_call else function, variables["args"], variables["kwargs"]
-
-
-def around_boundary() -> tuple[Stack, FrameType]:
-    """For code that runs as a compiled function is entered or left: the stack, and the frame of `torch.compile`."""
-    entry = entry_frame()
-    return replace(_walk(entry)[0], depth=0), entry
-
-
-def is_nested_call() -> bool:
-    """Whether the compiled function that is being entered was called by another."""
-    return any(_is_entry(frame.f_code) for frame in outward(entry_frame().f_back))
-
-
-def entry_frame() -> FrameType:
-    """That of the innermost function that `torch.compile` returned."""
-    return next(frame for frame in outward(sys._getframe(1)) if _is_entry(frame.f_code))
-
-
-def outcome() -> tuple[BaseException | None, Any]:
-    """The error or the result of a compiled call that is ending. Before torch 2.13 the result is not to be had."""
-    entry, error = entry_frame(), sys.exception()
-    has_failed = error is not None and error.__traceback__ is not None and error.__traceback__.tb_frame is entry
-    return error if has_failed else None, entry.f_locals.get("result")
 
 
 @dataclass(slots=True)
@@ -177,20 +148,9 @@ def is_optimizer_step(code: CodeType) -> bool:
     return code.co_name == "wrapper" and code.co_filename == _OPTIMIZER
 
 
-def makes_seed(positions: Sequence[Position]) -> bool:
-    """Whether the innermost frame is the one that makes the gradient from which `backward()` starts."""
-    return bool(positions) and positions[0][0] is torch.autograd._make_grads.__code__
-
-
 def is_clipping(positions: Sequence[Position]) -> bool:
-    """Whether the op is one of those with which PyTorch clips gradients."""
+    """Whether the call is one of those with which PyTorch clips gradients."""
     return any(code.co_filename == torch.nn.utils.clip_grad.__file__ for code, _ in positions)
-
-
-def module_keywords() -> dict[str, Any]:
-    """For a global forward pre-hook, which is given the positional arguments only."""
-    frame = next(each for each in outward(sys._getframe(1)) if each.f_code.co_filename == _MODULE_CALL.co_filename)
-    return dict(frame.f_locals.get("kwargs", {}))
 
 
 def failed_roots(error: BaseException) -> list[torch.Tensor]:

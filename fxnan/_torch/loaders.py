@@ -9,6 +9,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from fxnan._torch import interception
 from fxnan._torch.autograd import passed_through
+from fxnan._torch.patches import replacing
 
 _SENT = "fxnan_sent"
 _MOST_AHEAD = 4096  # batches that a loader's workers may be preparing
@@ -32,7 +33,7 @@ def noting_batches(on_batch: Callable[[Any, Draw, object], None]) -> Iterator[No
 
     @passed_through
     def iterate(loader: Any) -> Any:
-        with interception.unheard():
+        with interception.paused():
             return plain_iterate(loader)
 
     def next_index(iterator: Any) -> Any:
@@ -46,7 +47,7 @@ def noting_batches(on_batch: Callable[[Any, Draw, object], None]) -> Iterator[No
     def fetch(iterator: Any) -> Any:
         own = interception.listener()
         if is_heard := own is not None and not own.is_inside:
-            was_on_top = own.suspend()
+            outside = own.suspend()
         try:
             if is_heard:
                 own.end_pass()
@@ -55,10 +56,12 @@ def noting_batches(on_batch: Callable[[Any, Draw, object], None]) -> Iterator[No
             return batch
         finally:
             if is_heard:
-                own.resume(was_on_top)
+                own.resume(outside)
 
-    with interception.replacing(
-        (DataLoader, "_get_iterator", iterate), (kind, "_next_index", next_index), (kind, "__next__", fetch)
+    with (
+        replacing(DataLoader, "_get_iterator", iterate),
+        replacing(kind, "_next_index", next_index),
+        replacing(kind, "__next__", fetch),
     ):
         yield
 

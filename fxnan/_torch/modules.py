@@ -1,10 +1,14 @@
 """Where an `nn.Module` keeps its state."""
 
+import os
 from typing import Any
 
 import torch
 from torch import nn
 
+from fxnan.findings import TORCH_FOLDER
+
+_DYNAMO = os.path.join(TORCH_FOLDER, "_dynamo", "")
 _STEPS = ("forward", "training_step")
 
 
@@ -15,9 +19,17 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_torchdynamo_orig_callable", model)
 
 
+def is_compiled_function(function: Any) -> bool:
+    return not isinstance(function, nn.Module) and hasattr(function, "_torchdynamo_orig_callable")
+
+
 def unwrapped(model: Any) -> Any:
     """The user's own module or function, inside `torch.compile` and DDP."""
     model = uncompiled(model)
+    if getattr(model, "__code__", None) is not None and model.__code__.co_filename.startswith(_DYNAMO):
+        model = getattr(model, "__wrapped__", model)  # Dynamo's frame around one of torch's own modules
+    if owner_of(model) is not None and getattr(model, "__name__", "").endswith("_call_impl"):
+        model = model.__self__
     return uncompiled(model.module) if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-
-from fxnan._torch.interception import unheard
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Op = OpOverload
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
 has_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 # These write their running statistics in training, although their schemas say otherwise.
@@ -131,6 +131,17 @@ def is_collective(target: Any) -> bool:
     return isinstance(target, OpOverload) and "c10d" in target.namespace
 
 
+class NoCollectives(DispatchMode):
+    """A collective raises under this mode, where it would wait for ever for ranks that are not running the same code."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_collective(op):
+            raise RuntimeError("the other ranks are not running this step again")
+        return op(*args, **(kwargs or {}))
+
+
 @cache
 def _written_parameters(op: OpOverload) -> tuple[tuple[int, str], ...]:
     if torch.Tag.inplace_view in op.tags:  # changes the shape, not the data
@@ -225,28 +236,6 @@ def _one_by_one(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         return arg[i] if isinstance(arg, list | tuple) else arg
 
     return [function(*(item(a, i) for a in args), **{k: item(a, i) for k, a in kwargs.items()}) for i in range(count)]
-
-
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """For fxnan's own runs of a model, which make NaN on purpose."""
-    with untaped(), unheard():
-        yield
-
-
-@contextlib.contextmanager
-def untaped() -> Iterator[None]:
-    """Pause this thread's `watch` blocks."""
-    modes: list[Any] = [
-        mode for mode in _get_current_dispatch_mode_stack() if getattr(mode, "is_paused", None) is False
-    ]
-    for mode in modes:
-        mode.is_paused = True
-    try:
-        yield
-    finally:
-        for mode in modes:
-            mode.is_paused = False
 
 
 @contextlib.contextmanager

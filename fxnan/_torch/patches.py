@@ -1,4 +1,4 @@
-"""Replace one of PyTorch's functions for a while, and for one thread."""
+"""Replace an attribute for a while. Every patch that fxnan makes goes through `replacing`."""
 
 import contextlib
 import functools
@@ -10,11 +10,26 @@ _lock = threading.Lock()
 _installed: dict[tuple[int, str], "_Patch"] = {}
 
 
+@contextlib.contextmanager
+def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give a class, a module or an object another value under the name, for every thread."""
+    was_own, old = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if was_own:
+            setattr(owner, name, old)
+        else:
+            delattr(owner, name)
+
+
 class _Patch:
     def __init__(self, original: Callable[..., Any]) -> None:
         self.original = original
         self.replacements: list[tuple[int, Callable[..., Any]]] = []
-        """Each with its thread, the newest first."""
+        """Each stands with its thread, and the newest comes first."""
+        self.exits = contextlib.ExitStack()
 
     def stand_in(self) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -27,12 +42,12 @@ class _Patch:
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """The replacement is given the original, and then the arguments. Other threads still get the original."""
+    """Replace a function for this thread alone. The replacement is given the original, and then the arguments."""
     key, entry = (id(owner), name), (threading.get_ident(), replacement)
     with _lock:
         if (patch := _installed.get(key)) is None:
             patch = _installed[key] = _Patch(getattr(owner, name))
-            setattr(owner, name, patch.stand_in())
+            patch.exits.enter_context(replacing(owner, name, patch.stand_in()))
         patch.replacements = [entry, *patch.replacements]
     try:
         yield
@@ -40,4 +55,4 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
         with _lock:
             patch.replacements = [each for each in patch.replacements if each is not entry]
             if not patch.replacements:
-                setattr(owner, name, _installed.pop(key).original)
+                _installed.pop(key).exits.close()

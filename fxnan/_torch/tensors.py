@@ -44,9 +44,6 @@ def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
     return flattened(tensors).clone() if len(tensors) == 1 else flattened(tensors)
 
 
-negative_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
-
-
 def is_freed(tensor: torch.Tensor) -> bool:
     """FSDP keeps a gathered weight's shape, and takes its memory away. Reading it would crash the process."""
     return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxnan._torch.interception import paused
 from fxnan._torch.modules import uncompiled
-from fxnan._torch.ops import DispatchMode, Op, qualified_name, short_name, unwatched
+from fxnan._torch.ops import DispatchMode, Op, qualified_name, short_name
 from fxnan._util.progress import progress
 from fxnan.errors import InputError
 from fxnan.graph.aliases import tensors_in
@@ -29,7 +30,7 @@ _WIDE = torch.bfloat16
 _MASKED = 1e30  # beyond this lie `finfo(dtype).min` and its kin, which float16 would replace with its own
 
 
-@unwatched()
+@paused()
 def headroom(model: Callable[..., Any], batches: Iterable[Any], *, autocast: bool = True) -> Headroom:
     """Whether the forward pass of `model` fits in float16, and which modules must stay in float32.
 

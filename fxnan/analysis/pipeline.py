@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from fxnan._torch.ops import unwatched
+from fxnan._torch.interception import paused
 from fxnan.analysis.sizes import EVERY_SIZE, settled_selections
 from fxnan.errors import InputError
 from fxnan.findings import Finding
@@ -42,7 +42,7 @@ _NODES_FOR_SAFE_RANGES = {False: 20_000, True: 200_000}
 _COST_OF_ADVICE = 20_000
 
 
-@unwatched()
+@paused()
 def analyze(
     model: Callable[..., Any],
     example_input: Any,
@@ -201,11 +201,11 @@ class WithModel:
         return self.mending().diff
 
     def mending(self, leave: Iterable[Finding] = ()) -> Mending:
-        with unwatched(), under_autocast(self.autocast):
+        with paused(), under_autocast(self.autocast):
             found = survey(self.job)
             found.add(each for program in self.failing for each in failures_of(program))
             return mend(self.job, found, leave={(each.file, each.line, each.op) for each in leave})
 
     def write_test(self, path: Path, findings: list[Finding], build: Callable[[], Any] | None) -> None:
-        with unwatched():
+        with paused():
             write_test(path, self.job.program, findings, build, self.autocast)

@@ -4,26 +4,25 @@ import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
-from fxnan._torch.ops import unwatched
+from fxnan._torch.interception import paused
 from fxnan._util.scripts import check_script, run_as_main
 from fxnan.errors import InputError
 from fxnan.graph import sites
 from fxnan.graph.program import Program
 from fxnan.guarantees import Guarantee, Labels, Mask
 from fxnan.report.report import Report
-from fxnan.runtime.batches import Origin, more_batches
+from fxnan.runtime.journal.batches import Origin, more_batches
 from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, Trait, calls_behind, name_of, traits_of
 from fxnan.runtime.journal.inputs import Selection
-from fxnan.runtime.journal.journal import Journal, Reader, journal_for
+from fxnan.runtime.journal.journal import THIS_THREAD
 from fxnan.runtime.journal.step import NotedStep
-from fxnan.runtime.state import STATE
-from fxnan.runtime.updates import before_update
+from fxnan.runtime.monitor.blocks import Block
+from fxnan.runtime.monitor.follower import Door
 
 Seen = Mapping[str, tuple[float, float] | Guarantee]
 Analyse = Callable[[Program, Seen], Report]
@@ -40,12 +39,8 @@ class _Stop(BaseException):
 
 def audit_script(script: str, arguments: Sequence[str], analyse: Analyse) -> Report:
     check_script(script)
-    with contextlib.ExitStack() as exits:
-        journal = exits.enter_context(journal_for(partial(_FirstStep, analyse=analyse)))
-        first = journal.reader
-        assert isinstance(first, _FirstStep)
-        STATE.attach(first)
-        exits.enter_context(register_optimizer_step_pre_hook(first.before_step))
+    first = _FirstStep(analyse)
+    with Block(Door(policy=None, on_backward=first.note_backward, on_update=first.take)):
         try:
             run_as_main(script, arguments)
         except _Stop:
@@ -64,34 +59,29 @@ def audit_script(script: str, arguments: Sequence[str], analyse: Analyse) -> Rep
     return first.outcome
 
 
-class _FirstStep(Reader):
-    def __init__(self, journal: Journal, analyse: Analyse) -> None:
+class _FirstStep:
+    def __init__(self, analyse: Analyse) -> None:
         self.outcome: Report | Exception | None = None
-        self._journal, self._analyse = journal, analyse
+        self._journal, self._analyse = THIS_THREAD.journal, analyse
         self._losses: dict[object, tuple[list[NotedTensor], Stretch, Any]] = {}
-        """The last `backward()` from each line. A scaler may skip the first steps."""
-        self._count, self._is_busy = 0, False
+        """It holds the last `backward()` from each line. A scaler may skip the first steps."""
+        self._count = 0
 
-    def after_backward(self, roots: list[torch.Tensor]) -> None:
+    def note_backward(self, roots: list[torch.Tensor]) -> None:
         journal = self._journal
-        values = [each for each in map(journal.known, roots) if each is not None and each.call is not None]
+        values = journal.results_among(roots)
         self._losses[sites.caller()] = values, journal.stretch, journal.unit
         self._count += 1
         if self._count >= _MOST_BACKWARDS:
             self.take(None)
 
-    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return None if self._is_busy else before_update(args, kwargs, partial(self.take, optimizer))
-
     def take(self, optimizer: Optimizer | None) -> None:
         if self.outcome is None:
-            self._is_busy = True
             try:
-                with unwatched():
+                with paused():
                     self.outcome = self._report(optimizer)
             except Exception as error:  # the script must not catch it
                 self.outcome = error
-            self._is_busy = False
         raise _Stop
 
     def _report(self, optimizer: Optimizer | None) -> Report:

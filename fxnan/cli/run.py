@@ -11,8 +11,9 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+import wrapt
+
 from fxnan._util.files import check_directory
-from fxnan._util.imports import once_imported
 from fxnan._util.scripts import check_script, run_as_main
 from fxnan.errors import GrowthWarning, GuardWarning, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event
@@ -39,7 +40,7 @@ class ScriptRun:
         try:
             with contextlib.ExitStack() as exits:
                 # The script imports torch itself, since it may set up the environment first.
-                exits.enter_context(once_imported("torch", functools.partial(self._start, exits)))
+                wrapt.register_post_import_hook(functools.partial(self._start, exits), "torch")
                 run_as_main(flags.script, flags.arguments, is_module=flags.module)
         except NonFiniteError:
             if not self._finish():
@@ -57,11 +58,11 @@ class ScriptRun:
             return _FAULT if self._finish() else 0
         return _FAULT
 
-    def _start(self, exits: contextlib.ExitStack) -> None:
+    def _start(self, exits: contextlib.ExitStack, torch: object) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
         try:
-            from fxnan.runtime.script.session import run  # only now that the script has imported torch
+            from fxnan.runtime.monitor.run import run  # only now that the script has imported torch
 
             session = run(on_fault=self._flags.on_fault, capture_dir=self._capture_dir, output=self._output)
             session._subject = self._flags.script

@@ -123,6 +123,11 @@ def is_refusal(error: BaseException) -> bool:
     return isinstance(error, RuntimeError | ValueError) and _REFUSAL.search(str(error)) is not None
 
 
+def is_overwritten(error: BaseException | None) -> bool:
+    """Whether the error is autograd's about a saved tensor that has been overwritten."""
+    return isinstance(error, RuntimeError) and OVERWRITTEN in str(error)
+
+
 def has_check(op: Any, args: Any = ()) -> bool:
     op = effectful_op(op, args) or op
     return bool(demands_of(op)) or qualified_name(op) == _VERDICT

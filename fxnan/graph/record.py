@@ -14,12 +14,12 @@ from fxnan._torch.ops import outside_modes
 from fxnan.errors import InputError
 from fxnan.findings import Site
 from fxnan.graph.aliases import tensors_in
-from fxnan.graph.checks import OVERWRITTEN
+from fxnan.graph.checks import is_overwritten
 from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.graph.limits import launch_within
 from fxnan.graph.program import Program
 from fxnan.graph.raw import RawWrites
-from fxnan.graph.recorder import Autograd, Observer, Place, Recorder
+from fxnan.graph.recorder import Observer, Place, Recorder
 from fxnan.graph.run import Run, StepResult
 from fxnan.graph.sites import stack_inside
 from fxnan.graph.step import Conflict, Info, Sink, Source, Step, info
@@ -34,7 +34,7 @@ def record(
     """Record the step. If the program raises, the step ends there and holds the error."""
     observer = new_observer()
     step = _RecordedRun(program, keep_whole, observer).record(follow_saved=False)
-    if step.error is not None and OVERWRITTEN in str(step.error):
+    if is_overwritten(step.error):
         # Hooks on saved tensors let backward go on, but torch.func refuses them, so they are the second try.
         observer = new_observer()
         step = _RecordedRun(program, keep_whole, observer).record(follow_saved=True)
@@ -47,7 +47,7 @@ class _RecordedRun:
         if program.most_elements is not None:
             self._run.undo.launch = partial(launch_within, program.most_elements)
         self._recorder = Recorder(
-            self._locate, self._identify, keep_whole, observer, program.inputs, Autograd(), as_cuda=program.as_cuda
+            self._locate, self._identify, keep_whole, observer, program.inputs, as_cuda=program.as_cuda
         )
         self._raw = self._recorder.raw = RawWrites(self._recorder.add_raw_write)
         self._step = self._recorder.step
@@ -133,7 +133,7 @@ class _PythonReads(TorchFunctionMode):
 
     _CONVERSIONS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
     _ADDRESSES = frozenset({torch.Tensor.data_ptr, torch.Tensor.__dlpack__, torch.Tensor.numpy, torch.Tensor.__array__})
-    _BACKWARDS = frozenset({torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad})
+    _BACKWARDS = ("backward", "grad")
     _NUMBERS = frozenset(getattr(torch.Tensor, name) for name in ("item", "__float__", "__int__", "__complex__"))
     _FROM_LISTS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor, torch.Tensor.new})
     _TESTS = frozenset({torch.Tensor.__bool__, torch.Tensor.item})
@@ -161,7 +161,10 @@ class _PythonReads(TorchFunctionMode):
             self._raw.expose(args[0], self._recorder.describe(""))
         reads, kwargs = self._recorder.step.reads, kwargs or {}
         count = len(reads)
-        outer, self._raw.call = self._raw.call, None if function in self._BACKWARDS else object()
+        outer, self._raw.call = (
+            self._raw.call,
+            None if getattr(function, "__name__", "") in self._BACKWARDS else object(),
+        )
         try:
             result = function(*args, **kwargs)
         finally:

@@ -37,30 +37,6 @@ class Place(NamedTuple):
     in_optimizer: bool
 
 
-class Autograd:
-    """What autograd is doing as an op runs. A replay answers from what it noted at the time."""
-
-    def __init__(self) -> None:
-        self._next_number = autograd.next_sequence_number()
-
-    def running(self) -> int | None:
-        """The sequence number of the node whose backward runs the op."""
-        node = autograd.running_node()
-        return None if node is None else autograd.sequence_number(node)
-
-    def is_enabled(self) -> bool:
-        return torch.is_grad_enabled()
-
-    def differentiates(self, args: Any) -> bool:
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args))
-
-    def new_numbers(self) -> range:
-        """Those of the nodes that were made since the last op."""
-        numbers = range(self._next_number, autograd.next_sequence_number())
-        self._next_number = numbers.stop
-        return numbers
-
-
 class Observer(Protocol):
     """Sees the real values while a graph is recorded or replayed."""
 
@@ -84,7 +60,6 @@ class Recorder(ops.DispatchMode):
         keep_whole: Callable[[Any], bool],
         observer: Observer,
         examples: Mapping[str, torch.Tensor],
-        engine: Autograd,
         *,
         as_cuda: bool = False,
     ) -> None:
@@ -105,7 +80,7 @@ class Recorder(ops.DispatchMode):
         self._examples = examples
         self._decomposing = False
         self._forward_nodes: dict[int, fx.Node] = {}
-        self._engine, self._as_cuda = engine, as_cuda
+        self._next_number, self._as_cuda = autograd.next_sequence_number(), as_cuda
         self._last: tuple[fx.Node, range] | None = None
 
     def __torch_dispatch__(self, op: ops.Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,7 +100,8 @@ class Recorder(ops.DispatchMode):
         is_verdict = op is aten._linalg_check_errors.default  # on the factorisation just before it
         self.place = self.describe(self.place.op if is_verdict else ops.short_name(op))
         node, result = self._record(op, args, kwargs)
-        self._claim_autograd_nodes(node, self._engine.differentiates(args))
+        differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args))
+        self._claim_autograd_nodes(node, differentiable)
         if self.raw is not None:
             self.raw.after(op, (args, kwargs), ops.written_tensors(op, args, kwargs), result, self.place)
         return result
@@ -135,10 +111,10 @@ class Recorder(ops.DispatchMode):
         site, from_python, in_optimizer = self._locate()
         if in_optimizer:
             return Info(site, op, "update", None)
-        running = self._engine.running()
-        if running is None or (from_python and self._engine.is_enabled()):  # the latter: a checkpoint recomputes
+        running = autograd.running_node()
+        if running is None or (from_python and torch.is_grad_enabled()):  # the latter: a checkpoint recomputes
             return Info(site, called_as(op, site.stack[-1].function if site.stack else ""), "forward", None)
-        forward = self._forward_nodes.get(running)
+        forward = self._forward_nodes.get(autograd.sequence_number(running))
         if forward is None:
             return Info(site, op, "backward", None)
         outer = info(forward).site
@@ -276,7 +252,8 @@ class Recorder(ops.DispatchMode):
         Autograd makes a node just before its op runs. There are two exceptions, both for in-place ops: they
         may first clone their operand, and on a view they get their final nodes afterwards.
         """
-        numbers = self._engine.new_numbers()
+        numbers = range(self._next_number, autograd.next_sequence_number())
+        self._next_number = numbers.stop
         self._forward_nodes.update(dict.fromkeys(numbers, node))
         if self._last is not None:
             last, last_numbers = self._last
@@ -294,11 +271,4 @@ def _name_of(target: Any) -> str:
 
 
 def _replace_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, list | tuple):
-        items = [_replace_tensors(item, change) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, dict):
-        return {key: _replace_tensors(item, change) for key, item in value.items()}
-    return value
+    return ops.tree_map_only(torch.Tensor, change, value)

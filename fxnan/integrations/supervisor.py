@@ -1,27 +1,20 @@
-"""What the callbacks share: a policy that knows the trainer's step, and the choice of how to check a batch."""
+"""Both callbacks are a policy that knows the trainer's step, and that opens a door into the monitor for each batch."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
-from fxnan._torch.autograd import version_of
-from fxnan._torch.modules import is_compiled, unwrapped
+from fxnan._torch.modules import is_compiled
 from fxnan.errors import GuardWarning, InputError
 from fxnan.findings import Event
 from fxnan.report.text import plain, where
-from fxnan.runtime.capture.encoding import ModelCall
-from fxnan.runtime.eager.evidence import begin_update
-from fxnan.runtime.eager.session import Session
-from fxnan.runtime.eager.untaped import CompiledBatch, Untaped
-from fxnan.runtime.policy import Policy
-from fxnan.runtime.scaling import CANNOT_SKIP
-from fxnan.runtime.script.evaluation import evaluation
-from fxnan.runtime.state import STATE
+from fxnan.runtime.journal.step import ModelCall
+from fxnan.runtime.monitor import hooks
+from fxnan.runtime.monitor.blocks import Block
+from fxnan.runtime.monitor.follower import Door
+from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.scaling import CANNOT_SKIP
 
 
 @dataclass(kw_only=True, eq=False)
@@ -29,47 +22,31 @@ class Supervisor(Policy):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._position: tuple[int, int | None] = 0, None
-        """The global step, and the micro-batch within it."""
-        self._end_update: Callable[[], None] | None = None
-        self._versions: dict[int, int] = {}
+        """This is the global step, with the micro-batch within it."""
+        self._call: ModelCall | None = None
         self._under_deepspeed = False
 
     def _begin(self, *, under_deepspeed: bool) -> None:
         self._under_deepspeed = under_deepspeed
         if under_deepspeed and self.on_fault == "skip":
             raise InputError(f"{CANNOT_SKIP}; use on_fault='raise' or 'warn'")
-        STATE.attach(self)
+        hooks.attach(self, confines=True)
 
     def _obstacle(self) -> str:
         return CANNOT_SKIP if self._under_deepspeed else ""
 
-    def _note_gradients(self, model: nn.Module, *, clips: bool) -> None:
-        """They have just been checked. A trainer that `clips` will write to each once more."""
-        gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
-        self._versions = {id(each): version_of(each) + clips for each in gradients}
+    def _model_call(self) -> ModelCall | None:
+        return self._call
 
-    def _checker(
-        self, model: nn.Module, model_call: ModelCall, batch: dict[str, Any], *, can_rerun: bool = True
-    ) -> Session | CompiledBatch:
-        """A context for one batch. `model` is as the trainer calls it, and `batch` has the names for a message."""
-        if can_rerun and is_compiled(model) and not self._under_deepspeed:  # which would step before the check
-            return CompiledBatch(self, model, model_call)
-        session = Session(self, None, unwrapped(model))
-        session.record.note_batch(model_call, batch)
-        return session
+    def _training(self, model: nn.Module, *, may_compile: bool = True) -> Block:
+        """Give the context for one batch. A compiled model stays compiled, and any other runs as under `watch`."""
+        stays_compiled = may_compile and not self._under_deepspeed and is_compiled(model)
+        return Block(Door(policy=self, is_watchful=True, takes_notes=not stays_compiled, supervises=True))
 
-    def _evaluation(self, step: int) -> contextlib.AbstractContextManager[None]:
-        """A context for one batch without gradients."""
+    def _evaluation(self, step: int) -> Block:
+        """Give the context for one batch without gradients."""
         self._position = step, None
-        return evaluation(self)
-
-    def _before_update(self, optimizer: Optimizer, model: nn.Module) -> None:
-        self._end_update = begin_update(optimizer, self, Untaped(model, self._versions), look=None)
-
-    def _after_update(self) -> None:
-        end, self._end_update = self._end_update, None
-        if end is not None:
-            end()
+        return Block(Door(policy=self, supervises=True))
 
     def _placed(self, event: Event) -> Event:
         if event.step is not None:  # it was held back until the ranks could talk
@@ -89,22 +66,12 @@ class Supervisor(Policy):
 
 
 def summary(event: Event) -> str:
-    """One line for a log."""
+    """Put the event into one line for a log."""
     parts = [f"{event.kind} at {where(event.frame)}", f"global step {event.step}"]
-    parts += [f"micro-batch {event.micro_batch}"] * (event.micro_batch is not None)
-    parts += [f"rank {event.rank}"] * (event.rank is not None)
-    parts += [f"rows {list(event.samples)}"] if event.samples else ["the batch as a whole"] * (event.index == ())
+    if event.micro_batch is not None:
+        parts.append(f"micro-batch {event.micro_batch}")
+    if event.rank is not None:
+        parts.append(f"rank {event.rank}")
+    if event.samples or event.index == ():
+        parts.append(f"rows {list(event.samples)}" if event.samples else "the batch as a whole")
     return plain(", ".join(parts))
-
-
-@contextlib.contextmanager
-def replacing(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Shadow a method of one object for a while."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)

@@ -1,4 +1,4 @@
-"""The callback for Hugging Face's `Trainer`."""
+"""`FxnanCallback` serves Hugging Face's `Trainer`."""
 
 import functools
 import logging
@@ -9,13 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxnan._torch.autograd import version_of
+from fxnan._torch.interception import paused
+from fxnan._torch.modules import unwrapped
+from fxnan._torch.patches import replacing
 from fxnan.errors import InputError
 from fxnan.findings import Event
 from fxnan.graph.sites import frames
-from fxnan.integrations.supervisor import Supervisor, replacing, summary
-from fxnan.runtime.capture.encoding import ModelCall
-from fxnan.runtime.eager.untaped import CompiledBatch
-from fxnan.runtime.state import STATE
+from fxnan.integrations.supervisor import Supervisor, summary
+from fxnan.runtime.journal.journal import THIS_THREAD
+from fxnan.runtime.journal.models import names_in_running_code
+from fxnan.runtime.journal.step import ModelCall
+from fxnan.runtime.monitor import hooks
+from fxnan.runtime.monitor.follower import open_gate
+from fxnan.runtime.respond.skips import Weights
+from fxnan.runtime.respond.updates import UPDATES
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -56,20 +64,29 @@ class FxnanCallback(Supervisor, TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         _unwrap(self._trainer)
         try:
-            STATE.updates.judge()
+            UPDATES.judge()
         finally:
-            STATE.detach(self)
+            hooks.detach(self)
             del self._trainer
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._micro_batch = 0
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        optimizer = kwargs["optimizer"]
-        self._before_update(getattr(optimizer, "optimizer", optimizer), kwargs["model"])
+        optimizer, journal = getattr(kwargs["optimizer"], "optimizer", kwargs["optimizer"]), THIS_THREAD.journal
+        with paused():
+            self._unchecked = optimizer, open_gate(optimizer, self, journal, self._may_have_changed)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._after_update()
+        optimizer, weights = self._unchecked
+        del self._unchecked
+        with paused():
+            UPDATES.check(optimizer, weights, self, names_in_running_code(unwrapped(kwargs["model"])))
+
+    def _may_have_changed(self, weights: Weights) -> bool:
+        """On an accelerator a look costs a wait, so the one write with which the trainer clips is trusted there."""
+        gradients = (weight.grad for weight in weights if weight.grad is not None)
+        return any(each.is_cpu or version_of(each) > self._versions.get(id(each), -2) + 1 for each in gradients)
 
     def _run_batch(self, step: Callable[[], torch.Tensor], model: nn.Module, inputs: Any) -> torch.Tensor:
         trainer = self._trainer
@@ -78,15 +95,11 @@ class FxnanCallback(Supervisor, TrainerCallback):  # type: ignore[misc]
         self._micro_batch += 1
         dtype = _AUTOCAST.get(trainer.accelerator.mixed_precision)
         batch = dict(inputs) if isinstance(inputs, Mapping) else {"inputs": inputs}
-        model_call = ModelCall(model, (), batch, autocast={} if dtype is None else {trainer.args.device.type: dtype})
-        with self._checker(model, model_call, batch) as checker:
-            if isinstance(checker, CompiledBatch):
-                with replacing(trainer, "compute_loss", functools.partial(_noting, checker, trainer.compute_loss)):
-                    loss = step()
-                checker.after_backward(loss, trainer.accelerator.scaler)
-            else:
-                loss = step()
-        self._note_gradients(model, clips=True)
+        call = ModelCall(model, (), batch, autocast={} if dtype is None else {trainer.args.device.type: dtype})
+        with replacing(self, "_call", call), self._training(model):
+            loss = step()
+        gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
+        self._versions = {id(gradient): version_of(gradient) for gradient in gradients}
         return loss
 
     def _send(self, event: Event) -> None:
@@ -125,14 +138,3 @@ def _unwrap(trainer: Trainer) -> None:
         del trainer.training_step
         if trainer.training_step != wrapped.inner:
             vars(trainer)["training_step"] = wrapped.inner
-
-
-def _noting(
-    checker: CompiledBatch, compute_loss: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
-) -> Any:
-    def loss_of(model: nn.Module, /, **inputs: Any) -> Any:
-        return compute_loss(model, inputs, *args, **kwargs)
-
-    if isinstance(inputs, Mapping):
-        checker.can_repeat(loss_of, dict(inputs))
-    return compute_loss(model, inputs, *args, **kwargs)

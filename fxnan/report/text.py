@@ -69,7 +69,7 @@ def verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked], hidden:
     return ", ".join(parts + [counted(len(unchecked), "unchecked place")] * bool(unchecked) + [*hidden])
 
 
-def listed(numbers: Sequence[int]) -> str:
+def listed(numbers: Sequence[object]) -> str:
     more = len(numbers) - _MOST_SAMPLES
     return ", ".join(map(str, numbers[:_MOST_SAMPLES])) + (f" and {more} more" if more > 0 else "")
 

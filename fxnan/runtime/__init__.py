@@ -1,1 +1,1 @@
-"""Check training as it runs. The modules here are the core; `compiled` and `eager` supply it with evidence."""
+"""Check training as it runs. Each package imports only those before it, in the order that docs/how-it-works.md gives."""

@@ -1,18 +1,19 @@
-"""The backend for `torch.compile`."""
+"""`fxnan.Guard` is the backend for `torch.compile`."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from torch import fx
 
-from fxnan._torch.boundary import forward_boundaries
+from fxnan._torch.boundary import count_backends
 from fxnan.errors import InputError
 from fxnan.findings import Check
 from fxnan.runtime.compiled.boundary import Boundary
 from fxnan.runtime.compiled.graph import GuardedGraph
 from fxnan.runtime.compiled.plan import checks_of
-from fxnan.runtime.policy import Policy
+from fxnan.runtime.respond.policy import Policy
 
 _COMPILERS = ("inductor", "aot_eager")
 
@@ -38,17 +39,23 @@ class Guard(Policy):
     compiler: Literal["inductor", "aot_eager"] = "inductor"
     _checks: dict[object, Check] = field(default_factory=dict, init=False, repr=False)
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """A copy, or a `Guard` from a pickle, needs its boundaries too."""
+        guard = super().__new__(cls)
+        count_backends(1)
+        weakref.finalize(guard, count_backends, -1).atexit = False
+        return guard
+
     def __post_init__(self) -> None:
         if self.compiler not in _COMPILERS:
             raise InputError(f"compiler must be {' or '.join(map(repr, _COMPILERS))}, not {self.compiler!r}")
         super().__post_init__()
-        forward_boundaries(self)
 
     def _fxnan_boundary(self) -> Boundary:
         return Boundary(self)
 
     def checks(self) -> list[Check]:
-        """What is tested at each step in the graphs that this `Guard` has compiled so far, and why."""
+        """List what is tested at each step in the graphs that this `Guard` has compiled so far, and why."""
         return list(self._checks.values())
 
     def __call__(

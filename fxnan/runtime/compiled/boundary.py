@@ -1,100 +1,65 @@
-"""Stand at the start and the end of each call of a compiled function, to guard what no graph covers."""
+"""Stand around each call of a guarded function, to have the journal note it and to guard what no graph covers."""
 
-from fxnan._torch import frames
-from fxnan._torch.boundary import is_compilation_off
+import functools
+from typing import Any
+
+from fxnan._torch import autograd, frames
+from fxnan._torch.distributed import is_distributed
+from fxnan._torch.interception import Arguments, Keywords, has_users_modes, is_paused, is_tracing, listener
 from fxnan.errors import FxnanError
 from fxnan.graph.checks import is_refusal
-from fxnan.graph.nested import named_tensors
-from fxnan.graph.variables import modules_near
-from fxnan.runtime.capture.encoding import ModelCall
-from fxnan.runtime.compiled import monitor
-from fxnan.runtime.compiled.calls import GraphCall, GraphInfo
-from fxnan.runtime.compiled.invocation import Invocation
-from fxnan.runtime.compiled.monitor import ThreadState, this_thread
-from fxnan.runtime.compiled.trail import rerun_around
-from fxnan.runtime.holders import holders_of
-from fxnan.runtime.policy import Policy
-from fxnan.runtime.state import STATE
+from fxnan.runtime.compiled import steps
+from fxnan.runtime.compiled.calls import FunctionCall, GraphCall, GraphInfo
+from fxnan.runtime.compiled.steps import ThreadState, this_thread
+from fxnan.runtime.monitor import hooks
+from fxnan.runtime.respond.policy import Policy
 
 
 class Boundary:
-    """The context around the calls of one compiled function."""
+    """Makes the calls of one compiled function. The monitor's hooks stay for as long as it lives."""
 
     def __init__(self, policy: Policy) -> None:
         self._graph = GraphInfo(policy, [("weight", "")], trained=[0], differentiated=[], anchor=None)
-        self._was_whole, self._calls, self._has_state = False, 0, True
+        """It stands for the code between the graphs."""
+        self._was_whole = False
+        hooks.attach(self)
 
-    def __call__(self) -> "Boundary":
-        return self
+    @autograd.passed_through
+    def __call__(self, compiled: Any, args: Arguments, kwargs: Keywords) -> Any:
+        thread = this_thread.state
+        journal = thread.journal
+        if thread.function is not None or journal.op_mode is not None or is_paused() or is_tracing():
+            return compiled(*args, **kwargs)
+        if is_first := listener() is None and autograd.running_backward() < 0:
+            journal.start()
+        if journal.is_inside:
+            return self._run(thread, compiled, False, *args, **kwargs)
+        run = functools.partial(self._run, thread, compiled, self._was_whole)
+        try:
+            return journal.call(compiled, run, args, kwargs, is_light=self._was_whole)
+        finally:  # the journal goes on to the `backward()`, so that a loss outside the function can be run again
+            if is_first:
+                journal.stop() if is_distributed() or has_users_modes() else journal.hear_functions()
 
-    def __enter__(self) -> None:
-        running = this_thread.state
-        if not running.depth or not frames.is_nested_call():  # an error of Dynamo's own can pass over __exit__
-            running.depth, running.is_whole, running.model_call = 0, False, None
-            running.open_invocation = self._open_late
-            if self._graph.policy.capture_dir is not None:
-                function, args, kwargs = frames.compiled_call(frames.entry_frame())
-                running.model_call = ModelCall(function, args, dict(kwargs))
-            self._calls += 1
-            running.models = running.state = running.ending = ()
-            if self._has_state or not self._was_whole or self._calls.bit_count() == 1:
-                self._note_state(running, copies=not self._was_whole)
-            running.invocation = None if self._was_whole else self.open()
-        running.depth += 1
+    @autograd.passed_through
+    def _run(self, thread: ThreadState, compiled: Any, is_light: bool, /, *args: Any, **kwargs: Any) -> Any:
+        unit = thread.journal.unit
+        function = thread.function = FunctionCall(compiled, args, kwargs, unit, self._graph.plan.masks, is_light)
+        try:
+            result = compiled(*args, **kwargs)
+        except BaseException as error:
+            thread.function, function.calls = None, []
+            if is_refusal(error) and not isinstance(error, FxnanError):
+                thread.journal.do(steps.stop_at, None, self._uncompiled_part(function))
+            raise
+        thread.function = None
+        self._was_whole = len(function.calls) == 1 and not function.calls[0].is_part
+        steps.after_function(function, None if self._was_whole else self._uncompiled_part(function), result)
+        return result
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        running = this_thread.state
-        running.depth -= 1
-        if running.depth:
-            return
-        for saved in running.ending:
-            saved.note_end()
-        invocation = running.invocation or (None if running.is_whole else self.open())
-        running.invocation, running.model_call, running.open_invocation = None, None, lambda: None
-        if invocation is not None and running.models:
-            running.hand_over(invocation.calls[0])
-        running.models = running.state = running.ending = ()
-        if invocation is not None:
-            self._was_whole = running.is_whole and len(invocation.calls) == 1
-            try:
-                if not self._was_whole:
-                    _close(invocation)
-            finally:
-                invocation.calls = []
-
-    def _note_state(self, running: ThreadState, *, copies: bool) -> None:
-        """A graph copies what it overwrites itself, so a function that is one graph needs no further copies."""
-        if is_compilation_off():
-            return
-        running.models = modules_near(*frames.compiled_call(frames.entry_frame()))
-        saved = (holders_of(each).save(each, copies=copies) for each in running.models)
-        running.state = running.ending = [*running.ending, *filter(None, saved)]
-        self._has_state = any(holders_of(each).has_custom for each in running.models)
-
-    def _open_late(self) -> Invocation | None:
-        """The function has turned out not to be one graph this time."""
-        self._note_state(this_thread.state, copies=True)
-        return self.open()
-
-    def open(self) -> Invocation | None:
-        """Start an invocation. If that is only once the function has run, what ran outside its graphs is not undone."""
-        if is_compilation_off():
-            return None
-        STATE.attach(self)
-        stack, frame = frames.around_boundary()
-        invocation = Invocation(frame)
-        module = invocation.module
-        weight = None if module is None else next((each for each in module.parameters() if each.requires_grad), None)
-        weights = () if weight is None else (weight,)
-        call = GraphCall(self._graph, id(self), weights, stack, invocation, this_thread.state.model_call)
-        invocation.calls.append(call)
-        return invocation
-
-
-def _close(invocation: Invocation) -> None:
-    invocation.end()
-    error, result = frames.outcome()
-    if error is None:
-        monitor.after_invocation(invocation, named_tensors(result, "output") or None)
-    elif not isinstance(error, FxnanError) and is_refusal(error) and (event := rerun_around(invocation.calls[:1])):
-        monitor.stop_at(event, invocation.calls)
+    @autograd.untraced
+    def _uncompiled_part(self, function: FunctionCall) -> GraphCall:
+        models = () if function.unit is None else function.unit.models
+        weights = (weight for model in models for weight in model.parameters() if weight.requires_grad)
+        first = [] if (weight := next(weights, None)) is None else [weight]
+        return GraphCall(self._graph, id(self), first, frames.running_stack(), function, is_part=True)

@@ -1,8 +1,8 @@
-"""What one call of a guarded graph keeps until its step has been checked."""
+"""Keep what the calls of a guarded function and of its graphs have to show, until their step has been checked."""
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,49 +17,85 @@ from fxnan._torch.tensors import are_surely_finite, local
 from fxnan.findings import Frame
 from fxnan.graph.aliases import Layout
 from fxnan.graph.joint import InputNames
+from fxnan.graph.later import Later
+from fxnan.graph.program import Program, argument_names
 from fxnan.graph.sites import caller_among
-from fxnan.runtime.buffers import CLOCK, Saved
-from fxnan.runtime.capture.encoding import ModelCall
+from fxnan.graph.step import SinkRole
 from fxnan.runtime.compiled.flags import ExitCheck, FlagLayout, Flags
-from fxnan.runtime.compiled.invocation import Invocation
 from fxnan.runtime.compiled.links import Half, Outline, ResultLink, can_let_go, link_to, note_origin
 from fxnan.runtime.compiled.plan import GuardedOp, Plan
-from fxnan.runtime.finite import FiniteCheck
-from fxnan.runtime.policy import Policy
+from fxnan.runtime.journal.entries import Call
+from fxnan.runtime.journal.models import facts_of
+from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.state.finite import FiniteCheck
+from fxnan.runtime.state.snapshot import CLOCK, Snapshot
 
+NOTE = "fxnan_note"  # the autograd nodes of compiled graphs and checkpoints are Python objects, and can have this
 _NO_STACK = Stack()
 
 
 @dataclass(eq=False)
 class GraphInfo:
-    """What all the calls of one graph have in common."""
+    """Holds what all the calls of one graph have in common."""
 
     policy: Policy
     names: InputNames
     trained: list[int]
-    """The positions of the weights that need a gradient, among the graph's arguments."""
+    """The weights that need a gradient have these positions among the graph's arguments."""
     differentiated: list[int]
-    """The positions of the other arguments that need one."""
+    """The other arguments that need one have these."""
     anchor: int | None
-    """The position of a weight or a buffer, which tells apart the modules that share the graph."""
+    """The weight or buffer at this position tells apart the modules that share the graph."""
     plan: Plan = field(default_factory=Plan)
 
 
 @dataclass(slots=True)
 class Readings:
-    """What one half of a call left behind."""
+    """Holds what one half of a call left behind."""
 
     layout: FlagLayout
     time: int
     flags: Flags
     storages: dict[int, weakref.ref[torch.UntypedStorage]]
-    """Of the outputs that were handed on, to recognise them among another call's inputs."""
+    """By these, the outputs that were handed on are recognised among another call's inputs."""
     check: FiniteCheck | None = None
 
     @property
     def is_ready(self) -> bool:
-        """Whether reading does not wait."""
         return self.flags.is_ready and (self.check is None or self.check.is_ready)
+
+
+@dataclass(slots=True, eq=False)
+class FunctionCall:
+    """Holds a call of a guarded function, which is any number of graphs with uncompiled code around them."""
+
+    compiled: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    unit: Call | None
+    """The journal has noted it as this call, or as a part of it."""
+    masks: set[tuple[str, str]]
+    is_light: bool
+    """It is expected to be one graph, so its snapshots have no copies."""
+    calls: list["GraphCall"] = field(default_factory=list)
+    returned: set[tuple[int, str]] | None = None
+    """The graphs' outputs that are part of its result stand here, by time and name. With None, all count."""
+    made: dict[str, tuple[Later, SinkRole]] = field(default_factory=dict)
+    """Each part of its result that uncompiled code made stands here, with its largest value."""
+
+    @property
+    def inputs(self) -> Mapping[str, torch.Tensor]:
+        function = unwrapped(self.compiled)
+        return Program(function, self.args, self.kwargs, argument_names(function, self.args)).inputs
+
+    def spoiled_results(self) -> Iterator[tuple[SinkRole, str]]:
+        for name, (largest, role) in self.made.items():
+            if math.isnan(top := largest.read()[0]) or (top == math.inf and (name, role) not in self.masks):
+                yield role, name
+
+    def learn_masks(self) -> None:
+        """Take +inf in a result of several numbers for a mask from now on."""
+        self.masks |= {(name, "output") for name, (largest, _) in self.made.items() if largest.read() == [math.inf]}
 
 
 class GraphCall:
@@ -69,45 +105,51 @@ class GraphCall:
         key: object,
         args: Sequence[Any],
         stack: Stack,
-        invocation: Invocation | None,
-        model_call: ModelCall | None,
+        function: FunctionCall | None,
+        *,
+        is_part: bool,
     ) -> None:
-        self.graph, self.args, self.stack, self.model_call = graph, args, stack, model_call
-        self.invocation = invocation
-        """None if the graph is the whole of the compiled function."""
+        """There is no `function` if the user has wrapped the backend. It `is_part` unless it is the whole function."""
+        self.graph, self.args, self.stack, self.function, self.is_part = graph, args, stack, function, is_part
         self.upstream = {at: args[at].grad_fn for at in graph.differentiated} if graph.differentiated else {}
-        """The autograd node behind each argument that needs a gradient and is no weight; None for a leaf."""
+        """Each argument that needs a gradient and is no weight has its autograd node here, or None if it is a leaf."""
         self.time = next(CLOCK)
         self.key = key
-        """The same for the calls of one graph by one module."""
+        """The calls of one graph by one module share it."""
         self.given: dict[Half, tuple[Sequence[str], Sequence[Any]]] = {}
-        """The inputs and the incoming gradients, or what stands for them, with their placeholders' names."""
-        self.saved: Saved | None = None
-        self.models: Sequence[nn.Module] = ()
-        self.state: Sequence[Saved] = ()
-        """Of the `models` that the compiled function was given, as it began. Only one of its calls has them."""
+        """It holds the inputs and the incoming gradients, or what stands for them, with their placeholders' names."""
+        self.saved: Snapshot | None = None
+        """It holds what the graph has overwritten."""
         self.readings: dict[Half, Readings] = {}
         self.outputs: list[weakref.ref[torch.Tensor] | None] = []
         self.raised: list[ExitCheck] = []
-        """The flags that the host found set."""
+        """The host has found these flags set."""
         self.node: weakref.ref[Node] | None = None
-        """None if the call has no gradients."""
         self.awaits_gradient = False
         """If so, only a `backward()` that runs through it can raise its alarms."""
         self.replicas: tuple[nn.Module, bool] | None = None
-        """The DDP or FSDP module around the call, and whether its next `backward()` reduces the gradients."""
+        """This DDP or FSDP module lies around the call. The flag says whether `backward()` will reduce."""
 
     @property
     def plan(self) -> Plan:
         return self.graph.plan
 
     @property
-    def copies(self) -> Sequence[Saved]:
-        return self.state if self.saved is None else (*self.state, self.saved)
+    def models(self) -> Sequence[nn.Module]:
+        return self.function.unit.models if self.function and self.function.unit else ()
+
+    @property
+    def snapshots(self) -> Sequence[Snapshot]:
+        noted = self.function.unit.snapshots if self.function and self.function.unit else ()
+        return noted if self.saved is None else (*noted, self.saved)
+
+    @property
+    def first_weight(self) -> torch.Tensor | None:
+        return self.args[self.graph.trained[0]] if self.args and self.graph.trained else None
 
     @property
     def has_node(self) -> bool:
-        """Whether a `backward()` can still run through the call's graph."""
+        """Tell whether a `backward()` can still run through the call's graph."""
         return self.node is not None and self.node() is not None
 
     @property
@@ -120,11 +162,11 @@ class GraphCall:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """The inputs and incoming gradients by placeholder name, as they were before the graph ran."""
+        """Give the inputs and incoming gradients by placeholder name, as they were before the graph ran."""
         return self.inputs_of("backward")
 
     def inputs_of(self, half: Half) -> dict[str, Any]:
-        """As `inputs`, without the gradients for the forward half."""
+        """Give the same as `inputs`, but no gradients for the forward half."""
         old = {id(buffer): value for buffer, value in self.saved.pairs()} if self.saved else {}
         halves = (given for its_half, given in self.given.items() if its_half in ("forward", half))
         return {name: old.get(id(value), value) for given in halves for name, value in zip(*given, strict=True)}
@@ -135,7 +177,7 @@ class GraphCall:
 
     @property
     def has_outline(self) -> bool:
-        """Whether a replay knows only the size of some incoming gradient's rows."""
+        """Tell whether a replay knows only the size of some incoming gradient's rows."""
         return any(isinstance(each, Outline) for each in self.inputs.values())
 
     @property
@@ -149,12 +191,13 @@ class GraphCall:
     def prefix(self) -> str:
         """After a graph break inside a submodule, names in the graph are relative to that submodule."""
         modules = self.stack.modules
-        paths = (path for root in modules[-1:] for path, each in unwrapped(root).named_modules() if each is modules[0])
+        roots = (owner for outermost in modules[-1:] if (owner := facts_of(outermost).owner()) is not None)
+        paths = (path for root in roots for path, module in root.named_modules() if module is modules[0])
         return users_path(next(paths, ""))
 
     @property
     def weight_names(self) -> dict[int, str]:
-        """By id: those of the graph, and the others of the outermost module that was running."""
+        """Name, by id, the weights of the graph and the others of the outermost module that was running."""
         names = {id(self.args[at]): self.graph.names[at][1] for at in self.graph.trained if self.args}
         named = (pair for root in self.stack.modules[-1:] for pair in unwrapped(root).named_parameters())
         return names | {id(weight): users_path(name) for name, weight in named}
@@ -162,7 +205,7 @@ class GraphCall:
     def note(self, half: Half, layout: FlagLayout, inputs: Any, outputs: Sequence[Any]) -> Sequence[Any]:
         """Keep what a half has to show, and give its outputs without the flags."""
         readings = self.readings[half] = Readings(layout, next(CLOCK), Flags(layout, outputs[layout.count :]), {})
-        for at in layout.handed_on if self.invocation is None else layout.handed_on + layout.scalars:
+        for at in layout.handed_on + layout.scalars if self.is_part else layout.handed_on:
             readings.storages[at] = _storage_reference(outputs[at])
             if can_let_go(outputs[at]) and self._can_be_run_again():
                 note_origin(outputs[at], self, half, layout.keys[at])
@@ -204,7 +247,7 @@ class GraphCall:
         self.given["backward"] = names, [stand_in(each) if can_let_go(each) else each for each in gradients]
 
     def takes(self, other: "GraphCall", alarm: ExitCheck) -> bool:
-        """Whether the value on which `other` raised the alarm is one of this call's inputs or incoming gradients."""
+        """Tell whether the value on which `other` raised the alarm is one of this call's inputs or incoming gradients."""
         half = half_of(alarm)
         storage = None if alarm.position is None else other.readings[half].storages.get(alarm.position)
         if other is self or storage is None or half not in self.given:
@@ -235,14 +278,17 @@ class GraphCall:
 
     @property
     def fired(self) -> list[GuardedOp]:
-        """The suspects that made or passed on Inf or NaN, in the order in which they ran."""
+        """Give the suspects that made or passed on Inf or NaN, in the order in which they ran."""
         return [suspect for each in self.readings.values() for suspect in each.flags.fired()]
 
     def release(self) -> None:
         """A user who keeps the loss keeps this call, and must not keep the batch with it."""
-        self.args, self.given, self.saved, self.readings, self.invocation = (), {}, None, {}, None
-        self.models = self.state = ()
-        self.stack, self.replicas, self.upstream, self.model_call = _NO_STACK, None, {}, None
+        self.args, self.given, self.saved, self.readings, self.function = (), {}, None, {}, None
+        self.stack, self.replicas, self.upstream = _NO_STACK, None, {}
+
+
+def call_of(node: Node) -> GraphCall | None:
+    return getattr(getattr(node, NOTE, None), "call", None)
 
 
 def _storage_reference(tensor: torch.Tensor) -> weakref.ref[torch.UntypedStorage]:

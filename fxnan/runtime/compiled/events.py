@@ -9,7 +9,7 @@ from fxnan.graph.step import Source
 from fxnan.hazards.faults import Fault
 from fxnan.runtime.compiled.calls import GraphCall, half_of
 from fxnan.runtime.compiled.flags import ExitCheck
-from fxnan.runtime.events import event_of, unexplained
+from fxnan.runtime.diagnosis.events import event_of, unexplained
 
 _OUTLINED = "; the replay knew only the largest magnitude in each row of the incoming gradient"
 

@@ -1,90 +1,93 @@
-"""What the flags of a guarded step say, for the core to judge."""
+"""Add what the flags of a guarded step say to the evidence that the monitor judges."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-import torch
 from torch import nn
 
-from fxnan._torch.distributed import is_distributed
+from fxnan._torch.frames import BackwardStart
 from fxnan.findings import Event, Frame
 from fxnan.graph import sites
 from fxnan.graph.step import SinkRole
-from fxnan.runtime.buffers import Saved
-from fxnan.runtime.capture.encoding import ModelCall
 from fxnan.runtime.compiled.calls import GraphCall
 from fxnan.runtime.compiled.events import born_outside
 from fxnan.runtime.compiled.flags import ExitCheck
-from fxnan.runtime.compiled.outside import Outside
-from fxnan.runtime.compiled.source import program_behind
+from fxnan.runtime.compiled.outside import leaves_beyond, losses_beyond
 from fxnan.runtime.compiled.trail import CallTrail, in_time
-from fxnan.runtime.diagnosis.trial import Trial
-from fxnan.runtime.policy import Policy
-from fxnan.runtime.skips import Weights
-from fxnan.runtime.verdict import StepEvidence
+from fxnan.runtime.diagnosis.trial import Trial, trial_of
+from fxnan.runtime.journal.journal import Journal
+from fxnan.runtime.monitor.follower import supervisor_of
+from fxnan.runtime.respond.evidence import StepEvidence
+from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.skips import Weights
 
 _MOST_LENT = 2  # of each half, the calls for whose replay FSDP gathers weights
 
 
-def batch_of(calls: Sequence[GraphCall]) -> dict[str, torch.Tensor]:
-    """The inputs of the first graph that still has them."""
-    pairs = (zip(call.graph.names, call.args, strict=False) for call in calls if call.args)
-    return {name: each for (role, name), each in next(pairs, ()) if role == "input" and isinstance(each, torch.Tensor)}
-
-
 class CompiledEvidence(StepEvidence):
     def __init__(
-        self, calls: Sequence[GraphCall], counted: Sequence[GraphCall], outside: Outside, policy: Policy
+        self,
+        journal: Journal,
+        policy: Policy,
+        start: BackwardStart,
+        calls: Sequence[GraphCall],
+        counted: Sequence[GraphCall],
     ) -> None:
-        """`calls` are in the order in which they ran, and the fault may have begun in any.
-
-        Only the `counted` can raise an alarm, and their flags have been read.
-        """
-        self._calls, self._counted, self._outside, self.start = calls, counted, outside, outside.start
-        escapes = {call: [each for each in call.alarms if self._has_escaped(call, each)] for call in counted}
+        """The fault may have begun in any of the `calls`. Only the `counted`, whose flags were read, raise an alarm."""
+        self._calls, self._counted, leaves = calls, counted, leaves_beyond(start)
+        self._functions = list(dict.fromkeys(filter(None, (call.function for call in counted))))
+        self._sees_every_leaf = bool(start.roots) and start.accumulates and all(w.grad is not None for w in leaves)
+        escapes = {call: [alarm for alarm in call.alarms if self._has_escaped(call, alarm)] for call in counted}
         self._escapes = {call: alarms for call, alarms in escapes.items() if alarms}
-        self._first = [*in_time(self._escapes, "forward"), *in_time(self._escapes, "backward")][:1]
-        self.policy = self._first[0].graph.policy if self._first else policy  # each model may have a Guard of its own
-        self.saved: list[Saved] = [each for call in calls for each in call.copies]
-        self.modules = [module for call in counted for module in call.stack.modules[-1:] or call.models]
+        for first in [*in_time(self._escapes, "forward"), *in_time(self._escapes, "backward")][:1]:
+            policy = first.graph.policy  # each model may have a Guard of its own
         own = [weight for call in counted if "backward" in call.readings for weight in call.weights]
-        self.weights = [each for each in dict.fromkeys((*own, *outside.leaves)) if each.requires_grad and each.is_leaf]
+        super().__init__(
+            journal=journal,
+            policy=supervisor_of(journal) or policy,
+            start=start,
+            weights=[weight for weight in dict.fromkeys((*own, *leaves)) if weight.requires_grad and weight.is_leaf],
+            losses=losses_beyond(start),
+            leaves=leaves,
+            models=[model for call in counted for model in call.stack.modules[-1:] or call.models],
+            highest_scale=1.0 if supervisor_of(journal) is None else math.inf,
+        )
 
     def is_suspect(self) -> bool:
-        return bool(self._escapes or self._outside.spoiled())
+        return bool(self._escapes or self.spoiled() or self._spoiled_results())
 
-    def forward_fault(self, scale: float) -> Event | None:
-        event = self._trail.first_event(self._escapes, "forward")
-        if event is not None or all(role == "gradient" for role, _ in self._outside.spoiled(scale)):
+    def fault(self, scale: float) -> Event | None:
+        return self._forward_fault(scale) or self._backward_fault(scale)
+
+    def _forward_fault(self, scale: float) -> Event | None:
+        event, has_loss = self._trail.first_event(self._escapes, "forward"), "loss" in dict(self.spoiled(scale))
+        if event is not None or not (has_loss or self._spoiled_results()):
             return event
-        event = self._trail.event_outside("forward")
-        return event or (None if self._outside.learn_masks() else born_outside(self._caller(), "forward"))
+        if (event := self._trail.event_outside("forward")) is None and not has_loss:
+            for function in self._functions:
+                function.learn_masks()
+        return event or (born_outside(self._caller, "forward") if has_loss or self._spoiled_results() else None)
 
-    def backward_fault(self, scale: float) -> Event | None:
-        if not (in_time(self._escapes, "backward") or self._outside.spoiled()):
+    def _backward_fault(self, scale: float) -> Event | None:
+        if not (in_time(self._escapes, "backward") or self.spoiled()):
             return None
         if scale > 1:
-            return self._trail.singularity(scale)
+            return self._trail.singularity(scale) or (self.trial.birth if scale <= self.highest_scale else None)
         event = self._trail.first_event(self._escapes, "backward") or self._trail.event_outside("backward")
-        return event or born_outside(self._caller(), "backward")
+        return event or born_outside(self._caller, "backward")
 
     def damage(self, scale: float) -> Iterator[tuple[SinkRole, str]]:
         for call, alarms in self._escapes.items():
             yield from (alarm.key for alarm in alarms if call.is_alarm(alarm) and alarm.test != "domain")
-        names = self._counted[0].weight_names if self._counted else {}
-        for role, each in self._outside.spoiled():  # `reach` leaves out a name that is a number
-            yield role, each if isinstance(each, str) else names.get(id(each), str(id(each)))
+        yield from self._spoiled_results()
+        yield from super().damage(scale)
 
-    def model_call(self) -> ModelCall | None:
-        return next((call.model_call for call in (*self._first, *self._counted) if call.model_call), None)
-
+    @cached_property
     def trial(self) -> Trial:
-        if (noted := super().trial()).program is not None:
-            return noted
-        model = next(iter(self.modules), None)
-        if is_distributed() or not self.start.roots or (program := program_behind(self.start.frame, model)) is None:
-            return Trial(inputs=batch_of(self._counted), obstacle="its code could not be put together again")
-        return Trial(program, program.inputs, saved=self.saved, is_compiled=True, keeps_random_state=False)
+        trial = trial_of(self.journal, self.start.roots, list(filter(None, (each.unit for each in self._functions))))
+        trial.snapshots += (snapshot for call in self._calls for snapshot in call.snapshots)
+        return trial
 
     def modules_to_replay(self) -> list[nn.Module]:
         alarms = {call: call.alarms for call in self._counted}
@@ -94,12 +97,16 @@ class CompiledEvidence(StepEvidence):
     def weights_read(self) -> Weights:
         return list(dict.fromkeys((*(weight for call in self._calls for weight in call.weights), *self.weights)))
 
+    def _spoiled_results(self) -> list[tuple[SinkRole, str]]:
+        return [result for function in self._functions for result in function.spoiled_results()]
+
     @cached_property
     def _trail(self) -> CallTrail:
         for call in set(self._calls) - set(self._counted):
             call.read()
-        return CallTrail(self._calls, self._caller())
+        return CallTrail(self._calls, self._caller, self.trial)
 
+    @property
     def _caller(self) -> tuple[Frame, ...]:
         return sites.caller_of(self.start.frame)
 
@@ -111,9 +118,6 @@ class CompiledEvidence(StepEvidence):
             return False
         if alarm.role == "gradient":
             is_leaf = call.upstream.get(call.graph.names.index(("input", alarm.name))) is None
-            return is_leaf or not self._outside.sees_every_leaf
-        return (
-            call.invocation is None
-            or call.invocation.returned is None
-            or (call.time, alarm.name) in call.invocation.returned
-        )
+            return is_leaf or not self._sees_every_leaf
+        returned = None if call.function is None else call.function.returned
+        return returned is None or (call.time, alarm.name) in returned

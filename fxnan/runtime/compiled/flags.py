@@ -24,53 +24,53 @@ _PLAIN = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True, eq=False)
 class ExitCheck:
-    """A check on something that leaves the graph, or that a kernel would refuse. Only these raise an alarm."""
+    """Checks something that leaves the graph, or that a kernel would refuse. Only these raise an alarm."""
 
     role: SinkRole
     name: str
     test: Test
     site: Site
     position: int | None
-    """Where it stands among the graph's outputs, if other code may take it in: not so a weight's gradient."""
+    """It stands here among the graph's outputs, if other code may take it in. A weight's gradient has none."""
 
     @property
     def key(self) -> tuple[SinkRole, str]:
-        """The same as that of the `Sink` that it checks."""
+        """The `Sink` that it checks has the same."""
         return self.role, self.name
 
 
 @dataclass
 class FlagLayout:
-    """How one half of a graph is checked.
+    """Says how one half of a graph is checked.
 
     Buffers and the weights' gradients get no flags. They are many and lie in memory anyway, so a `FiniteCheck` takes
     them all at once: a kernel for each would be slow to compile, and on an accelerator slow to launch.
     """
 
     exit_checks: list[ExitCheck] = field(default_factory=list)
-    """Those on the CPU. The first of the appended outputs has an element for each."""
+    """These are on the CPU. The first of the appended outputs has an element for each."""
     suspects: list[GuardedOp] = field(default_factory=list)
-    """Those on the CPU, with a further output each. They are read only after an alarm, so no kernel gathers them."""
+    """These are on the CPU, with a further output each. They are read only after an alarm, so nothing gathers them."""
     rows: list[list[Sequence[ExitCheck | GuardedOp]]] = field(default_factory=list)
-    """For each accelerator, and each of its outputs, which come last: what each bit means, the lowest first."""
+    """The accelerators' outputs come last. This says what the bits of each mean, from the lowest up."""
     written: dict[int, dict[Test, ExitCheck]] = field(default_factory=dict)
-    """The inputs that the graph overwrites, by position."""
+    """The graph overwrites the inputs at these positions."""
     gradients: dict[int, dict[Test, ExitCheck]] = field(default_factory=dict)
-    """The weights' gradients, by their position among the outputs."""
+    """The weights' gradients have these positions among the outputs."""
     is_plain: bool = True
-    """Whether all of those two are dense and real, and on the CPU."""
+    """All the written inputs and the gradients are dense and real, and on the CPU."""
     handed_on: list[int] = field(default_factory=list)
-    """The outputs that other code may take in."""
+    """Other code may take in these outputs."""
     scalars: list[int] = field(default_factory=list)
-    """Further such outputs. From a graph that is a whole function, they are losses, and nothing excuses them."""
+    """It may take these too, unless the graph is a whole function. Then they are losses, and nothing excuses them."""
     keys: dict[int, tuple[SinkRole, str]] = field(default_factory=dict)
-    """Of the sinks of those two."""
+    """Each output that other code may take in has the key of its sink here."""
     count: int = 0
-    """Of the graph's own outputs."""
+    """The graph has so many outputs of its own."""
 
 
 class Flags:
-    """The appended outputs of one run."""
+    """Reads the appended outputs of one run."""
 
     __slots__ = ("_layout", "_on_cpu", "_rows")
 
@@ -89,7 +89,6 @@ class Flags:
 
     @property
     def is_ready(self) -> bool:
-        """Whether reading does not wait."""
         return all(later.is_ready for later, _ in self._rows)
 
     def raised(self) -> list[ExitCheck]:
@@ -98,7 +97,7 @@ class Flags:
         return [*found, *(each for each in self._set() if isinstance(each, ExitCheck))] if self._rows else found
 
     def fired(self) -> list[GuardedOp]:
-        """In the order in which they ran."""
+        """Give the suspects whose flags are set, in the order in which they ran."""
         found = itertools.compress(self._layout.suspects, self._on_cpu[bool(self._layout.exit_checks) :])
         return [*found, *(each for each in self._set() if isinstance(each, GuardedOp))]
 
@@ -164,7 +163,7 @@ def _suspects(graph: fx.Graph, plan: Plan, done: set[str]) -> Iterator[tuple[fx.
 
 
 def _exit_checks(graph: fx.Graph, names: InputNames, layout: FlagLayout) -> Iterator[tuple[fx.Node, list[ExitCheck]]]:
-    """Those that are flags. The others go into `layout`."""
+    """Give the checks that are flags, and put the others into `layout`."""
     outputs = graph.output_node().args[0]
     assert isinstance(outputs, list | tuple)
     positions = {node: position for position, node in reversed(list(enumerate(outputs))) if isinstance(node, fx.Node)}

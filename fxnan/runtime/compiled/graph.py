@@ -1,4 +1,4 @@
-"""One Dynamo graph with its guards: the hooks that the compiler calls, and the wrappers that run at each step."""
+"""Guard one Dynamo graph, with the hooks that the compiler calls and the wrappers that run at each step."""
 
 import warnings
 import weakref
@@ -11,33 +11,34 @@ import torch
 from torch import fx
 
 from fxnan._torch import autograd, frames, provenance
+from fxnan._torch.interception import is_paused
 from fxnan._torch.provenance import Boxed
 from fxnan._torch.tensors import fake_mode
 from fxnan.errors import INTERNAL_ERRORS, GuardWarning
 from fxnan.graph.checks import bce_or_nan, has_check
 from fxnan.graph.joint import overwritten_inputs, step_of
-from fxnan.runtime.buffers import Saved
-from fxnan.runtime.compiled import monitor
+from fxnan.runtime.compiled import steps
 from fxnan.runtime.compiled.calls import GraphCall, GraphInfo
 from fxnan.runtime.compiled.flags import FlagLayout, add_flags
-from fxnan.runtime.compiled.monitor import this_thread
 from fxnan.runtime.compiled.notes import Notes
 from fxnan.runtime.compiled.plan import Plan, plan_guards
+from fxnan.runtime.compiled.steps import this_thread
 from fxnan.runtime.compiled.trail import explain_error
-from fxnan.runtime.policy import Policy
-from fxnan.runtime.state import STATE
+from fxnan.runtime.monitor import hooks
+from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.state.snapshot import Snapshot
 
 _MOST_COPIED = 2**20  # without gradients, a larger tensor that the graph writes to (a key-value cache) is not copied
 
 
 @dataclass(frozen=True)
 class GuardedHalf:
-    """What the wrapper around the forward or the backward graph has to know."""
+    """Holds what the wrapper around the forward or the backward graph has to know."""
 
     is_backward: bool
     layout: FlagLayout
     names: list[str]
-    """Of its inputs."""
+    """Its inputs have these names."""
     tangents: list[int]
     overwritten: list[int]
     can_refuse: bool
@@ -101,32 +102,31 @@ class GuardedGraph:
     def monitored(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the whole compiled function, outside autograd, where the call's autograd node can be seen."""
         info = self.info
-        if not this_thread.state.depth:  # Dynamo keeps a graph for good, so the hooks rather end with a `Boundary`
-            STATE.attach(info)
+        if this_thread.state.function is None and not is_paused():  # no `Boundary` keeps the hooks for this graph
+            hooks.attach(info)
 
         def run(*args: Any) -> Any:
-            if fake_mode() is not None:
+            if fake_mode() is not None or is_paused():
                 return compiled(*args)
             key = id(info), (0 if info.anchor is None else id(args[info.anchor]))
-            stack, is_whole = self._stacks.read(key)
-            running = this_thread.state
-            running.is_whole |= is_whole
-            if not is_whole and running.invocation is None and running.depth == 1:
-                running.invocation = running.open_invocation()
-            invocation = None if is_whole else running.invocation
-            call = running.call = GraphCall(info, key, args, stack, invocation, running.model_call)
-            if running.models and (is_whole or info.trained):
-                running.hand_over(call)
+            thread, (stack, is_whole) = this_thread.state, self._stacks.read(key)
+            function = thread.function
+            call = thread.call = GraphCall(info, key, args, stack, function, is_part=bool(function) and not is_whole)
+            if function is not None:
+                function.calls.append(call)
+                if call.is_part and function.is_light and (unit := function.unit) is not None:
+                    function.is_light = False
+                    unit.snapshots = [*unit.snapshots, *filter(None, map(thread.journal.keep_state, unit.models))]
             first_number = autograd.next_sequence_number()
             try:
                 outputs = compiled(*args)
             finally:
-                running.call = None
+                thread.call = None
             if call.upstream:
                 call.link_inputs()
-            if call.invocation is not None:
+            if call.is_part:
                 call.outputs = [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in outputs]
-            monitor.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
+            steps.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
             return outputs
 
         return run
@@ -135,18 +135,17 @@ class GuardedGraph:
         names, overwritten, layout, can_refuse = half.names, half.overwritten, half.layout, half.can_refuse
 
         def run(args: list[Any]) -> Sequence[Any]:
-            call, inputs = this_thread.state.call, list(args)
-            assert call is not None
-            call.given["forward"] = names, inputs
+            if (call := this_thread.state.call) is None:
+                return compiled(args)[: layout.count]
+            call.given["forward"] = names, (inputs := list(args))
             if overwritten:
-                call.saved = Saved(
-                    [inputs[at] for at in overwritten if self._trains or inputs[at].numel() <= _MOST_COPIED]
-                )
+                written = map(inputs.__getitem__, overwritten)
+                call.saved = Snapshot([tensor for tensor in written if self._trains or tensor.numel() <= _MOST_COPIED])
             try:
                 outputs = compiled(args)
             except RuntimeError:
                 if can_refuse and (event := explain_error(call)) is not None:
-                    monitor.stop_at(event, [call])
+                    steps.stop_at(event, call)
                 raise
             return call.note("forward", layout, inputs, outputs)
 
@@ -157,7 +156,7 @@ def _backward(half: GuardedHalf, compiled: Boxed) -> Boxed:
     tangents, names, layout = half.tangents, [half.names[at] for at in half.tangents], half.layout
 
     def run(args: list[Any]) -> Sequence[Any]:
-        if (call := monitor.call_of_running_backward()) is None:
+        if (call := steps.call_of_running_backward()) is None:
             return compiled(args)[: layout.count]
         call.receive(names, map(args.__getitem__, tangents))
         written = {at: args[at] for at in layout.written} if layout.written else ()

@@ -21,12 +21,12 @@ _MOST_KEPT = 2**16  # bytes of a gradient from uncompiled code
 
 @dataclass(frozen=True, slots=True)
 class GraphOrigin:
-    """A result of one half of a call."""
+    """One half of this call has made a result."""
 
     call: weakref.ref[Any]
     half: Half
     key: tuple[SinkRole, str]
-    """That of its `Sink`."""
+    """Its `Sink` has this key."""
     layout: Layout
     version: int
 
@@ -36,7 +36,7 @@ def can_let_go(value: Any) -> bool:
 
 
 def note_origin(tensor: torch.Tensor, call: Any, half: Half, key: tuple[SinkRole, str]) -> None:
-    """On its memory, so that the note ends with that."""
+    """The note stands on the tensor's memory, and so ends with it."""
     vars(tensor.untyped_storage())[_ORIGIN] = GraphOrigin(
         weakref.ref(call), half, key, Layout.of(tensor), version_of(tensor)
     )
@@ -61,7 +61,7 @@ class ResultLink:
 
 
 def link_to(tensor: torch.Tensor, half: Half) -> ResultLink | None:
-    """None unless the same half of a call that is still known has made the tensor, and nothing has written to it."""
+    """There is a link if the same half of a known call has made the tensor, and nothing has written to it."""
     storage, layout = tensor.untyped_storage(), Layout.of(tensor)
     if (origin := vars(storage).get(_ORIGIN)) is None or (call := origin.call()) is None or origin.half != half:
         return None
@@ -84,6 +84,6 @@ class Outline:
         return is_large and gradient.is_floating_point() and gradient.itemsize > 1
 
     def rebuilt(self) -> torch.Tensor:
-        """With both signs in a row, since equal numbers cancel in the gradients of softmax and of the norms."""
+        """A row gets both signs, since equal numbers cancel in the gradients of softmax and of the norms."""
         signs = torch.randint(2, self._shape[-1:], generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
         return torch.mul(self._peaks, signs.to(self._peaks.dtype).to(self._peaks.device, non_blocking=True))

@@ -39,13 +39,13 @@ class Notes:
         owners = [(each.function, each.in_torch and each.file, is_plumbing(each.file)) for each in numbers]
         registered = sorted((name, rule.assumes) for name, rule in RULES.items() if not rule.family)
         self.key = hashlib.sha256(repr((_own_code(), registered, names, places, owners)).encode()).hexdigest()[:16]
-        """Of all that a plan depends on, and PyTorch's own key leaves out."""
+        """It covers all that a plan depends on and that PyTorch's own key leaves out."""
         self._frames = list(numbers)
         self._nodes: list[fx.Node] = []
         self._graph = fx.Graph()
 
     def written(self, content: Any, graph: fx.Graph | None) -> bytes | None:
-        """The content may refer to the `graph`, or with None to that of the last note. None if it cannot be written."""
+        """The content may refer to the `graph`, or with None to that of the last note. Some cannot be written."""
         if graph is not None:
             self._graph, self._nodes = graph, list(graph.nodes)
         nodes = [] if graph is None else self._nodes

@@ -24,11 +24,11 @@ _NO_RULE = "it has no rule, so nothing is proved about its result"
 
 @dataclass(frozen=True)
 class GuardedOp:
-    """An op that can make a value that escapes."""
+    """This op can make a value that escapes."""
 
     fault: Fault
     test: Literal["any", "NaN"]
-    """Only NaN, if its result may hold a mask's infinities in a healthy step."""
+    """Only NaN is tested if its result may hold a mask's infinities in a healthy step."""
     why: str
 
 
@@ -36,11 +36,11 @@ class GuardedOp:
 class Plan:
     step: Step | None = None
     suspects: dict[str, GuardedOp] = field(default_factory=dict)
-    """By the node's name in the joint graph."""
+    """The key is the node's name in the joint graph."""
     masks: set[tuple[str, str]] = field(default_factory=set)
-    """The name of each output or buffer that may hold a deliberate infinity, with the test that it would fail."""
+    """The outputs and buffers with these names may hold a deliberate infinity, which would fail these tests."""
     is_self_contained: bool = False
-    """Whether a replay can compute the graph's results without the other ranks."""
+    """A replay can compute the graph's results without the other ranks."""
 
 
 def plan_guards(step: Step) -> Plan:

@@ -1,4 +1,4 @@
-"""The nodes that turn a value of a compiled graph into flags, in the forms that Inductor fuses best."""
+"""Build the nodes that turn a value of a compiled graph into flags, in the forms that Inductor fuses best."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ _SMALL = 1024  # up to so many elements, each is a row, and no reduction is need
 
 
 def whole_flags(x: fx.Node, tests: Sequence[Test]) -> list[fx.Node]:
-    """For the CPU: one bool for each test."""
+    """Give one bool for each test, which suits the CPU."""
     call, x, limit = _start(x)
     highest = lowest = x = _widened(call, x)
     # A maximum is a quicker reduction than `any` and passes NaN on, but an empty tensor has none.
@@ -36,7 +36,7 @@ def gathered(flags: Sequence[fx.Node]) -> fx.Node:
 
 
 def row_flags(x: fx.Node, tests: Sequence[Test]) -> fx.Node:
-    """For an accelerator: a byte for each row of the value, with a bit for each test. The host finishes the reduction.
+    """Give a byte for each row of an accelerator's value, with a bit for each test. The host finishes the reduction.
 
     A reduction to one number takes two kernels of its own. One along the rows joins the kernel that makes them.
     """
@@ -55,7 +55,7 @@ def row_flags(x: fx.Node, tests: Sequence[Test]) -> fx.Node:
 
 
 def _row_dims(example: torch.Tensor) -> list[int]:
-    """The innermost in memory. One that may be empty has no maximum."""
+    """Choose the innermost in memory. One that may be empty has no maximum."""
     sizes = list(map(size_hint, example.shape))
     dims: list[int] = []
     if all(isinstance(size, int) for size in example.shape) and math.prod(sizes) <= _SMALL:
@@ -67,7 +67,7 @@ def _row_dims(example: torch.Tensor) -> list[int]:
 
 
 def _start(x: fx.Node) -> tuple[Callable[..., fx.Node], fx.Node, float]:
-    """How to add nodes right behind the value, where they fuse and keep nothing alive; its real form; and its limit.
+    """Give a way to add nodes right behind the value, where they fuse, with the value's real form and its limit.
 
     A fused kernel holds a narrow value in float32, so the limit is the least that rounds to inf when it is stored.
     """

@@ -23,7 +23,7 @@ from fxnan.trace.tracer import Tracer
 
 
 def replay(step: Step, inputs: Mapping[str, Any], *, draws: int = 0) -> Tracer:
-    """Runs the nodes whose operands there are, so without incoming gradients only forward. It changes nothing.
+    """Run the nodes whose operands there are, so without incoming gradients only forward. It changes nothing.
 
     Replays that differ in `draws` get different random numbers. None waits for an accelerator until it is asked.
     """
@@ -33,13 +33,13 @@ def replay(step: Step, inputs: Mapping[str, Any], *, draws: int = 0) -> Tracer:
 
 
 class Inputs:
-    """What the calls of a step were given. What was let go is made again, from the calls that it came from."""
+    """Gives what the calls of a step were given. What was let go is made again, from the calls that it came from."""
 
     def __init__(self) -> None:
         self._results: dict[tuple[GraphCall, Half], dict[Any, torch.Tensor]] = {}
 
     def of(self, call: GraphCall) -> dict[str, Any]:
-        """By placeholder name. One that cannot be had is left out."""
+        """Give them by placeholder name. One that cannot be had is left out."""
         needed = dict.fromkeys(self._missing(call.inputs.values()))
         for source, half in (pending := list(needed)):
             new = [each for each in self._missing(source.inputs_of(half).values()) if each not in needed]
@@ -73,7 +73,7 @@ class Inputs:
 def _evaluate(
     step: Step, inputs: Mapping[str, Any], tracer: Tracer | None, wanted: Collection[fx.Node], draws: int
 ) -> dict[fx.Node, Any]:
-    """The whole step, unless only some nodes are `wanted`."""
+    """Run the whole step, unless only some nodes are `wanted`."""
     nodes, given = cone_of(wanted) if wanted else list(step.graph.nodes), {}
     for node in (node for node in nodes if node.op != "call_function"):
         value = node.meta.get("constant", inputs.get(node.meta[ORIGINAL], MISSING))

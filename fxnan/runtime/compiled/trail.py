@@ -1,6 +1,6 @@
 """Follow an alarm back through the calls of a step, and through the code between them, to the value's birth."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,17 +11,17 @@ from fxnan._torch.tensors import local
 from fxnan.errors import INTERNAL_ERRORS
 from fxnan.findings import Event, Frame
 from fxnan.graph.joint import ORIGINAL
-from fxnan.graph.sites import caller_among
 from fxnan.graph.step import Spec
 from fxnan.graph.walks import ancestors
 from fxnan.hazards.faults import Fault, may_leave
-from fxnan.runtime import events
 from fxnan.runtime.compiled.calls import GraphCall, half_of
 from fxnan.runtime.compiled.events import event_from_flags, event_in, from_between_graphs
 from fxnan.runtime.compiled.flags import ExitCheck
 from fxnan.runtime.compiled.links import Half, ResultLink
 from fxnan.runtime.compiled.replay import Inputs, replay
-from fxnan.runtime.finite import FiniteCheck
+from fxnan.runtime.diagnosis import events
+from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.state.finite import FiniteCheck
 from fxnan.trace.samples import batch_size, samples_of
 from fxnan.trace.tracer import Tracer
 
@@ -29,7 +29,7 @@ Alarms = dict[GraphCall, list[ExitCheck]]
 
 
 class Lead(NamedTuple):
-    """What one call's own graph has to say."""
+    """Holds what one call's own graph has to say."""
 
     event: Event
     call: GraphCall
@@ -42,22 +42,22 @@ class Lead(NamedTuple):
 
 
 class CallTrail:
-    def __init__(self, calls: Sequence[GraphCall], backward_caller: tuple[Frame, ...] = ()) -> None:
-        self._calls, self._backward_caller = calls, backward_caller
+    def __init__(self, calls: Sequence[GraphCall], backward_caller: tuple[Frame, ...], trial: Trial) -> None:
+        self._calls, self._backward_caller, self._trial = calls, backward_caller, trial
         self._inputs = Inputs()
         self._tracers: dict[GraphCall, Tracer | Exception] = {}
 
     def first_event(self, alarms: Alarms, half: Half) -> Event | None:
-        """Explain the earliest alarm of this half of the step. None if they are all a mask's infinities."""
+        """Explain the earliest alarm of this half of the step, unless they are all a mask's infinities."""
         lead = self._first_lead(in_time(alarms, half))
         return None if lead is None else self._followed_back(lead)
 
     def event_outside(self, half: Half) -> Event | None:
-        """For a value that escaped in uncompiled code. None if it cannot be told where it came from."""
-        return rerun_around(self._calls) or self.first_event({call: call.alarms for call in self._calls}, half)
+        """Explain a value that escaped in uncompiled code, if it can be told where it came from."""
+        return self._trial.birth or self.first_event({call: call.alarms for call in self._calls}, half)
 
     def singularity(self, scale: float) -> Event | None:
-        """A fault in the gradients that does not go away with the loss scale."""
+        """Find a fault in the gradients that does not go away with the loss scale."""
         alarmed = {call: each for call, each in self._alarmed("backward").items() if call.plan.step is not None}
         checks = {call: FiniteCheck(_arguments(call)) for call in alarmed}
         suspects = [call for call in alarmed if call.fired or checks[call].read() or self._is_fed_an_alarm(call)]
@@ -96,7 +96,7 @@ class CallTrail:
         return tracer
 
     def _lead(self, call: GraphCall, alarms: list[ExitCheck]) -> Lead | None:
-        """None if the alarms are only a mask's infinities, which are then ignored from here on."""
+        """There is no lead if the alarms are only a mask's infinities, which are then ignored from here on."""
         if (step := call.plan.step) is None:
             return Lead(event_from_flags(call, alarms, ""), call)
         try:
@@ -134,7 +134,7 @@ class CallTrail:
             return origin
         if fault is None or (half == "forward" and _as_an_argument(call, fault) is not None):
             return lead.in_full()
-        if (found := rerun_around([call, *before])) is not None:
+        if (found := self._trial.birth) is not None:
             return found
         handed_on = {other: on for other, each in before.items() if (on := [a for a in each if a.position is not None])}
         if (origin := self._first_lead(handed_on)) is not None:
@@ -145,20 +145,20 @@ class CallTrail:
 
 
 def in_time(alarms: Alarms, half: Half) -> Alarms:
-    """The alarms of one half of the step, in the order in which the calls ran that half."""
+    """Give the alarms of one half of the step, in the order in which the calls ran that half."""
     found = {call: own for call, each in alarms.items() if (own := [a for a in each if half_of(a) == half])}
     return dict(sorted(found.items(), key=lambda item: item[0].readings[half].time))
 
 
 def explain_error(call: GraphCall) -> Event | None:
-    """The event behind an exception from a forward graph, if one of PyTorch's domain checks raised it."""
+    """Find the event behind an exception from a forward graph, if one of PyTorch's domain checks raised it."""
     step, inputs = call.plan.step, Inputs().of(call)
     lead = None if step is None else _replayed(call, [], inputs, replay(step, inputs))
     return None if lead is None else lead.in_full()
 
 
 def _before(call: GraphCall, half: Half, calls: Sequence[GraphCall]) -> Alarms:
-    """The alarms that came before the call ran this half, the nearest first."""
+    """Give the alarms that came before the call ran this half, and the nearest first."""
     earlier = in_time({other: other.alarms for other in calls}, half).items()
     time = call.readings[half].time if half in call.readings else call.time
     return {other: alarms for other, alarms in reversed(earlier) if other.readings[half].time < time}
@@ -173,7 +173,7 @@ def _replayed(call: GraphCall, alarms: list[ExitCheck], inputs: dict[str, Any], 
     fault = next((fault for fault in faults if fault.reaches), faults[0])
 
     def samples() -> tuple[int, ...]:
-        size = batch_size(call.invocation.program.inputs.values() if call.invocation else _argument_specs(call))
+        size = batch_size(call.function.inputs.values() if call.function and call.is_part else _argument_specs(call))
         found = samples_of(fault, step, tracer.shapes.get, size)
         # Other dropout masks than the step's may fail in other samples.
         if found and any(is_random(node.target) for node in ancestors([fault.node])):
@@ -198,20 +198,10 @@ def _arguments(call: GraphCall) -> list[torch.Tensor | ResultLink]:
 
 
 def _as_an_argument(call: GraphCall, fault: Fault) -> Fault | None:
-    """The fault with the user's name for the input in which it arrived. None if the user did not pass that input."""
-    if call.invocation is None or fault.source is None or fault.source.role != "input":
+    """Give the fault the user's name for the input in which it arrived, or None if the user did not pass that."""
+    if call.function is None or not call.is_part or fault.source is None or fault.source.role != "input":
         return fault
     given = call.inputs[fault.node.meta[ORIGINAL]]
     storage = given.storage() if isinstance(given, ResultLink) else local(given).untyped_storage()
-    name = next(
-        (name for name, each in call.invocation.program.inputs.items() if local(each).untyped_storage() is storage),
-        None,
-    )
-    return None if name is None else replace(fault, source=replace(fault.source, name=name))
-
-
-def rerun_around(calls: Iterable[GraphCall]) -> Event | None:
-    """The fault that shows when the functions of these calls run again, uncompiled."""
-    stacks = {call.invocation: call.stack for call in calls if call.invocation is not None}
-    found = (each.rerun(caller_among(stack.positions[stack.depth :])) for each, stack in stacks.items())
-    return next(filter(None, found), None)
+    names = (name for name, tensor in call.function.inputs.items() if local(tensor).untyped_storage() is storage)
+    return None if (name := next(names, None)) is None else replace(fault, source=replace(fault.source, name=name))

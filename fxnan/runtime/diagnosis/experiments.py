@@ -1,8 +1,7 @@
 """Run a failed step again with one thing changed. Each gives True if it still fails, and None if it cannot tell."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fxnan._torch.autograd import leaves_behind, without_autocast
+from fxnan._torch.distributed import is_distributed
+from fxnan._torch.ops import tree_map
 from fxnan.graph.generators import drawing_from, random_state
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.run import NARROW
@@ -34,22 +35,16 @@ def fails_without(trial: Trial, rows: Sequence[int], size: int) -> bool | None:
 
 
 def fails_on_earlier_batch(trial: Trial) -> bool | None:
-    """With today's weights."""
+    """The weights are today's."""
     with trial.conditions():
         program = trial.earlier()
     return None if program is None else trial.run(program).fails
 
 
 def fails_in_float32(trial: Trial) -> bool | None:
-    if (program := trial.program) is None or not trial.again.fails or (trial.noted and trial.noted.has_strays):
+    if trial.program is None or not trial.again.fails or trial.noted.strays:
         return None
-
-    @contextlib.contextmanager
-    def around() -> Iterator[None]:
-        with program.around(), _Wide():
-            yield
-
-    return _fails_with_weights(trial, lambda each: each.float() if each.dtype in NARROW else None, around=around)
+    return _fails_with_weights(trial, lambda each: each.float() if each.dtype in NARROW else None, around=_Wide)
 
 
 def fails_with_smaller_weights(trial: Trial, factor: float) -> bool | None:
@@ -73,26 +68,25 @@ class _Wide(TorchFunctionMode):
         if name in ("half", "bfloat16"):
             return args[0].float()
         is_kept = name in ("__get__", "__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
-        widened = [each if is_kept and not at else _widened(each) for at, each in enumerate(args)]
+        kept = args[:1] if is_kept else ()
+        rest, kwargs = tree_map(_widened, (args[len(kept) :], kwargs or {}))
         with without_autocast():
-            return function(*widened, **{key: _widened(each) for key, each in (kwargs or {}).items()})
+            return function(*kept, *rest, **kwargs)
 
 
 def _widened(argument: Any) -> Any:
-    def widened(each: Any) -> Any:
-        if isinstance(each, torch.Tensor):
-            return each.float() if each.dtype in NARROW else each
-        return torch.float32 if isinstance(each, torch.dtype) and each in NARROW else each
-
-    return type(argument)(map(widened, argument)) if type(argument) in (list, tuple) else widened(argument)
+    if isinstance(argument, torch.Tensor):
+        return argument.float() if argument.dtype in NARROW else argument
+    return torch.float32 if isinstance(argument, torch.dtype) and argument in NARROW else argument
 
 
 def fails_compiled(trial: Trial, *, reseeds: bool = True) -> bool | None:
     """No mode may be active, or nothing would run compiled. So it puts back only buffers and random numbers."""
-    if trial.program is None:
+    if trial.program is None or is_distributed():
         return None
-    with trial.conditions(), drawing_from(random_state()), torch.set_grad_enabled(not trial.program.forward_only):
-        program = trial.program if reseeds or trial.noted is None else trial.noted.as_program(reseeds=False)
+    trains = not trial.program.forward_only
+    with trial.conditions(compiles=True), drawing_from(random_state()), torch.set_grad_enabled(trains):
+        program = trial.noted.as_program(reseeds=reseeds)
         program = program.with_inputs(lambda _, each: each.detach().clone().requires_grad_(each.requires_grad))
         try:
             results = list(named_tensors(program.forward()).values())

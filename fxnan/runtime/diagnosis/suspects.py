@@ -10,11 +10,10 @@ import torch
 from fxnan.graph.later import Later
 from fxnan.hazards.causes import number_text
 from fxnan.report.text import listed
-from fxnan.runtime.batches import Origin, samples_behind
 from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.journal.batches import Origin, samples_behind
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.models import variable_for
-from fxnan.trace.samples import batch_size
 
 _ABSURD_FACTOR, _ABSURD_SIZE, _LEAST_ABSURD = 100.0, 1e15, 50.0
 _LEAST_PEERS = 12  # values that keep a bound, before one that breaks it is suspect
@@ -24,17 +23,17 @@ _MOST_ELEMENTS = 2**27
 class Suspects(NamedTuple):
     field: str | None
     rows: Sequence[int]
-    """Empty if the field has no dimension for the batch."""
+    """There are none if the field has no dimension for the batch."""
     columns: Sequence[int] = ()
     holding: str = ""
-    """What is wrong with them, as in "NaN"."""
+    """This is wrong with them, as in "NaN"."""
 
 
 class Batch:
-    """The inputs of a step, on the host."""
+    """Holds the inputs of a step on the host."""
 
     def __init__(self, trial: Trial) -> None:
-        self._trial, self.size = trial, batch_size(trial.inputs.values()) or 0
+        self._trial, self.size = trial, trial.batch_size or 0
         if len(trial.inputs) == 1 and all(
             each.dim() == 1 and not trial.source_of(name) for name, each in trial.inputs.items()
         ):
@@ -45,16 +44,17 @@ class Batch:
         return _on_host(self._trial.inputs)
 
     def spoiled(self, first: str | None) -> Suspects | None:
-        """Where NaN or Inf is. A field with nothing but -inf is a mask, unless it is the one to look at `first`."""
+        """Find NaN or Inf. A field with nothing but -inf is a mask, unless it is the one to look at `first`."""
         for name in sorted(self.fields, key=lambda name: name != first):
             bad = ~(values := self.fields[name]).isfinite()
             if (bad if name == first else bad & ~(values.real < 0)).any():
                 return self._at(name, bad, number_text(values[bad][0].real.item()))
         return None
 
-    def absurd(self, earlier: Mapping[str, torch.Tensor]) -> Suspects | None:
-        """The values that dwarf those of the other rows, or those of an earlier batch."""
-        before, found = _on_host(earlier), list[tuple[float, Suspects]]()
+    def absurd(self) -> Suspects | None:
+        """Find the values that dwarf those of the other rows, or those of the batch before."""
+        earlier = self._trial.earlier()
+        before, found = _on_host({} if earlier is None else earlier.inputs), list[tuple[float, Suspects]]()
         for name, values in self._floats():
             sizes = values.abs().nan_to_num(0, 0, 0)
             peaks = sizes.reshape(len(sizes), -1).amax(1)
@@ -66,21 +66,22 @@ class Batch:
                 worst, rest = values.flatten()[sizes.argmax()].item(), sizes[~bad]
                 usual = min(levels) if levels and min(levels) * _ABSURD_FACTOR < abs(worst) else None
                 usual = usual or (rest.max().item() if rest.numel() else 0)
-                words = number_text(worst) + f", where the usual size is {usual:.3g}" * bool(usual)
+                words = number_text(worst) + (f", where the usual size is {usual:.3g}" if usual else "")
                 found.append((abs(worst) / limit, self._at(name, bad, words)))
         return max(found, key=lambda each: each[0], default=(0, None))[1]
 
     def out_of_bounds(self) -> Iterator[Suspects]:
-        """The few values below 0 or above 1, in a field whose others are not."""
+        """Find the few values below 0 or above 1, in a field whose others are not."""
         for name, values in self._floats():
             bounds = {"below 0": values < 0, "above 1": (values > 1) if bool((values >= 0).all()) else None}
             for words, bad in bounds.items():
                 if bad is not None and bad.any() and values.numel() - bad.sum() >= _LEAST_PEERS:
                     found = self._at(name, bad, f"{number_text(values[bad][0].item())}, and no other is {words}")
-                    yield from [found] * (0 < len(found.rows) <= self.size // 4 and bad.float().mean() <= 0.1)
+                    if 0 < len(found.rows) <= self.size // 4 and bad.float().mean() <= 0.1:
+                        yield found
 
     def unlabelled(self) -> Suspects | None:
-        """A batch in which every label is a negative placeholder. A language model does not read a row's first."""
+        """Recognise a batch in which every label is a negative placeholder. A language model skips a row's first."""
         for name, values in self.fields.items():
             if not (values.is_floating_point() or values.is_complex()) and values.dim() and values.dtype != torch.bool:
                 read = values[:, 1:] if values.dim() == 2 and values.shape[1] > 1 else values
@@ -89,7 +90,7 @@ class Batch:
         return None
 
     def blank(self, rows: Sequence[int]) -> Suspects:
-        """The rows, with the field in which they alone are uniform, if there is one."""
+        """Give the rows, with the field in which they alone are uniform, if there is one."""
         for name, values in self.fields.items():
             if values.dim() > 1 and len(values) == self.size > max(rows, default=0) and not values.is_complex():
                 flat = values.flatten(1)
@@ -98,24 +99,21 @@ class Batch:
         return Suspects(None, rows)
 
     def typical_size(self) -> tuple[float, str]:
-        """Of the largest values in a row, for the field in which that is greatest."""
+        """Give the median of the rows' largest values, for the field in which that is greatest."""
         rows = (
             (values.abs().reshape(len(values), -1).amax(1), name) for name, values in self._floats() if values.max() > 0
         )
         return max(((peaks.median().item(), name) for peaks, name in rows), default=(0.0, ""))
 
     def samples(self, suspects: Suspects) -> tuple[list[int], str]:
-        """Their indices in the data set, and words for them."""
+        """Give the suspects' indices in the data set, and words for them."""
         names = [name for name, each in self._trial.inputs.items() if each.shape[:1] == (self.size,)]
         for name in [*filter(None, [suspects.field]), *names] if suspects.rows or self.size == 1 else ():
             if name in self._trial.inputs and isinstance(source := self._trial.source_of(name), Origin):
                 if indices := samples_behind(source, self._trial.inputs[name], suspects.rows):
                     return indices, f"{_counted('sample', indices)} of the data set"
             elif name in self._trial.inputs and isinstance(source, Selection) and len(source.rows) == self.size:
-                indices, table = (
-                    sorted({source.rows[row] for row in suspects.rows}),
-                    variable_for(source.table),
-                )
+                indices, table = sorted({source.rows[row] for row in suspects.rows}), variable_for(source.table)
                 return indices, f"{_counted('row', indices)} of {f'`{table}`' if table else 'the table'}"
         return [], f"{_counted('row', suspects.rows)} of the batch" if suspects.rows else "the batch"
 
@@ -132,7 +130,7 @@ class Batch:
 
 
 def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """With one wait for them all."""
+    """Fetch them all with one wait."""
     dense = {name: each for name, each in tensors.items() if each.layout is torch.strided and not each.is_nested}
     fit = {
         name: each.detach() for name, each in dense.items() if 0 < each.numel() <= _MOST_ELEMENTS and not each.is_meta
@@ -145,11 +143,11 @@ def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _counted(noun: str, numbers: Sequence[int]) -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {listed(numbers)}"
+    return f"{noun}s {listed(numbers)}" if len(numbers) > 1 else f"{noun} {listed(numbers)}"
 
 
 def place_of(suspects: Suspects) -> str:
-    """As in " in `x`, column 5"."""
-    return f" in `{suspects.field}`" * bool(suspects.field) + f", {_counted('column', suspects.columns)}" * bool(
-        suspects.columns
-    )
+    """Say where in a sample the suspects are, as in " in `x`, column 5"."""
+    parts = [f"`{suspects.field}`"] if suspects.field else []
+    parts += [_counted("column", suspects.columns)] if suspects.columns else []
+    return f" in {', '.join(parts)}" if parts else ""

@@ -13,7 +13,7 @@ from fxnan.graph.nested import named_tensors
 from fxnan.graph.run import Run
 from fxnan.graph.sites import stack_inside
 from fxnan.runtime.diagnosis.trial import Trial
-from fxnan.runtime.finite import spoiled_gradients
+from fxnan.runtime.state.finite import spoiled_gradients
 
 
 class Placement(NamedTuple):
@@ -22,7 +22,7 @@ class Placement(NamedTuple):
 
 
 def first_spoiled(roots: Sequence[torch.Tensor]) -> int | None:
-    """The number of the first node that has saved a NaN or +inf. Call it before `backward()` frees them."""
+    """Give the number of the first node that has saved a NaN or +inf. Call it before `backward()` frees them."""
     for node in _in_order(roots):
         floats = (each for each in autograd.saved_tensors(node) if each.is_floating_point() and each.itemsize > 1)
         if any(each.layout is torch.strided and each.numel() and not each.max() < torch.inf for each in floats):
@@ -31,7 +31,7 @@ def first_spoiled(roots: Sequence[torch.Tensor]) -> int | None:
 
 
 class Comparison:
-    """The graph of the failed step, beside that of a second run."""
+    """Sets the autograd graph of the failed step beside that of a second run."""
 
     def __init__(self, trial: Trial) -> None:
         assert trial.program is not None
@@ -41,7 +41,7 @@ class Comparison:
         self._sites = [sites.of(node) for node in second]
         names = [[node.name() for node in nodes] for nodes in (self._first, second)]
         self.is_same = bool(second) and names[0][: len(second)] == names[1] and len(names[0]) - len(second) <= 1
-        """Whether both ran the same ops, but for a loss scale."""
+        """Both ran the same ops, but for a loss scale."""
 
     def sighting(self) -> Placement | None:
         """A kernel from outside PyTorch is the first suspect."""
@@ -51,22 +51,15 @@ class Comparison:
         if seen is not None:
             before = _behind(seen)
             if near := [node for node in foreign if node in before]:
-                return Placement(
-                    sites[near[-1]], "this is the last kernel from outside PyTorch before the first saved NaN"
-                )
-            return Placement(
-                sites[seen],
-                "this is the first op that saved a NaN for its gradient, and it came from here or just before",
-            )
+                words = "this is the last kernel from outside PyTorch before the first saved NaN"
+                return Placement(sites[near[-1]], words)
+            words = "this is the first op that saved a NaN for its gradient, and it came from here or just before"
+            return Placement(sites[seen], words)
         guilty = [node for node in foreign if _has_spoiled_all(node)]
         if len(lines := {sites[node].frame for node in foreign}) == 1 or guilty:
-            words = (
-                "the step's only kernel from outside PyTorch" if len(lines) == 1 else "a kernel from outside PyTorch"
-            )
-            return Placement(
-                sites[(guilty or foreign)[-1]],
-                f"this is {words}" + ", and every gradient behind it is spoiled" * bool(guilty),
-            )
+            which = "the step's only" if len(lines) == 1 else "a"
+            reason = ", and every gradient behind it is spoiled" if guilty else ""
+            return Placement(sites[(guilty or foreign)[-1]], f"this is {which} kernel from outside PyTorch{reason}")
         return None
 
 

@@ -13,11 +13,11 @@ _LARGEST_NORM = 1.8e19
 
 
 class Rise(NamedTuple):
-    """The end of a series, from the last sample at which it was calm."""
+    """Holds the end of a series, from the last sample at which it was calm."""
 
     samples: Sequence[Sample]
     factor: float
-    """By which its greatest size exceeds the usual one."""
+    """Its greatest size exceeds the usual one by this factor."""
 
     @property
     def onset(self) -> int:
@@ -28,7 +28,7 @@ class Rise(NamedTuple):
         return max(abs(each.total) for each in self.samples)
 
     def leader(self) -> int | None:
-        """The id of the part that was first to grow. One that was all but 0 does not lead just for that."""
+        """Give the id of the part that was first to grow. One that was all but 0 does not lead just for that."""
         calm = self.samples[0]
         later = [each for each in self.samples[1:] if each.owners == calm.owners]
         if not (calm.parts and later):
@@ -55,7 +55,7 @@ def rise_of(series: Series, *, is_finite: bool = False) -> Rise | None:
 
 
 def pace_of(series: Series, *, least_factor: float, least_gain: float) -> float | None:
-    """The logarithm of the growth in a step, if the series is far above its usual size and rises without slowing.
+    """Give the logarithm of the growth in a step, if the series is far above its usual size and rises without slowing.
 
     It is looked at in blocks of 1, 4 and 16 samples, and as a whole. Each block must gain on the one before.
     """

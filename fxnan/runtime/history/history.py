@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,18 +12,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch.distributed import is_distributed
+from fxnan._torch.interception import is_tracing
 from fxnan._torch.tensors import is_freed, local, norms
 from fxnan.graph.later import Later
 from fxnan.runtime.history.series import Sample, Series
+from fxnan.runtime.state.snapshot import weights_of
 
 Measure = Literal["loss", "gradients", "weights", "learning rate", "activations", "float16", "buffers"]
 _MOST_SERIES = 32
 _ALERT = 16  # steps
-NOTED_EVERY = 8  # steps
+_NOTED_EVERY = 8  # steps
 
 
 class Norms:
-    """Of some tensors, as they are now. One past 1.8e19 comes out infinite."""
+    """Takes the norms of some tensors as they are now. One past 1.8e19 comes out infinite."""
 
     __slots__ = ("_order", "_pending", "_sizes")
 
@@ -52,36 +54,36 @@ class Norms:
 
 
 class History:
-    """Of the weights that are trained together. It refers to them weakly."""
+    """Keeps the series of the weights that are trained together. It refers to them weakly."""
 
     def __init__(self) -> None:
         self.series: dict[tuple[Measure, Hashable], Series] = {}
         """A GAN has two losses and two optimizers, so the key also says which."""
         self.step = 0
-        """How many updates there have been."""
+        """There have been so many updates."""
         self.backwards, self.has_warned, self.has_optimizer = 0, False, False
         self.alert_until = _ALERT
         """Up to this `backward()` every step is noted. A calm run has only each eighth noted, which is cheaper."""
         self._levels: dict[Hashable, tuple[float, float]] = {}
         self.first_sizes: dict[int, float] = {}
-        """The norm of each weight, by id, when it was first seen."""
+        """Each weight, by id, had this norm when it was first seen."""
         self.cleared: dict[int, int] = {}
-        """For a weight, by id: the last step at which a `backward()` found its gradient cleared."""
+        """At this step a `backward()` last found the gradient of a weight, by id, cleared."""
         self.settings: dict[str, float] = {}
-        """Of the optimizer that stepped last."""
+        """The optimizer that stepped last had these."""
         self.shock: tuple[int, Any] | None = None
-        """The last step at which the loss leapt on a batch with absurd values, and those values."""
+        """At this step the loss last leapt on a batch that held these absurd values."""
         self.subjects: dict[int, weakref.ref[Any]] = {}
-        """The weights and modules that have been measured, by id."""
+        """These weights and modules, by id, have been measured."""
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._unread: deque[tuple[Norms, Callable[[list[float]], None]]] = deque()
 
     def is_worth_noting(self, key: Hashable, loss: float, gradients: float) -> bool:
-        """For a `backward()`. A loss or a gradient that is three times the last one noted puts the history on alert."""
+        """Decide on a `backward()`. A loss or a gradient of three times the last one puts the history on alert."""
         last = self._levels.get(key)
         if last is None or not (loss <= 3 * last[0] and gradients <= 3 * last[1]):
             self.alert_until = self.backwards + _ALERT
-        elif self.backwards > self.alert_until and self.step % NOTED_EVERY:
+        elif self.backwards > self.alert_until and self.step % _NOTED_EVERY:
             return False
         if last is not None or len(self._levels) < _MOST_SERIES:
             self._levels[key] = loss, gradients
@@ -90,8 +92,13 @@ class History:
     def of(self, measure: Measure) -> list[Series]:
         return [series for (its, _), series in self.series.items() if its == measure]
 
+    def first_finite(self) -> list[torch.Tensor]:
+        """Give the weights that are alive, and were finite when they were first seen."""
+        alive = (self.subjects[key]() for key, size in list(self.first_sizes.items()) if math.isfinite(size))
+        return [weight for weight in alive if weight is not None]
+
     def when_read(self, sizes: Norms, action: Callable[[list[float]], None]) -> None:
-        """Now, or once something else has fetched the numbers from their device."""
+        """Act now, or once something else has fetched the numbers from their device."""
         if sizes.is_ready and not self._unread:
             return action(sizes.read())
         self._unread.append((sizes, action))
@@ -119,7 +126,7 @@ class History:
         return count
 
     def note_weights(self, weights: Sequence[torch.Tensor], optimizer: Optimizer | None = None) -> Norms:
-        """After an update. Without an optimizer, a change in the weights shows that there has been one."""
+        """Measure the weights after an update. Without an optimizer, a change in them shows that there was one."""
         key, step, owners = None if optimizer is None else id(weights[0]), self.step - 1, tuple(map(id, weights))
         if optimizer is not None:
             group = optimizer.param_groups[0]
@@ -147,7 +154,7 @@ class History:
         return measured
 
     def note_gradient(self, weight: torch.Tensor) -> None:
-        """Before a `backward()` adds to it."""
+        """Note whether the weight's gradient is cleared, before a `backward()` adds to it."""
         key, step = id(weight), self.step
         if weight.grad is None:
             self.cleared[key] = step
@@ -155,14 +162,13 @@ class History:
             self.cleared.setdefault(key, step)
             self.when_read(Norms([weight.grad]), lambda sizes: None if sizes[0] else self.cleared.update({key: step}))
 
-    def look_at(self, weights: Sequence[torch.Tensor]) -> None:
-        """For the first time."""
+    def note_first_sizes(self, weights: Sequence[torch.Tensor]) -> None:
         owners = tuple(map(id, weights))
         self.when_read(Norms(list(weights)), lambda sizes: self.first_sizes.update(zip(owners, sizes, strict=True)))
 
 
 class Histories:
-    """Each ends with the last of its weights."""
+    """Finds the history of a weight. Each history ends with the last of its weights."""
 
     def __init__(self) -> None:
         self._of: dict[int, tuple[weakref.ref[torch.Tensor], History]] = {}
@@ -172,14 +178,14 @@ class Histories:
     def latest(self) -> History | None:
         return self._latest()
 
-    def find(self, weights: Sequence[torch.Tensor]) -> History | None:
+    def find(self, weights: Iterable[torch.Tensor]) -> History | None:
         for weight in weights:
             if (entry := self._of.get(id(weight))) is not None:
                 return entry[1]
         return None
 
     def take_in(self, weights: Sequence[torch.Tensor]) -> tuple[History, list[torch.Tensor]]:
-        """Also gives those that are new. An input that wants a gradient is new at each step, and is left out."""
+        """Give the weights' history, and those that are new to it. An input that wants a gradient is left out."""
         if self._of.keys() >= set(map(id, weights)):
             history = self._of[id(weights[0])][1]
             self._latest = weakref.ref(history)
@@ -192,11 +198,28 @@ class Histories:
             history.subjects[id(weight)] = weakref.ref(weight, functools.partial(self._forget, id(weight)))
             self._of[id(weight)] = history.subjects[id(weight)], history
         if new:
-            history.look_at(new)
+            history.note_first_sizes(new)
         self._latest = weakref.ref(history)
         return history, new
+
+    def note_update(self, optimizer: Optimizer) -> Norms | None:
+        """Count an optimizer's step, and give the norms of the new weights if this step is one that is noted."""
+        group = optimizer.param_groups[0]
+        history = self.find(group["params"]) or self.take_in(_trained_by(optimizer))[0]
+        count = history.count_update(optimizer)
+        is_due = count % _NOTED_EVERY == 1 or (history.backwards or count) <= history.alert_until
+        if is_tracing() or not (is_due or (isinstance(rate := group.get("lr"), float) and not math.isfinite(rate))):
+            return None
+        return self.take_in(weights := _trained_by(optimizer))[0].note_weights(weights, optimizer)
 
     def _forget(self, key: int, _: object) -> None:
         if (entry := self._of.pop(key, None)) is not None:
             for table in (entry[1].first_sizes, entry[1].cleared, entry[1].subjects):
                 table.pop(key, None)
+
+
+HISTORIES = Histories()
+
+
+def _trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [weight for weight in weights_of(optimizer) if weight.requires_grad] or weights_of(optimizer)

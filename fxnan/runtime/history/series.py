@@ -1,4 +1,4 @@
-"""One measure over a whole run, in a fixed amount of memory."""
+"""Keep one measure over a whole run, in a fixed amount of memory."""
 
 import math
 import statistics
@@ -15,7 +15,7 @@ class Sample(NamedTuple):
     total: float
     parts: Sequence[float] = ()
     owners: Sequence[int] = ()
-    """The id of the weight or the module to which each part belongs."""
+    """Each part belongs to the weight or the module with this id."""
 
 
 class Series:
@@ -27,7 +27,7 @@ class Series:
         self.recent: deque[Sample] = deque(maxlen=_RECENT)
         self.count = 0
         self.start = 0.0
-        """The size at the start, or at the first sample that is not 0."""
+        """It had this size at the start, or at the first sample that was not 0."""
         self._spread: list[Sample] = []
         self._stride = 1
 
@@ -49,17 +49,17 @@ class Series:
 
     @property
     def samples(self) -> list[Sample]:
-        """All that are known and are not NaN, the oldest first."""
+        """These are all that are known and are not NaN, and the oldest comes first."""
         older = self._spread[: max(math.ceil((self.count - len(self.recent)) / self._stride), 0)]
         return [each for each in (*older, *self.recent) if not math.isnan(each.total)]
 
     def usual(self) -> float:
-        """The size that a healthy run does not exceed by much: that at the start, or one that it has long kept."""
+        """Give the size that a healthy run hardly exceeds, which is that at the start or one that it has long kept."""
         sizes = sorted(abs(each.total) for each in self.spread)
         return max(self.start, sizes[len(sizes) // 4] if sizes else 0.0)
 
     def has_leapt(self, step: int, factor: float) -> bool:
-        """Whether its last sample is of this step, and far above the few before."""
+        """Tell whether its last sample is of this step, and far above the few before."""
         recent = self.recent
         if len(recent) < 2 or recent[-1].step != step or not abs(recent[-1].total) > factor * abs(recent[-2].total):
             return False

@@ -1,43 +1,43 @@
-"""What the journal is made of: calls, the values that pass between them, and the stretch of a run that holds them."""
+"""The journal is made of calls, the values that pass between them, and the stretch of a run that holds them."""
 
 import enum
 import functools
 import re
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from fxnan._torch.frames import Position
 from fxnan.graph.generators import RandomState
-from fxnan.runtime.batches import Origin
-from fxnan.runtime.holders import SavedModules
+from fxnan.runtime.journal.batches import Origin
+from fxnan.runtime.state.snapshot import Snapshot
 
 LONGEST_STRETCH = 4096  # calls
 _MOST_KEPT = 2**26  # bytes, past which a module that is called again begins a new stretch
 
 
 class NotedTensor:
-    """A tensor: the result of a call or, without one, a source. It keeps the tensor only if a second run needs it."""
+    """Stands for the result of a call, or for a source. It keeps the tensor only if a second run needs it."""
 
     __slots__ = ("call", "is_derived", "is_float", "kept", "origin", "position", "reference", "version")
 
-    def __init__(self, tensor: torch.Tensor, call: "Call | None" = None, position: int = 0) -> None:
+    def __init__(self, tensor: torch.Tensor, call: "Call | None" = None, position: Any = 0) -> None:
         self.reference, self.call, self.position = weakref.ref(tensor), call, position
         self.is_derived: bool = tensor.requires_grad if call is None else call.is_derived
-        """Whether it depends on a model or has a gradient. All else is data."""
+        """It depends on a model or has a gradient. All else is data."""
         self.is_float = False
-        """Only noted for what is derived."""
         self.kept: torch.Tensor | None = None
         self.origin: Origin | None = None
         self.version = 0
 
 
-class Nested(NamedTuple):
-    """An argument that is an object with tensors in it."""
+@dataclass(frozen=True)
+class Nested:
+    """Stands for an argument that is an object with tensors in it."""
 
     template: Any
     values: dict[str, NotedTensor]
@@ -45,7 +45,7 @@ class Nested(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """Of a tensor function or of a unit: a module, a compiled function or an autograd `Function`."""
+    """A call of a tensor function or of a unit, which is a module, a compiled function or an autograd `Function`."""
 
     function: Any
     args: Any
@@ -54,46 +54,79 @@ class Call:
     positions: list[Position]
     time: int
     oldest: int
-    """How many `backward()` calls came before the first call that it depends on."""
+    """So many `backward()` calls came before the first call that it depends on."""
     is_derived: bool
     has_gradients: bool
     is_unit: bool = False
     autocast: Mapping[str, torch.dtype] | None = None
     random: RandomState | None = None
     written: tuple[NotedTensor, ...] = ()
-    """What it overwrote, and the tensor of which that is a view."""
+    """It overwrote the first of these, which is a view of the second."""
     numbers: range = range(0)
-    """For a unit, those of the autograd nodes that it made."""
-    saved: SavedModules | None = None
-    """A module's buffers from before it."""
+    """A unit made the autograd nodes with these numbers."""
+    models: Sequence[nn.Module] = ()
+    """A unit is one of these modules, or is a compiled function that uses them."""
+    snapshots: Sequence[Snapshot] = ()
     read: Any = None
-    """What it gave Python, if it is a read."""
+    """A read gave Python this value."""
     has_ended: bool = False
+
+    def results(self) -> NotedTensor:
+        """Stand for the list of all its results, which may be gone or still to come."""
+        return NotedTensor(torch.empty(0), self, slice(None))
+
+
+@dataclass(slots=True, eq=False)
+class OpNote:
+    """Under `watch`, an op leaves this if it can fail or has an autograd node."""
+
+    op: Any
+    positions: list[Position]
+    module: nn.Module | None
+    call: Call | None
+    node: int | None
+    """It made the autograd node with this number or, if it `is_backward`, ran for it."""
+    is_backward: bool
+    extremes: tuple[torch.Tensor, ...] = ()
+    """The least and the greatest element of each result lie unread on their device."""
+    memory: tuple[weakref.ref[torch.UntypedStorage], torch.dtype] | None = None
+    """Its result lies here. That is noted only if the journal has no other way to the result."""
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return self.memory is not None and self.memory[0]() is tensor.untyped_storage()
 
 
 @dataclass(slots=True)
 class Stretch:
-    """The calls since the last `backward()` or the last batch."""
+    """Holds the calls since the last `backward()` or the last batch."""
 
     calls: list[Call] = field(default_factory=list)
     results: list[NotedTensor] = field(default_factory=list)
-    """The derived ones that hold floats."""
-    modules: dict[nn.Module, None] = field(default_factory=dict)
-    saved: list[SavedModules] = field(default_factory=list)
+    """These are derived, and hold floats."""
+    data: list[NotedTensor] = field(default_factory=list)
+    """These are the other results that hold floats."""
+    notes: list[OpNote] = field(default_factory=list)
+    models: dict[nn.Module, None] = field(default_factory=dict)
+    snapshots: list[Snapshot] = field(default_factory=list)
     has_gradients: bool = False
+    is_judged: bool = False
     is_spoiled: bool = False
-    bytes: int = 0
-    """Of the tensors that it keeps."""
+    kept_bytes: int = 0
 
     @property
     def is_full(self) -> bool:
-        return self.bytes > _MOST_KEPT or len(self.calls) > LONGEST_STRETCH
+        return self.kept_bytes > _MOST_KEPT or len(self.calls) > LONGEST_STRETCH
 
     def awaits_backward(self) -> bool:
-        """Whether a result with a gradient is still alive."""
-        alive = (each.reference() for each in reversed(self.results)) if self.has_gradients else ()
-        self.has_gradients = any(each is not None and each.requires_grad for each in alive)
+        """Tell whether a result with a gradient is still alive."""
+        alive = (result.reference() for result in reversed(self.results)) if self.has_gradients else ()
+        self.has_gradients = any(tensor is not None and tensor.requires_grad for tensor in alive)
         return self.has_gradients
+
+    def buffers(self) -> list[torch.Tensor]:
+        """Give the buffers of floats that the calls may have changed."""
+        found = (buffer for snapshot in self.snapshots for buffer in snapshot.buffers())
+        return list({id(buffer): buffer for buffer in found if buffer.is_floating_point()}.values())
 
 
 class Trait(enum.Enum):
@@ -133,7 +166,7 @@ def name_of(function: Any) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def traits_of(function: Any) -> tuple[Trait, bool]:
-    """Also whether it may draw random numbers, as a function from outside PyTorch may."""
+    """Give the function's trait, and whether it may draw random numbers, as any from outside PyTorch may."""
     name = name_of(function)
     if name in ("__get__", "__set__"):
         attribute = name_of(function.__self__)
@@ -152,7 +185,7 @@ def traits_of(function: Any) -> tuple[Trait, bool]:
 
 
 def calls_behind(values: Iterable[NotedTensor], stretch: Stretch, *, stop_at: Iterable[NotedTensor] = ()) -> list[Call]:
-    """Those on which the values depend, in the order in which they ran. That includes writes through a view."""
+    """Give the calls on which the values depend, in the order in which they ran. Writes through a view count."""
     pending, seen, found = list(values), set(stop_at), set[Call]()
     writers: dict[NotedTensor, list[Call]] = {}
     for call in stretch.calls:
@@ -168,14 +201,16 @@ def calls_behind(values: Iterable[NotedTensor], stretch: Stretch, *, stop_at: It
 
 
 def comes_from_floats(value: NotedTensor) -> bool:
-    """Not a metric that is made of counts, such as the precision of a class that was never predicted."""
+    """Tell a model's number from a metric of counts, such as the precision of a class that was never predicted."""
     pending, seen = [value], {value}
     for each in pending:
         if each.call is not None and (
             each.call.is_unit or any(operand.call is None and operand.is_derived for operand in each.call.operands)
         ):
             return True
-        new = {operand for operand in (each.call.operands if each.call else ()) if operand.is_float} - seen
+        new = {
+            operand for operand in (each.call.operands if each.call else ()) if operand.is_float and operand.is_derived
+        } - seen
         pending += new
         seen |= new
     return False

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fxnan._torch.autograd import base_of, version_of
+from fxnan._torch.ops import NoCollectives
 from fxnan.errors import INTERNAL_ERRORS
 from fxnan.graph.run import NARROW
-from fxnan.runtime.batches import Origin
+from fxnan.runtime.journal.batches import Origin
 from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, calls_behind, name_of
 from fxnan.runtime.journal.rerun import results_of
 
@@ -17,14 +18,14 @@ _SELECTIONS = ("__getitem__", "index_select")
 
 
 class Selection(NamedTuple):
-    """The rows that a script has taken from a tensor by hand, to make a batch."""
+    """A script has taken these rows from a tensor by hand, to make a batch."""
 
     table: torch.Tensor
     rows: list[int]
 
 
 class Preparation:
-    """The calls that touch only data. Each tensor that a model reads was kept, so they need not run again."""
+    """Knows the calls that touch only data. Each tensor that a model reads was kept, so they need not run again."""
 
     def __init__(self, stretch: Stretch) -> None:
         self._stretch = stretch
@@ -32,7 +33,7 @@ class Preparation:
         self._tensors: dict[NotedTensor, torch.Tensor | None] = {}
 
     def tensor_of(self, value: NotedTensor) -> torch.Tensor | None:
-        """As it was made, which takes another call if it is gone or has been overwritten."""
+        """Give the tensor as it was made, which takes another call if it is gone or has been overwritten."""
         if value not in self._tensors:
             tensor = value.reference()
             if tensor is None or value in self._overwritten or self.has_changed(value):
@@ -41,14 +42,14 @@ class Preparation:
         return self._tensors[value]
 
     def has_changed(self, value: NotedTensor) -> bool:
-        """Whether anything has written to a tensor since it was kept. A weight may move."""
+        """Tell whether anything has written to a tensor since it was kept. A weight may move."""
         return value.kept is not None and not value.kept.requires_grad and version_of(value.kept) != value.version
 
     def is_short(self, value: NotedTensor) -> bool:
         return len(calls_behind([value], self._stretch)) <= _LONGEST_PREPARATION
 
     def source_of(self, value: NotedTensor) -> Origin | Selection | None:
-        """The loader or the table from which it has its rows."""
+        """Find the loader or the table from which the value has its rows."""
         size = None if value.kept is None else value.kept.shape[:1]
         lineage = [value]
         while lineage[-1].origin is None and (call := lineage[-1].call) and call.operands:
@@ -78,7 +79,7 @@ class Preparation:
         return Selection(table, rows.tolist()) if rows.dim() == 1 and len(rows) < len(table) and not is_mask else None
 
     def start_of(self, value: NotedTensor, *, only_batches: bool) -> tuple[list[Call], list[NotedTensor]] | None:
-        """The calls that make the value, and those of their operands that they do not make. None if it cannot be done.
+        """Give the calls that make the value and the operands that they start from, or None if they cannot run.
 
         With `only_batches`, whatever does not come from a loader or a table is taken as it is.
         """
@@ -109,7 +110,7 @@ class Preparation:
         )
 
     def _is_made_up(self, value: NotedTensor, lineage: set[NotedTensor]) -> bool:
-        """Whether it is drawn at random, row by row. Statistics over the rows would be those of a whole data set."""
+        """Tell whether it is drawn at random, row by row, as a batch is and the statistics of a data set are not."""
         drawn = {each for each in lineage if any(call.random for call in calls_behind([each], self._stretch))}
         shapes = {None if (tensor := self.tensor_of(each)) is None else tensor.shape[:1] for each in drawn}
         return value in drawn and len(shapes) == 1 and all(each.call is not None for each in lineage)
@@ -122,7 +123,7 @@ class Preparation:
         return self._outcome(value, [call], given)
 
     def _gives(self, value: NotedTensor, calls: Sequence[Call], starts: Iterable[NotedTensor]) -> bool:
-        """The journal does not see every write, so this is tried."""
+        """Try whether the calls give the value again, since the journal does not see every write."""
         made, kept = (
             self._outcome(value, calls, {each: self.tensor_of(each) for each in starts}),
             self.tensor_of(value) if value.kept is None else value.kept,
@@ -141,19 +142,20 @@ class Preparation:
         written = {each for call in calls for each in call.written}
         copies = {key: each.clone() if key in written else each for key, each in given.items()}
         try:
-            return results_of(calls, copies, [value])[0]
+            with NoCollectives():
+                return results_of(calls, copies, [value])[0]
         except INTERNAL_ERRORS:
             return None
 
 
 def _is_a_copy(value: NotedTensor) -> bool:
-    """Of a loader's tensor, as on a device. A cast to a narrow float can fail, and is more than a copy."""
+    """Tell whether it is a loader's tensor, as moved to a device. A cast to a narrow float can fail, and is no copy."""
     tensor = value.reference()
     return value.origin is not None and tensor is not None and tensor.dtype not in NARROW
 
 
 def _slice_behind(tensor: torch.Tensor | None) -> Selection | None:
-    """A run of whole rows, as `split` gives."""
+    """Recognise a run of whole rows, as `split` gives."""
     table = None if tensor is None else base_of(tensor)
     if tensor is None or table is None or not tensor.dim() or tensor.layout is not torch.strided:
         return None

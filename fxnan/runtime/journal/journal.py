@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -14,20 +15,21 @@ from torch.optim import Optimizer
 
 from fxnan._torch import autograd, interception
 from fxnan._torch.distributed import reduces_next_backward
-from fxnan._torch.interception import Arguments, Keywords, Listener
+from fxnan._torch.interception import Arguments, Keywords, Listener, Outside
 from fxnan._torch.ops import has_modes, outside_modes
 from fxnan.errors import FxnanError, GuardWarning
-from fxnan.findings import Event
+from fxnan.graph.checks import is_overwritten
 from fxnan.graph.devices import current_autocast
 from fxnan.graph.generators import random_state, torch_random_state
 from fxnan.graph.nested import map_tensors, named_tensors
 from fxnan.graph.sites import positions_to_caller
-from fxnan.runtime.buffers import CLOCK
+from fxnan.runtime.journal.batches import BATCHES
 from fxnan.runtime.journal.entries import LONGEST_STRETCH, Call, Nested, NotedTensor, Stretch, Trait, traits_of
-from fxnan.runtime.journal.models import facts_of
-from fxnan.runtime.policy import Action
-from fxnan.runtime.state import STATE
+from fxnan.runtime.journal.models import facts_of, models_of
+from fxnan.runtime.state.snapshot import CLOCK, Snapshot
 
+USERS_OWN = "fxnan_users_own"
+"""An error with this attribute comes from the user's own code, such as their `on_fault`, and is passed on."""
 _SMALL_SOURCES = 2**22  # bytes of data that a stretch keeps before it knows whether a model reads them
 _MOST_BACKWARDS = 4  # that a value with a gradient is followed through
 _SCALARS = frozenset({int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device})
@@ -35,33 +37,28 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class Reader:
-    """Whoever acts on what the journal notes. Each method runs unseen by it."""
+class Reader(Protocol):
+    """Acts on what the journal notes. The journal does not see what these methods do."""
 
     def wants_measures(self, call: Call) -> bool:
-        """Of the modules inside a unit that is about to run."""
-        return False
-
-    def after_unit(self, call: Call, results: Sequence[torch.Tensor]) -> None: ...
+        """Say whether to measure the modules inside a unit that is about to run."""
 
     def measure(self, module: nn.Module, args: Arguments, result: Any) -> None: ...
 
+    def after_unit(self, call: Call, results: Sequence[torch.Tensor]) -> None: ...
+
     def after_read(self, call: Call) -> None: ...
 
-    def before_backward(self, roots: list[torch.Tensor]) -> None: ...
-
-    def after_backward(self, roots: list[torch.Tensor]) -> None: ...
-
     def after_pass(self) -> None:
-        """The stretch is ending without a `backward()`."""
+        """Hear that the stretch is ending without a `backward()`."""
+
+    def before_backward(self, roots: list[torch.Tensor], *, is_nested: bool) -> None:
+        """A reentrant checkpoint runs a nested `backward()` of its own."""
+
+    def after_backward(self, roots: list[torch.Tensor]) -> None:
+        """This is called even after the journal has stepped aside, since other ranks may be waiting."""
 
     def after_update(self, optimizer: Optimizer) -> None: ...
-
-    def hear(self, event: Event, action: Action, message: str) -> None:
-        """Of a fault in this thread, whoever has caught it."""
-
-    def after_backward_alone(self, roots: list[torch.Tensor]) -> None:
-        """In place of `after_backward`, once the journal has stepped aside."""
 
 
 def _safely(
@@ -73,15 +70,14 @@ def _safely(
         try:
             if journal.has_failed:
                 return None
-            if has_modes():  # such as that of `watch`, which is to see the user's ops alone
+            if has_modes():  # they are to see the user's ops alone
                 with outside_modes():
                     return method(journal, *args, **kwargs)
             return method(journal, *args, **kwargs)
         except (FxnanError, Warning):  # the user's policy at work, or their filter of warnings
             raise
         except Exception as error:
-            if journal.is_in_users_code:
-                journal.is_in_users_code = False
+            if getattr(error, USERS_OWN, False):
                 raise
             journal.step_aside(error)
             return None
@@ -92,43 +88,84 @@ def _safely(
 class Journal(Listener):
     def __init__(self) -> None:
         super().__init__()
-        self.reader = Reader()
-        self.users = 0
+        self.reader: Reader | None = None
+        """Without one the journal serves the guard alone, and stops as soon as no `backward()` can follow."""
         self.stretch = Stretch()
         self.earlier: tuple[list[NotedTensor], Stretch] | None = None
-        """The roots of the last `backward()`, with their stretch."""
+        """The last healthy `backward()` had these roots and this stretch."""
         self.scaler: torch.amp.GradScaler | None = None
-        """The one that has scaled a loss of this stretch."""
+        """This one has scaled a loss of the stretch."""
         self.replicas: dict[nn.Module, bool] = {}
-        """The DDP and FSDP modules that were called, each with whether `backward()` will reduce its gradients."""
+        """These DDP and FSDP modules were called. The value says whether `backward()` will reduce the gradients."""
         self.unit: Call | None = None
-        """The one that is running."""
-        self.has_failed = self.is_in_users_code = False
+        self.running: Call | None = None
+        """This unit or tensor function is being called."""
+        self.is_blind = False
+        """A function is running on tensors that have no values to note, as inside `torch.func`."""
+        self.around_second_run: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self.has_failed = self.is_in_backward = False
         self._known: dict[int, NotedTensor] = {}
-        self._backwards, self._is_in_backward = 0, False
+        self._backwards, self._is_light = 0, False
 
     def step_aside(self, error: Exception) -> None:
         self.has_failed, self.measures = True, False
-        self.clear()
+        self._clear()
         with contextlib.suppress(GuardWarning):
             warnings.warn(f"fxnan failed, and no longer follows this run: {error!r}", GuardWarning, stacklevel=1)
 
-    def clear(self) -> None:
-        self.stretch, self.earlier, self._known = Stretch(), None, {}
+    @contextlib.contextmanager
+    def read_by(self, reader: Reader) -> Iterator[None]:
+        self.stop()
+        self.reader, self.has_failed = reader, False
+        self.start()
+        self.hear_functions()
+        try:
+            yield
+        finally:
+            self.reader = None
+            self.stop()
+
+    def start(self) -> None:
+        super().start()
+        self.stretch = Stretch()
+
+    def stop(self) -> None:
+        super().stop()
+        self._clear()
+
+    def _clear(self) -> None:
+        self.stretch, self.earlier, self._known, self.replicas = Stretch(), None, {}, {}
+
+    def resume(self, outside: Outside) -> None:
+        was_inside, was_on_top = outside
+        super().resume(outside)
+        can_stop = self.reader is None and not was_inside and (was_on_top or not self.hears_functions)
+        if can_stop and (self.stretch.is_full or not self.stretch.awaits_backward()):
+            self.stop()
 
     def known(self, tensor: torch.Tensor) -> NotedTensor | None:
         value = self._known.get(id(tensor))
         return value if value is not None and value.reference() is tensor else None
 
-    def writer_of(self, weight: torch.Tensor) -> Call | None:
-        """The last call of this stretch that wrote to the weight, or to a view of it."""
+    def results_among(self, tensors: Sequence[torch.Tensor]) -> list[NotedTensor]:
+        return [value for value in map(self.known, tensors) if value is not None and value.call is not None]
+
+    def writers_of(self, tensors: Sequence[torch.Tensor | None]) -> Iterator[Call]:
+        """Give the calls of this stretch that wrote to any of the tensors or to a view of one, and the last first."""
+        wanted = {id(tensor) for tensor in tensors if tensor is not None}
         for call in reversed(self.stretch.calls):
             target = next(iter(call.written), None)
-            while target is not None and target.reference() is not weight:
+            while target is not None and id(target.reference()) not in wanted:
                 target = next(iter(target.call.operands), None) if target.call else None
             if target is not None:
-                return call
-        return None
+                yield call
+
+    def keep_state(self, model: nn.Module, *, copies: bool = True) -> Snapshot | None:
+        """Take a snapshot of a model whose code is about to run."""
+        self.stretch.models[model] = None
+        if (snapshot := facts_of(model).state.snapshot(model, copies=copies)) is not None:
+            self.stretch.snapshots.append(snapshot)
+        return snapshot
 
     @autograd.passed_through
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -142,117 +179,121 @@ class Journal(Listener):
                     return result
                 call = self._before_function(function, args, kwargs, *traits)
             else:
-                call = self._before_function(function, args, kwargs, *traits)
+                call = self.running = self._before_function(function, args, kwargs, *traits)
                 result = function(*args, **kwargs)
             if call is not None:
                 self._after_function(call, traits[0], args, kwargs, result)
             return result
         finally:
-            self.is_inside = False
+            self.is_inside, self.is_blind, self.running = False, False, None
 
     @autograd.passed_through
-    def call(self, function: Any, run: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        was_on_top = self.suspend()
+    def call(
+        self, function: Any, run: Callable[..., Any], args: Arguments, kwargs: Keywords, *, is_light: bool = False
+    ) -> Any:
+        """A light call is one graph, which itself copies what it overwrites and keeps its arguments."""
+        outside, self._is_light = self.suspend(), is_light
         try:
-            if (call := self._before_unit(function, args, kwargs)) is not None or self.has_failed:
+            call = self.unit = self.running = self._before_unit(function, args, kwargs)
+            if call is not None or self.has_failed:
                 result = run(*args, **kwargs)
                 if call is not None:
                     self._after_unit(call, result)
                 return result
         finally:
-            self.unit, self.measures = None, False
-            self.resume(was_on_top)
+            self.unit = self.running = None
+            self.measures = self._is_light = False
+            self.resume(outside)
         return run(*args, **kwargs)
 
     @_safely
     def measure(self, module: nn.Module, args: Arguments, result: Any) -> None:
-        self.reader.measure(module, args, result)
+        if self.reader is not None:
+            self.reader.measure(module, args, result)
 
     @autograd.passed_through
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
-        if self._is_in_backward:  # a reentrant checkpoint's own
-            return run()
-        tensors = [each for each in roots if isinstance(each, torch.Tensor)]
-        was_inside, was_on_top = self.is_inside, self.suspend()
-        self._is_in_backward, self.measures = True, False
+        tensors, reader = [root for root in roots if isinstance(root, torch.Tensor)], self.reader
+        outside, is_nested = self.suspend(), self.is_in_backward
+        self.is_in_backward, self.measures = True, False
         try:
-            self._before_backward(tensors)
+            if reader is not None:
+                self.do(reader.before_backward, tensors, is_nested=is_nested)
             result = run()
-            self.reader.after_backward_alone(tensors) if self.has_failed else self._after_backward(tensors)
+            if reader is not None and not is_nested:
+                if self.has_failed:
+                    reader.after_backward(tensors)
+                self._after_backward(reader, tensors)
             return result
         finally:
-            self._is_in_backward, self.scaler = False, None
-            self._backwards += 1
-            self._turn_over()
-            self.resume(was_on_top)
-            self.is_inside = was_inside
+            if not is_nested:
+                self.is_in_backward, self.scaler = False, None
+                self._backwards += 1
+                if not is_overwritten(sys.exception()):  # the stretch will explain that error
+                    self.turn_over()
+            self.resume(outside)
 
     @_safely
-    def updated(self, optimizer: Optimizer) -> None:
-        try:
-            self.reader.after_update(optimizer)
-        finally:
-            if (
-                self.stretch.calls and not self.stretch.results and self.unit is None
-            ):  # clipping has put the gradients among its sources
-                self._turn_over()
+    def _after_backward(self, reader: Reader, roots: list[torch.Tensor]) -> None:
+        reader.after_backward(roots)
+        if not self.stretch.is_spoiled and (values := self.results_among(roots)):
+            self.earlier = values, self.stretch
 
-    @autograd.passed_through
-    def scale(self, scaler: torch.amp.GradScaler, run: Callable[[], Any], outputs: Any) -> Any:
+    @_safely
+    def after_update(self, optimizer: Optimizer) -> None:
+        try:
+            if self.reader is not None:
+                self.reader.after_update(optimizer)
+        finally:  # clipping has put the gradients among the sources
+            if self.stretch.calls and not self.stretch.results and self.unit is None and not self.is_in_backward:
+                self.turn_over()
+
+    @_safely
+    def note_scaled(self, scaler: torch.amp.GradScaler, outputs: Any, scaled: Any) -> None:
         """A scaled loss stands for the loss itself, since a second run is to go without the scale."""
-        with self.suspended():
-            self._note_scaled(scaler, outputs, scaled := run())
-        return scaled
+        self.scaler = scaler
+        for loss, result in zip(named_tensors(outputs).values(), named_tensors(scaled).values(), strict=False):
+            if (value := self.known(loss)) is not None and value.call is not None:
+                self._add_result(result, value.call, value.position)
 
     @_safely
     def end_pass(self) -> None:
-        if self.stretch.results or self.stretch.modules:
+        if self.reader is not None and (self.stretch.results or self.stretch.models):
             try:
                 self.reader.after_pass()
             finally:
-                self._turn_over()
+                self.turn_over()
 
     @_safely
-    def do(self, work: Callable[[], None]) -> None:
-        work()
+    def do(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Do some work of fxnan's own. If it fails, the journal steps aside and the run goes on."""
+        outside = self.suspend()
+        try:
+            work(*args, **kwargs)
+        finally:
+            self.resume(outside)
 
     @_safely
-    def _before_backward(self, roots: list[torch.Tensor]) -> None:
-        self.reader.before_backward(roots)
-
-    @_safely
-    def _after_backward(self, roots: list[torch.Tensor]) -> None:
-        self.reader.after_backward(roots)
-        values = list(filter(None, map(self.known, roots)))
-        self.earlier = (values, self.stretch) if values and not self.stretch.is_spoiled else self.earlier
-
-    @_safely
-    def _turn_over(self) -> None:
+    def turn_over(self) -> None:
         """A value with a gradient may still reach a later `backward()`, as a generator's result does."""
         since = self._backwards - _MOST_BACKWARDS
         self._known = {
-            key: each
-            for key, each in self._known.items()
-            if each.is_float
-            and each.call
-            and each.call.oldest >= since
-            and getattr(each.reference(), "requires_grad", False)
+            key: value
+            for key, value in self._known.items()
+            if value.is_float
+            and value.call
+            and value.call.oldest >= since
+            and getattr(value.reference(), "requires_grad", False)
         }
         self.stretch = Stretch()
 
     @_safely
-    def _note_scaled(self, scaler: torch.amp.GradScaler, outputs: Any, scaled: Any) -> None:
-        self.scaler = scaler
-        for loss, result in zip(named_tensors(outputs).values(), named_tensors(scaled).values(), strict=False):
-            if (value := self.known(loss)) is not None:
-                self._known[id(result)] = NotedTensor(result, value.call, value.position)
-
-    @_safely
     def _before_function(self, function: Any, args: Any, kwargs: Any, trait: Trait, is_random: bool) -> Call | None:
         if interception.is_tracing():
+            self.is_blind = True
             return None
         if len(self.stretch.calls) > LONGEST_STRETCH:
-            self.end_pass() if self.stretch.results else self._turn_over()
+            self.end_pass() if self.stretch.results and self.reader else self.turn_over()
         call = self._new_call(function, args, kwargs, is_unit=False)
         if is_random:
             generator = kwargs.get("generator")
@@ -271,7 +312,7 @@ class Journal(Listener):
         call.has_ended = True
         if trait is Trait.READS:
             call.read = result if type(result) in _SCALARS else None
-            if call.is_derived:
+            if call.is_derived and self.reader is not None:
                 self.reader.after_read(call)
         elif call.written:
             target = call.written[0].reference()
@@ -282,7 +323,7 @@ class Journal(Listener):
                 value = self._add_result(result, call, 0)
                 if trait is Trait.MOVES and value is not None and (origin := call.operands[0].origin) is not None:
                     value.origin = origin
-                    STATE.batches.note(result, origin)
+                    BATCHES.note(result, origin)
         elif isinstance(result, list | tuple):
             for position, tensor in enumerate(named_tensors(result).values()):
                 self._add_result(tensor, call, position)
@@ -291,25 +332,23 @@ class Journal(Listener):
     def _before_unit(self, function: Any, args: Arguments, kwargs: Keywords) -> Call | None:
         if interception.is_tracing():
             return None
-        facts = facts_of(function) if isinstance(function, nn.Module) else None
-        if facts is not None:
+        models = models_of(function, args, kwargs)
+        if facts := facts_of(models[0]) if models else None:
             stretch = self.stretch
-            if function in stretch.modules and (stretch.is_full or not stretch.awaits_backward()):
+            if models[0] in stretch.models and (stretch.is_full or not stretch.awaits_backward()):
                 self._end_pass_before_unit()
             for reference in facts.replicas if torch.is_grad_enabled() else ():
                 if (replica := reference()) is not None:
                     self.replicas[replica] = reduces_next_backward(replica)
-            if facts.is_open:
+            if facts.is_open and function is models[0]:
                 return None
-        self.unit = call = self._new_call(function, args, kwargs, is_unit=True)
+        call = self._new_call(function, args, kwargs, is_unit=True)
         call.random = torch_random_state() if facts is None else facts.random_state()
-        if facts is not None:
-            self.stretch.modules[function] = None
-            if (saved := facts.holders.save(function)) is not None:
-                self.stretch.saved.append(saved)
-                call.saved = saved
+        snapshots = (self.keep_state(model, copies=not self._is_light) for model in models)
+        call.models, call.snapshots = models, list(filter(None, snapshots))
         call.numbers = range(number := autograd.next_sequence_number(), number)
-        self.measures = facts is not None and not facts.is_compiled and self.reader.wants_measures(call)
+        if self.reader is not None and facts is not None and function is models[0] and not facts.is_compiled:
+            self.measures = self.reader.wants_measures(call)
         return call
 
     def _end_pass_before_unit(self) -> None:
@@ -317,23 +356,24 @@ class Journal(Listener):
         stretch = self.stretch
         last = max((call.time for call in reversed(stretch.calls) if call.is_derived), default=-1)
         data = {key: each for key, each in self._known.items() if each.call and each.call.time > last}
-        self.end_pass()
+        self.end_pass() if self.reader else self.turn_over()
         self._known |= data
         self.stretch.calls += (call for call in stretch.calls if call.time > last)
 
     @_safely
     def _after_unit(self, call: Call, result: Any) -> None:
         call.has_ended, call.numbers = True, range(call.numbers.start, autograd.next_sequence_number())
-        if call.saved is not None:
-            call.saved.note_end()
+        for snapshot in call.snapshots:
+            snapshot.note_end()
         tensors = [result] if isinstance(result, torch.Tensor) else list(named_tensors(result).values())
         for position, tensor in enumerate(tensors):
             self._add_result(tensor, call, position)
-        if isinstance(call.function, nn.Module):
-            facts_of(call.function).note_draws(call.random or {})
-        if self.measures:
-            self.reader.measure(call.function, (), result)
-        self.reader.after_unit(call, tensors)
+        if call.models:
+            facts_of(call.models[0]).note_draws(call.random or {})
+        if self.reader is not None:
+            if self.measures:
+                self.reader.measure(call.function, (), result)
+            self.reader.after_unit(call, tensors)
 
     def _new_call(self, function: Any, args: Any, kwargs: Any, *, is_unit: bool) -> Call:
         operands: list[NotedTensor] = []
@@ -379,16 +419,15 @@ class Journal(Listener):
             value.kept = tensor
             return value
         value.version = autograd.version_of(tensor)
-        value.origin = STATE.batches.origin_of(tensor)
-        if value.origin is not None or self.stretch.bytes + _size(tensor) <= _SMALL_SOURCES:
+        value.origin = BATCHES.origin_of(tensor)
+        if value.origin is not None or self.stretch.kept_bytes + _size(tensor) <= _SMALL_SOURCES:
             self._keep(value)
         return value
 
     def _keep(self, value: NotedTensor) -> None:
-        value.kept = tensor = value.reference()
-        if tensor is not None:
-            value.version = autograd.version_of(tensor)
-            self.stretch.bytes += _size(tensor)
+        if (tensor := value.reference()) is not None and not (self._is_light and tensor.grad_fn is not None):
+            value.kept, value.version = tensor, autograd.version_of(tensor)
+            self.stretch.kept_bytes += _size(tensor)
 
     def _add_result(self, tensor: torch.Tensor, call: Call, position: int) -> NotedTensor | None:
         """A new leaf, such as a weight that is kept outside any module, is a source from here on."""
@@ -398,33 +437,24 @@ class Journal(Listener):
                 value = self.known(tensor)
                 self._known.pop(id(tensor), None)
                 if value is not None and value.origin is not None:
-                    STATE.batches.note(tensor, value.origin)
+                    BATCHES.note(tensor, value.origin)
                 return None
             self.stretch.has_gradients = True
         value = self._known[id(tensor)] = NotedTensor(tensor, call, position)
-        if call.is_derived and tensor.is_floating_point():
+        if tensor.is_floating_point():
             value.is_float = True
-            self.stretch.results.append(value)
+            (self.stretch.results if call.is_derived else self.stretch.data).append(value)
         return value
+
+
+class _PerThreadJournal(threading.local):
+    def __init__(self) -> None:
+        self.journal = Journal()
+
+
+THIS_THREAD = _PerThreadJournal()
+"""Each thread has one journal, whether or not it is listening."""
 
 
 def _size(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.itemsize
-
-
-@contextlib.contextmanager
-def journal_for(reader: Callable[[Journal], Reader], *, takes_over: bool = False) -> Iterator[Journal]:
-    """This thread's journal, which is started if need be. It keeps the reader that it has, unless this `takes_over`."""
-    with contextlib.ExitStack() as exits:
-        if is_new := (journal := interception.listener()) is None:
-            journal = Journal()
-            exits.callback(journal.clear)
-            exits.enter_context(interception.listening(journal))
-        if is_new or takes_over:
-            exits.callback(setattr, journal, "reader", journal.reader)
-            journal.reader = reader(journal)
-        journal.users += 1
-        try:
-            yield journal
-        finally:
-            journal.users -= 1

@@ -1,4 +1,4 @@
-"""What the journal learns once about each outermost module, and the names that the user has for things."""
+"""Learn once about each outermost module, and find the names that the user has for things."""
 
 import inspect
 import sys
@@ -13,35 +13,36 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.frames import outward
-from fxnan._torch.modules import is_compiled, unwrapped, users_path
+from fxnan._torch.modules import is_compiled, is_compiled_function, unwrapped, users_path
 from fxnan.findings import Frame
 from fxnan.graph.generators import RandomState, random_state, torch_random_state
 from fxnan.graph.sites import is_plumbing
-from fxnan.runtime.holders import holders_of
+from fxnan.graph.variables import modules_near
+from fxnan.runtime.state.finder import StateFinder
 
 _OWN_REFERENCES = 3  # the frame's, a variable's and an argument's; any more is the user's own `locals()`
 _TRIAL_CALLS = 3
 
 
 class ModelFacts:
-    """It refers weakly to the module, and so ends with it."""
+    """Holds what is known of an outermost module. It refers to the module weakly, and so ends with it."""
 
     def __init__(self, module: nn.Module) -> None:
         inner = unwrapped(module)
         self.is_open = hasattr(inner, "training_step")
         """Lightning calls its module only to reach another method, so the calls inside are noted one by one."""
         self.replicas = list(map(weakref.ref, _replicas_in(module)))
-        """The outermost DDP and FSDP modules in it."""
+        """These are the outermost DDP and FSDP modules in it."""
         self.is_compiled = is_compiled(module)
-        self.holders = holders_of(module)
+        self.state = StateFinder()
         self.innocent_alarms = 0
-        """How often its result held Inf or NaN that did no harm."""
+        """So often did its result hold an Inf or NaN that did no harm."""
         self._calls, self._draws_outside_torch = 0, False
         frames = list(outward(sys._getframe(2)))
         owners = (_locals_of(each).get("self") for each in reversed(frames) if not is_plumbing(each.f_code.co_filename))
         owner = next((each for each in owners if isinstance(each, nn.Module) and inner in each.modules()), inner)
         self.owner = weakref.ref(unwrapped(owner))
-        """The outermost module that holds it, among those whose methods were running."""
+        """This is the outermost module that holds it, among those whose methods were running."""
         self.name = variable_for(module if owner is inner else owner) or type(owner).__name__
 
     def random_state(self) -> RandomState:
@@ -71,8 +72,15 @@ def facts_of(module: nn.Module) -> ModelFacts:
     return FACTS.get(module) or FACTS.setdefault(module, ModelFacts(module))
 
 
+def models_of(unit: Any, args: Any, kwargs: Any) -> list[nn.Module]:
+    """Give the module that is called, or those that a compiled function is given or names."""
+    if isinstance(unit, nn.Module):
+        return [unit]
+    return modules_near(unwrapped(unit), args, kwargs) if is_compiled_function(unit) else []
+
+
 def variable_for(thing: object) -> str:
-    """The name that the thing has in the user's running code, or in that which an error has just ended; or ""."""
+    """Find the thing's name in the user's running code, or in that which an error has just ended. It may be empty."""
     ended = [frame for frame, _ in traceback.walk_tb(getattr(sys.exception(), "__traceback__", None))]
     frames = [*reversed(ended), *outward(sys._getframe(1))]
     places = [(each, Frame(each.f_code.co_filename, 0, "")) for each in frames]
@@ -98,7 +106,7 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 def _variables(frame: FrameType, place: Frame) -> Iterator[tuple[str, Any]]:
-    """With the fields of a named tuple, in which a replay buffer gives its batch."""
+    """The fields of a named tuple count too, since a replay buffer gives its batch in one."""
     variables = _locals_of(frame)
     yield from variables.items()
     yield from getattr(variables.get("self"), "__dict__", {}).items()
@@ -109,8 +117,7 @@ def _variables(frame: FrameType, place: Frame) -> Iterator[tuple[str, Any]]:
 
 
 def names_in_running_code(model: nn.Module | None) -> Callable[[object], str]:
-    """Names a weight or a module by its path in the model or in any other that has been seen, or by its variable."""
-
+    """Name a weight or a module by its path in the model or in any other that has been seen, or by its variable."""
     names: dict[int, str] = {}
 
     def name_of(thing: object) -> str:
@@ -124,8 +131,8 @@ def names_in_running_code(model: nn.Module | None) -> Callable[[object], str]:
     return name_of
 
 
-def holder_of(modules: Iterable[nn.Module]) -> nn.Module:
-    """A module under which all of these have the paths that the user knows. Several models keep their variables."""
+def root_of(modules: Iterable[nn.Module]) -> nn.Module:
+    """Give a module under which these have the paths that the user knows. Several models keep their variables."""
     owners: dict[nn.Module, str] = {
         owner: facts.name for facts in map(facts_of, modules) if (owner := facts.owner()) is not None
     }
@@ -135,7 +142,7 @@ def holder_of(modules: Iterable[nn.Module]) -> nn.Module:
     ]
     if len(outermost) == 1:
         return outermost[0]
-    holder = nn.Module()
+    root = nn.Module()
     for number, each in enumerate(outermost):
-        holder.add_module(f"{owners[each]}_{number}" if hasattr(holder, owners[each]) else owners[each], each)
-    return holder
+        root.add_module(f"{owners[each]}_{number}" if hasattr(root, owners[each]) else owners[each], each)
+    return root

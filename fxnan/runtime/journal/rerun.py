@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fxnan._torch import autograd
 from fxnan._torch.interception import is_replica_plumbing
 from fxnan._torch.modules import uncompiled, unwrapped
+from fxnan._torch.ops import tree_map_only
 from fxnan.graph.devices import current_autocast, under_autocast
 from fxnan.graph.generators import drawing_from
 from fxnan.graph.nested import map_tensors, named_tensors
@@ -40,19 +41,11 @@ def results_of(
     strays = {value: tensor for value in given if (tensor := value.kept) is not None and tensor.grad_fn is not None}
     kept = {each.call for each in wanted}
 
-    def resolved(argument: Any) -> Any:
-        if isinstance(argument, NotedTensor):
-            return (
-                given[argument]
-                if argument in given or argument.call is None
-                else results[argument.call][argument.position]
-            )
-        if isinstance(argument, Nested):
-            return map_tensors(lambda name, _: resolved(argument.values[name]), argument.template)
-        return type(argument)(map(resolved, argument)) if type(argument) in (tuple, list) else argument
+    def resolved(value: NotedTensor) -> torch.Tensor:
+        return given[value] if value in given or value.call is None else results[value.call][value.position]
 
     for call in calls:
-        args, kwargs = resolved(call.args), {key: resolved(each) for key, each in call.kwargs.items()}
+        args, kwargs = arguments_of(call, resolved)
         own = {value: tensor for value, tensor in strays.items() if made_by(call, tensor)}
         with _Strays(call, own, given) if own else contextlib.nullcontext():
             result = _run(call, args, kwargs, reseeds=reseeds)
@@ -65,8 +58,18 @@ def results_of(
     return list(map(resolved, wanted))
 
 
+def arguments_of(call: Call, tensor_for: Callable[[NotedTensor], Any]) -> tuple[Any, dict[str, Any]]:
+    def rebuilt(argument: NotedTensor | Nested) -> Any:
+        if isinstance(argument, NotedTensor):
+            return tensor_for(argument)
+        return map_tensors(lambda name, _: tensor_for(argument.values[name]), argument.template)
+
+    args, kwargs = tree_map_only((NotedTensor, Nested), rebuilt, (call.args, call.kwargs))
+    return args, kwargs
+
+
 def made_by(call: Call, tensor: torch.Tensor) -> bool:
-    """Whether a tensor with a gradient comes from inside a unit, as one does that a hook or an attribute has kept."""
+    """Tell whether a tensor with a gradient comes from inside a unit, as when a hook or an attribute kept it."""
     return tensor.grad_fn is not None and autograd.sequence_number(tensor.grad_fn) in call.numbers
 
 
@@ -86,7 +89,7 @@ def _run(call: Call, args: Any, kwargs: Any, *, reseeds: bool) -> Any:
 
 
 def _alone(function: Any) -> Any:
-    """Without DDP, since the other ranks are not running this."""
+    """Leave DDP out, since the other ranks are not running this."""
     return unwrapped(function) if isinstance(uncompiled(function), nn.parallel.DistributedDataParallel) else function
 
 
@@ -96,7 +99,7 @@ def _stop(*_: Any) -> None:
 
 
 class _Strays(TorchFunctionMode):
-    """Finds each such tensor again, by the place of its autograd node among those of the unit."""
+    """Finds again each tensor that a unit made and did not return, by the place of its autograd node."""
 
     def __init__(
         self, call: Call, strays: Mapping[NotedTensor, torch.Tensor], found: dict[NotedTensor, torch.Tensor]

@@ -1,7 +1,8 @@
 """Turn what the journal has noted into a `Program`, which analysis and experiments can run like any other."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import MethodType
 from typing import Any
@@ -10,19 +11,38 @@ import torch
 from torch import nn
 
 from fxnan._torch.distributed import is_distributed, is_sharded
-from fxnan._torch.modules import unwrapped
+from fxnan._torch.modules import is_compiled_function, owner_of, unwrapped
 from fxnan.findings import Frame
 from fxnan.graph import sites
-from fxnan.graph.nested import map_tensors
+from fxnan.graph.devices import current_autocast
+from fxnan.graph.generators import random_state
 from fxnan.graph.program import Program, positional_names
-from fxnan.runtime.batches import Origin
-from fxnan.runtime.capture.encoding import ModelCall
-from fxnan.runtime.finite import FiniteCheck
-from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, Stretch, calls_behind, name_of
+from fxnan.runtime.journal.batches import Origin
+from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, calls_behind, name_of
 from fxnan.runtime.journal.inputs import Preparation, Selection
-from fxnan.runtime.journal.models import facts_of, holder_of, variable_for
-from fxnan.runtime.journal.rerun import made_by, results_of
+from fxnan.runtime.journal.models import facts_of, root_of, variable_for
+from fxnan.runtime.journal.rerun import arguments_of, made_by, results_of
+from fxnan.runtime.state.finite import FiniteCheck
+from fxnan.runtime.state.snapshot import Snapshot
 from fxnan.trace.samples import batch_size
+
+
+@dataclass
+class ModelCall:
+    """A capture keeps this call of a model. It refers to the tensors, and copies none."""
+
+    model: Any = None
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    others: tuple[torch.Tensor, ...] = ()
+    """The step also used these parts of the batch, such as the loss's target."""
+    random: Mapping[str, Any] = field(default_factory=random_state)
+    autocast: Mapping[str, torch.dtype] = field(default_factory=current_autocast)
+    snapshots: Sequence[Snapshot] = ()
+
+    @property
+    def module(self) -> nn.Module | None:
+        return owner_of(unwrapped(self.model))
 
 
 class NotedStep:
@@ -40,18 +60,18 @@ class NotedStep:
         met = [each for each in dict.fromkeys(operands) if each.call not in derived]
         data = [each for each in met if not each.is_derived]
         self.prepared: set[Call] = set()
-        """The calls that touch only data, and are run again."""
+        """These calls touch only data, and are run again."""
         for value in data if from_batches else [data[at] for at in FiniteCheck([each.kept for each in data]).read()]:
             if (start := self._preparation.start_of(value, only_batches=from_batches)) is not None:
                 self.prepared.update(start[0])
                 met = [each for each in dict.fromkeys((*met, *start[1])) if each is not value]
         self.calls = sorted(derived | self.prepared, key=lambda call: call.time)
         self.units = [call for call in self.calls if call.is_unit]
-        self.modules = [call.function for call in self.units if isinstance(call.function, nn.Module)]
+        self.models = [model for call in self.units for model in call.models]
         self._given = {each: self._preparation.tensor_of(each) if each.kept is None else each.kept for each in met}
 
     def _calls_for(self, roots: Sequence[NotedTensor], also: Sequence[Call]) -> list[Call]:
-        """With the units that made a tensor without returning it."""
+        """The units that made a tensor without returning it count too."""
         calls = calls_behind([*roots, *(each for call in also for each in call.operands)], self._stretch)
         strays = [each.kept for call in (*calls, *also) for each in call.operands if each.call is None]
         makers = [
@@ -62,43 +82,44 @@ class NotedStep:
 
     @cached_property
     def obstacle(self) -> str:
-        """Why it cannot be run again, or ""."""
+        """Say why the step cannot be run again, if it cannot."""
         if not self.calls:
             return "fxnan did not see its forward pass"
         if any(each is None for each in self._given.values()):
             return "one of its tensors is gone"
-        if any(map(is_sharded, (each for module in self.modules for each in module.modules()))):
+        if any(is_sharded(module) for model in self.models for module in model.modules()):
             return "its weights are sharded"
-        if is_distributed() and any(map(_is_compiled_function, self.units)):
+        functions = (call for call in self.units if is_compiled_function(call.function))
+        if is_distributed() and not all(map(_is_alone, functions)):
             return "its compiled function may wait for other ranks"
         return ""
 
     @cached_property
     def doubts(self) -> list[str]:
-        """Why a second run may differ from the first."""
-        doubts = ["its batch has been overwritten since"] * any(map(self._preparation.has_changed, self._given))
-        strays = (each for each in self._given.values() if each is not None and each.grad_fn is not None)
-        is_lost = not all(any(made_by(call, each) for call in self.units) for each in strays)
-        return doubts + ["part of it ran where fxnan does not see"] * is_lost
+        """Say why a second run may differ from the first."""
+        if any(map(self._preparation.has_changed, self._given)):
+            return ["its batch has been overwritten since"]
+        if not all(any(made_by(call, stray) for call in self.units) for stray in self.strays):
+            return ["part of it ran where fxnan does not see"]
+        return []
 
     @property
-    def has_strays(self) -> bool:
-        return any(each is not None and each.grad_fn is not None for each in self._given.values())
+    def strays(self) -> list[torch.Tensor]:
+        """These tensors have a gradient, and no noted call returned them."""
+        return [tensor for tensor in self._given.values() if tensor is not None and tensor.grad_fn is not None]
 
     @property
     def is_compiled(self) -> bool:
-        return any(map(_is_compiled_function, self.units)) or any(facts_of(each).is_compiled for each in self.modules)
+        has_function = any(is_compiled_function(call.function) for call in self.units)
+        return has_function or any(facts_of(model).is_compiled for model in self.models)
 
     @cached_property
-    def holder(self) -> nn.Module:
-        owners = (
-            getattr(getattr(call.function, "_torchdynamo_orig_callable", None), "__self__", None) for call in self.units
-        )
-        return holder_of([*self.modules, *(each for each in owners if isinstance(each, nn.Module))])
+    def root(self) -> nn.Module:
+        return root_of(self.models)
 
     @cached_property
     def sources(self) -> dict[NotedTensor, Origin | Selection | None]:
-        """Of each value that is part of the batch. Any other is a weight or a constant."""
+        """Define the batch, and say where each of its tensors has its rows from. All else is a weight or a constant."""
         data = {
             key: each
             for key, each in self._given.items()
@@ -122,11 +143,11 @@ class NotedStep:
         return names
 
     def more_of(self, value: NotedTensor) -> Origin | Selection | None:
-        """Where an input has more of its kind, unless it has been changed on its way from there."""
+        """Find where an input has more of its kind, unless it has been changed on its way from there."""
         return value.origin or self._preparation.selection_of(value)
 
     def _variable_for(self, value: NotedTensor) -> str:
-        """Its own or, failing that, that of what it was made from."""
+        """Find the value's variable or, failing that, the variable of what it was made from."""
         if (tensor := value.reference()) is not None and (name := variable_for(tensor)):
             return name
         is_plain = value.call is not None and value.call.operands and self._preparation.is_short(value)
@@ -150,21 +171,21 @@ class NotedStep:
         constants = {key: each if each.is_leaf else each.detach() for key, each in given.items()}
         names, trains = self.names, any(call.has_gradients for call in self.calls)
 
-        def step(holder: nn.Module, /, **batch: torch.Tensor) -> Any:
+        def step(root: nn.Module, /, **batch: torch.Tensor) -> Any:
             values = constants | {value: batch[name] for value, name in names.items()}
             results = results_of(calls, values, roots, reseeds=reseeds)
             return results[0] if len(results) == 1 else results
 
-        step.__name__ = type(self.holder).__name__ if type(self.holder) is not nn.Module else "the step"
+        step.__name__ = type(self.root).__name__ if type(self.root) is not nn.Module else "the step"
         batch = {name: constants[value] for value, name in names.items()}
-        return Program(MethodType(step, self.holder), (), batch, forward_only=not trains)
+        return Program(MethodType(step, self.root), (), batch, forward_only=not trains)
 
     def is_preparation(self, frame: Frame | None) -> bool:
-        """Whether the line is one that touches only data."""
+        """Tell whether the line is one that touches only data."""
         return any(frame in sites.caller_among(call.positions)[-1:] for call in self.prepared)
 
     def leak_of(self, name: str | None) -> tuple[Frame, ...] | None:
-        """If the script tests this input for NaN, and so expects some: where it hands the input to the model's side."""
+        """Find where the script hands an input to the model's side, although it expects NaN there and tests for it."""
         value = next((value for value, its in self.names.items() if its == name), None)
         tests = (call for call in self._stretch.calls if name_of(call.function) in ("isnan", "isfinite"))
         if not any(value in call.operands for call in tests):
@@ -178,32 +199,26 @@ class NotedStep:
         is_masked = any(name_of(call.function) in ("isnan", "isfinite") for call in self._calls_for(self._roots, ()))
         return sites.caller_among(first.positions) if first is not None and is_masked and not first.is_unit else None
 
-    def model_call(self) -> ModelCall | None:
-        """For a capture: the first unit that has weights to train and whose arguments are at hand."""
-        known = (call for call in self.units if all(each.kept is not None for each in call.operands))
-        calls = sorted(known, key=lambda call: isinstance(call.function, nn.Module) and not _is_trained(call.function))
-        if not calls:
-            return None
-        call = calls[0]
-        args, kwargs = _kept(call.args), {key: _kept(each) for key, each in call.kwargs.items()}
-        others = tuple(each.kept for each in self.sources if each not in call.operands and each.kept is not None)
+    def model_call(self) -> ModelCall:
+        """Choose for a capture the first unit that has weights to train and whose arguments are at hand."""
+        known = [call for call in self.units if all(self._given.get(value) is not None for value in call.operands)]
+        call = next((call for call in known if any(map(_is_trained, call.models))), known[0] if known else None)
+        used = () if call is None else call.operands
+        others = tuple(self.program.inputs[name] for value, name in self.names.items() if value not in used)
+        if call is None:
+            return ModelCall(others=others, random=next((c.random for c in self.calls if c.random), random_state()))
+        args, kwargs = arguments_of(call, self._given.get)
         return ModelCall(call.function, args, kwargs, others, call.random or {}, call.autocast or {})
-
-
-def _kept(argument: Any) -> Any:
-    if isinstance(argument, Nested):
-        return map_tensors(lambda _, tensor: tensor, argument.template)
-    if type(argument) in (tuple, list):
-        return type(argument)(map(_kept, argument))
-    return argument.kept if isinstance(argument, NotedTensor) else argument
 
 
 def _is_trained(module: nn.Module) -> bool:
     return any(weight.requires_grad for weight in module.parameters())
 
 
-def _is_compiled_function(call: Call) -> bool:
-    return not isinstance(call.function, nn.Module) and hasattr(call.function, "_torchdynamo_orig_callable")
+def _is_alone(call: Call) -> bool:
+    """Tell whether a compiled function is known to run no DDP or FSDP module."""
+    owner = owner_of(unwrapped(call.function))
+    return owner is not None and not facts_of(owner).replicas
 
 
 def _is_learned(value: NotedTensor, tensor: torch.Tensor, units: Sequence[Call]) -> bool:
@@ -213,7 +228,7 @@ def _is_learned(value: NotedTensor, tensor: torch.Tensor, units: Sequence[Call])
 
 
 def _is_constant(value: NotedTensor, stretch: Stretch) -> bool:
-    """Whether it was made from nothing but numbers, as a causal mask is."""
+    """Tell whether it was made from nothing but numbers, as a causal mask is."""
     calls = calls_behind([value], stretch)
     return (
         bool(calls) and all(each.call for call in calls for each in call.operands) and not any(c.random for c in calls)

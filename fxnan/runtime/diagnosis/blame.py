@@ -1,0 +1,70 @@
+"""Say how an optimizer came to spoil a weight, from what it has left behind."""
+
+import math
+
+import torch
+from torch.optim import Optimizer
+
+from fxnan import kinds
+from fxnan._torch.tensors import local
+from fxnan.findings import Carrier, Event, Frame
+from fxnan.graph.tensors import first_index
+from fxnan.hazards.causes import number_text
+from fxnan.ranges.floats import dtype_name, nearest
+from fxnan.trace.scans import Extent
+
+HAND_WRITTEN_FIX = "look for a division by 0 or the root of a negative number in this update, and check its step size"
+
+
+def update_event(
+    optimizer: Optimizer, weight: torch.Tensor, name: str, stack: tuple[Frame, ...], *, is_prompt: bool, is_first: bool
+) -> Event:
+    """`is_prompt` says that nothing has run since the step, so that `.grad` is what the optimizer saw."""
+    values, title = local(weight.detach()), type(optimizer).__name__
+    index, fix = first_index(~values.isfinite()), kinds.UPDATE.fix
+    whose = f"weight `{name}`" if name else "a weight"
+    value = float(values[index].real)
+    cause = f"{title}.step() wrote {number_text(value)} into {whose} at {list(index)}"
+    arrived_in: Carrier | None = None
+    gradient = weight.grad if is_prompt else None
+    if gradient is not None and not local(gradient).isfinite().all():
+        cause += ", from a gradient that was finite when backward() ended, and is not now"
+        fix = "look at the code that changes the gradients between backward() and this line"
+    else:
+        group = next(group for group in optimizer.param_groups if any(each is weight for each in group["params"]))
+        state = {key: local(each) for key, each in optimizer.state.get(weight, {}).items() if torch.is_tensor(each)}
+        facts = [f"{key}={each[index].item():.3g}" for key, each in state.items() if each.shape == values.shape]
+        facts += [f"{key}={float(group[key]):.3g}" for key in ("lr", "eps") if _is_number(group.get(key))]
+        cause += ", although backward() left finite gradients" + (f" ({', '.join(facts)})" if facts else "")
+        eps = group.get("eps")
+        if isinstance(eps, float) and eps and weight.is_floating_point() and not nearest(eps, weight.dtype):
+            cause += f"; eps is 0 in {dtype_name(weight.dtype)}"
+            fix = "keep the weights in float32 and use autocast, or give the optimizer eps=1e-4"
+        elif _is_number(rate := group.get("lr", 0.0)) and not math.isfinite(rate):
+            cause += f"; the learning rate is {number_text(float(rate))}"
+            fix = "mend the schedule that sets the learning rate, which may have run past its end or divided by 0"
+        elif (
+            is_first and eps != 0 and any(each.shape == values.shape and each[index].isnan() for each in state.values())
+        ):
+            cause += "; its state held NaN before its first step in this run"
+            arrived_in = "optimizer"
+            fix = "mend the optimizer's state in the checkpoint, or resume with a fresh optimizer"
+    if not is_prompt:
+        cause += "; nothing else has written to the weight since, unless through `.data`"
+    return Event(
+        stack=stack,
+        module=name.rpartition(".")[0],
+        kind=kinds.UPDATE.name,
+        phase="update",
+        op=title,
+        cause=cause,
+        fix=fix,
+        operands=(Extent(values).operand(value),),
+        index=index,
+        source=name or None,
+        arrived_in=arrived_in,
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)

@@ -1,0 +1,324 @@
+"""The table of causes. Each reads a `Case`, may run experiments, and knows nothing of the others.
+
+Several can hold at once: a NaN in the batch also makes an op leave its domain. The one of the lowest rank is then
+given, and plainer evidence has a lower rank.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fxnan import kinds
+from fxnan.findings import Cause
+from fxnan.graph.sites import caller_among
+from fxnan.ranges.floats import dtype_name
+from fxnan.runtime.diagnosis import experiments
+from fxnan.runtime.diagnosis.blame import HAND_WRITTEN_FIX
+from fxnan.runtime.diagnosis.case import Case, NotShown, Shown, Verdict
+from fxnan.runtime.diagnosis.suspects import Batch, Suspects, place_of
+from fxnan.runtime.journal.entries import name_of
+
+_ABSURD_WEIGHT, _VAST_OPERAND = 1e8, 1e15
+_OUT_OF_RANGE = (kinds.LOG_DOMAIN, kinds.NEGATIVE_ROOT, kinds.BCE_DOMAIN, kinds.INVERSE_DOMAIN, kinds.FAILED_CHECK)
+_NOTHING_COUNTS = (kinds.EMPTY_MEAN, kinds.ZERO_DENOMINATOR)
+_FINITE_AGAIN = "from the same batch, weights and random state, a second run is finite"
+Test = Callable[[Case], Verdict]
+
+
+class Hypothesis(NamedTuple):
+    rank: int
+    cause: Cause
+    test: Test
+
+
+CAUSES: list[Hypothesis] = []
+
+
+def cause(name: Cause, *, rank: int) -> Callable[[Test], Test]:
+    def enter(test: Test) -> Test:
+        assert all(rank != other.rank for other in CAUSES), f"two causes have rank {rank}"
+        CAUSES.append(Hypothesis(rank, name, test))
+        return test
+
+    return enter
+
+
+@cause("weights", rank=10)
+def spoiled_from_the_start(case: Case) -> Verdict:
+    """A weight, a buffer or an optimizer's state held the value before this run trained it."""
+    event, name = case.event, _source(case)
+    if event.arrived_in == "optimizer":
+        return Shown("the optimizer's state held the value before its first step in this run")
+    if not case.came_in_state:
+        is_born = event.op and not case.is_update and case.kind is not kinds.ARRIVED
+        return NotShown("the value was born in this step" if is_born else "")
+    if case.spoiled_in_training:
+        return NotShown(f"{name} was finite when training began")
+    fix = f"mend the checkpoint or the initialisation that {name} comes from, or load an earlier checkpoint"
+    return Shown(f"{name} was spoiled before this run trained it", fix, ["no update in this run was seen to write it"])
+
+
+@cause("code", rank=20)
+def leak_past_a_mask(case: Case) -> Verdict:
+    """The script expects NaN in its data and masks the result, which does not protect the gradient."""
+    suspects = _arrived_with_the_batch(case)
+    if suspects is None or (stack := case.trial.noted.leak_of(suspects.field)) is None:
+        return NotShown()
+    summary = f"the script tests `{suspects.field}` for NaN, and yet passes its NaN to this line"
+    fix = "replace the NaN first, as with nan_to_num(): a mask on the result does not protect the gradient"
+    return Shown(summary, fix, details={"field": suspects.field}, place={"stack": stack})
+
+
+@cause("data", rank=21)
+def spoiled_batch(case: Case) -> Verdict:
+    """The batch holds Inf or NaN."""
+    if (suspects := _arrived_with_the_batch(case)) is not None:
+        return _blame_samples(case, suspects, case.is_cured_without(suspects)[1])
+    is_unexplained = not (case.is_update or case.event.op) and case.trial.program is None
+    if is_unexplained and (suspects := case.batch.spoiled(None)) is not None:
+        evidence = f"the step could not be run again without it, because {case.trial.obstacle}"
+        return _blame_samples(case, suspects, [evidence])
+    return NotShown()
+
+
+@cause("compiler", rank=30)
+def compiler(case: Case) -> Verdict:
+    """The step fails again when compiled, whatever random numbers it draws, and is finite uncompiled."""
+    if case.event.replayed and case.lies_in_the_step:
+        return NotShown("it fails uncompiled too" if case.trial.noted.is_compiled else "")
+    if not (case.did_not_recur and case.fails_compiled):
+        return NotShown()
+    if case.trial.again.draws and not experiments.fails_compiled(case.trial, reseeds=False):
+        return NotShown()
+    fix = "leave this function uncompiled, with torch.compiler.disable, and report it as the compiler's bug"
+    return Shown("the compiled step fails again, and the uncompiled one does not", fix, [_FINITE_AGAIN])
+
+
+@cause("transient", rank=31)
+def transient(case: Case) -> Verdict:
+    """The same ops on the same operands are finite when they run again."""
+    trial = case.trial
+    if case.lies_in_the_step and case.event.replayed:
+        return NotShown("it fails again when run again")
+    if case.lies_in_the_step and trial.again.fails is None:
+        reason = trial.obstacle if trial.program is None else "its code raised an error"
+        return NotShown(evidence=[f"the step could not be run again, because {reason}"])
+    if not case.did_not_recur:
+        return NotShown()
+    if case.doubt:
+        return NotShown(evidence=[f"a second run is finite, but that proves nothing, because {case.doubt}"])
+    seen = None if case.comparison is None or case.event.op else case.comparison.sighting()
+    return Shown(
+        "the step failed once, and does not when it is run again",
+        "suspect a race or unwritten memory in a custom kernel, and then the hardware; a skipped step loses nothing",
+        [_FINITE_AGAIN],
+        place={} if seen is None else {"stack": seen.site.stack, "module": seen.site.module, "cause": seen.words},
+        rules_out={"code": "the same ops on the same operands are finite", "data": "the batch is the same"},
+    )
+
+
+@cause("data", rank=40)
+def absurd_batch(case: Case) -> Verdict:
+    """A few values of the batch dwarf the others, and the step is finite without them."""
+    if not (case.lies_in_the_step and case.trial.inputs):
+        return NotShown()
+    if (suspects := case.batch.absurd()) is None:
+        return NotShown("the batch holds no absurd value")
+    is_cured, evidence = case.is_cured_without(suspects)
+    if is_cured or (is_cured is None and case.kind.goal == "overflow"):
+        return _blame_samples(case, suspects, evidence)
+    return NotShown(evidence=evidence)
+
+
+@cause("data", rank=50)
+def earlier_shock(case: Case) -> Verdict:
+    """An absurd sample left the loss finite, and threw the weights so far that a later step failed."""
+    if case.history is None or case.history.shock is None or case.trends is None or not case.has_diverged:
+        return NotShown()
+    step, (suspects, batch) = case.history.shock
+    if abs(step - case.trends.onset) > 1:
+        return NotShown()
+    lead = f"the run was thrown off at step {step}, where "
+    return _blame_samples(case, suspects, case.trends.evidence(), batch=batch, lead=lead)
+
+
+@cause("divergence", rank=51)
+def divergence(case: Case) -> Verdict:
+    """Magnitudes grew over several steps."""
+    if (trends := case.trends) is None or case.history is None or not trends.rises:
+        return NotShown()
+    if not case.has_diverged:
+        return NotShown("nothing had grown far in the steps before" if case.history.step else "")
+    reason, module = trends.reason(case.batch.typical_size()), trends.module(case.name_of)
+    where = f" in `{module}`" if module else ""
+    return Shown(
+        f"growth began at step {trends.onset}{where}; most likely {reason.words}",
+        reason.advice,
+        trends.evidence(),
+        details={"onset": trends.onset, "module": module},
+        rules_out={"data": "the batch before fails too"} if case.fails_on_earlier_batch else {},
+    )
+
+
+@cause("optimizer", rank=60)
+def update(case: Case) -> Verdict:
+    """Finite gradients gave a spoiled weight."""
+    if not case.is_update:
+        return NotShown()
+    if case.event.spoiled == ("gradients",):
+        return Shown("the gradients were spoiled between backward() and the update")
+    return Shown("the forward and the backward pass were finite, and the update was not")
+
+
+@cause("optimizer", rank=61)
+def update_written_by_hand(case: Case) -> Verdict:
+    """A line of the script wrote the spoiled weight after the last `backward()`."""
+    writer = next(case.trial.journal.writers_of(case.spoiled_in_training), None)
+    if writer is None:
+        return NotShown()
+    place = {"stack": caller_among(writer.positions), "phase": "update", "kind": kinds.UPDATE.name}
+    summary = f"this line was the last to write {_source(case)}, after finite gradients"
+    return Shown(summary, HAND_WRITTEN_FIX, place=place | {"op": name_of(writer.function).strip("_")})
+
+
+@cause("data", rank=70)
+def unfit_samples(case: Case) -> Verdict:
+    """Some samples are finite and still of no use: they have no label, or a value outside the range of all others."""
+    if case.lies_in_the_step and case.kind in _NOTHING_COUNTS and (suspects := case.batch.unlabelled()) is not None:
+        return _blame_samples(case, suspects, case.is_cured_without(suspects)[1], keeps_fix=case.is_in_library)
+    for suspects in case.batch.out_of_bounds() if case.lies_in_the_step and case.kind in _OUT_OF_RANGE else ():
+        is_where_it_failed = set(case.event.samples) <= set(suspects.rows)
+        if is_where_it_failed and experiments.fails_without(case.trial, suspects.rows, case.batch.size) is False:
+            return _blame_samples(case, suspects, ["without that part of the batch, the step is finite"])
+    return NotShown()
+
+
+@cause("precision", rank=80)
+def precision(case: Case) -> Verdict:
+    """The step fails in a narrow float, and is finite in float32."""
+    trial, event = case.trial, case.event
+    if not (case.lies_in_the_step and trial.again.fails):
+        return NotShown()
+    if not trial.again.narrow:
+        return NotShown("the step has no float narrower than float32")
+    if (fails := experiments.fails_in_float32(trial)) is not False:
+        return NotShown("it fails in float32 too" if fails else "")
+    dtype = min(map(dtype_name, trial.again.narrow), key=lambda name: name != "float16")
+    subject = f"`{event.module}`" if event.module else "this line"
+    remedy = f"keep {subject} in float32"
+    if case.kind.goal == "overflow" and dtype == "float16":
+        remedy = "move from float16 to bfloat16"
+    is_said = case.kind is kinds.OVERFLOW and (case.is_in_library or dtype != "float16")  # by the advice for the op
+    fix = event.fix if is_said else f"{event.fix}; or {remedy}"
+    return Shown(f"the step fails in {dtype}, and is finite in float32", fix)
+
+
+@cause("weights", rank=90)
+def first_weights(case: Case) -> Verdict:
+    """The weights were finite when they were loaded or initialised, and far too large."""
+    history = case.history
+    if not case.lies_in_the_step or case.kind is not kinds.OVERFLOW or history is None or not history.first_sizes:
+        return NotShown()
+    size, key = max((size, key) for key, size in history.first_sizes.items() if not math.isnan(size))
+    if size >= _ABSURD_WEIGHT:
+        name = case.name_of(history.subjects[key]())
+        fix = f"mend the checkpoint or the initialisation that `{name}` comes from"
+        return Shown(f"`{name}` held absurd values before this run trained it", fix)
+    is_first_pass = not history.step and case.event.phase == "forward"
+    is_vast = any(max(-operand.low, operand.high) > _VAST_OPERAND for operand in case.event.operands)
+    if is_first_pass and is_vast and experiments.fails_with_smaller_weights(case.trial, 10) is False:
+        fix = "initialise the weights on a smaller scale, as torch.nn.init.kaiming_normal_ does, or add norm layers"
+        evidence = ["with a tenth of each weight, the step is finite"]
+        return Shown("the initial weights make the activations grow from layer to layer", fix, evidence)
+    return NotShown()
+
+
+@cause("data", rank=100)
+def blank_samples(case: Case) -> Verdict:
+    """A library's op fails on a few samples that hold nothing, and the user can mend only the data."""
+    suspects = _few_failing_rows(case) if case.is_in_library else None
+    if suspects is None or not suspects.field:
+        return NotShown()
+    is_cured, evidence = case.is_cured_without(suspects)
+    return _blame_samples(case, suspects, evidence, keeps_fix=True) if is_cured else NotShown()
+
+
+@cause("code", rank=101)
+def code(case: Case) -> Verdict:
+    """An op left its domain on ordinary data and weights."""
+    if not (case.lies_in_the_step and case.event.op) or _is_lone_overflow(case):
+        return NotShown()
+    suspects = _few_failing_rows(case)
+    is_cured, evidence = (False, []) if suspects is None else case.is_cured_without(suspects)
+    if suspects is None or not is_cured:
+        return Shown("an op left its domain on ordinary data and weights", evidence=evidence)
+    indices, samples = case.batch.samples(suspects)
+    holding = f", with {suspects.holding}{place_of(suspects)}" if suspects.field else ""
+    details = {"dataset_indices": tuple(indices), "field": suspects.field}
+    return Shown(f"the op leaves its domain on {samples}{holding}", "", evidence, details, rules_out={"data": ""})
+
+
+@cause("unknown", rank=1000)
+def unknown(case: Case) -> Verdict:
+    """This always holds, and says what stood in the way."""
+    if case.spoiled_in_training:
+        fix = f"look at what writes to {_source(case)} between two steps, such as a checkpoint that is loaded"
+        return Shown(f"{_source(case)} was spoiled between two steps, by code that fxnan did not see", fix)
+    if case.did_not_recur:
+        fix = "read what was ruled out above, and run the step under fxnan.watch(), which checks each op as it runs"
+        return Shown("it did not happen again", fix)
+    if _is_lone_overflow(case):
+        return Shown("a value overflowed, and nothing is known of the steps before")
+    return Shown("the evidence decides nothing")
+
+
+def _source(case: Case) -> str:
+    return f"`{case.event.source}`" if case.event.source else "a weight"
+
+
+def _is_lone_overflow(case: Case) -> bool:
+    return case.kind is kinds.OVERFLOW and case.trial.program is None and case.trends is None
+
+
+def _arrived_with_the_batch(case: Case) -> Suspects | None:
+    """The value was in an input, or a line that prepares the batch wrote it there."""
+    event = case.event
+    is_written = case.kind is kinds.CONSTANT and case.trial.noted.is_preparation(event.frame)
+    if not (is_written or event.arrived_in in ("input", "constant")):
+        return None
+    return case.batch.spoiled(event.source) or Suspects(event.source, event.samples, (), "Inf or NaN")
+
+
+def _few_failing_rows(case: Case) -> Suspects | None:
+    size = case.batch.size
+    rows = case.event.samples if size > 1 else range(size)
+    is_few = case.lies_in_the_step and bool(case.event.op) and 0 < len(rows) <= max(size // 4, 1)
+    return case.batch.blank(tuple(rows)) if is_few else None
+
+
+def _blame_samples(
+    case: Case,
+    suspects: Suspects,
+    evidence: Sequence[str],
+    *,
+    batch: Batch | None = None,
+    lead: str = "",
+    keeps_fix: bool = False,
+) -> Shown:
+    """A `batch` is that of an earlier step."""
+    indices, samples = (batch or case.batch).samples(suspects)
+    verb = "hold" if len(indices or suspects.rows) > 1 else "holds"
+    place = place_of(suspects._replace(field=None) if f"`{suspects.field}`" in samples else suspects)
+    value, comma, remark = suspects.holding.partition(",")
+    summary = f"{lead}{samples} {verb} {value}{place}{comma}{remark}" if value else f"{samples} cannot be used"
+    subject = f"`{suspects.field}`" if suspects.field else "the value"
+    fix = (
+        f"mend or drop {samples}"
+        if indices
+        else f"mend the code, the file or the environment that {subject} comes from"
+    )
+    if len(suspects.rows) == (batch or case.batch).size > 1 and suspects.field:
+        fix = f"every row has it, so mend the code or the file that makes the values{place_of(suspects)}"
+    details = {"dataset_indices": tuple(indices), "field": suspects.field, "columns": tuple(suspects.columns)}
+    rows = {"samples": case.event.samples or tuple(suspects.rows)} if batch is None else {}
+    return Shown(summary, "" if keeps_fix else fix, evidence, details, rows)

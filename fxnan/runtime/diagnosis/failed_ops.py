@@ -1,0 +1,93 @@
+"""Name a line from the notes that `watch` keeps of risky ops, where a second run cannot show the birth."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from fxnan import kinds
+from fxnan._torch import autograd
+from fxnan._torch.ops import qualified_name, short_name
+from fxnan.findings import Event, Phase
+from fxnan.graph.later import Later
+from fxnan.graph.raw import UNINITIALISED
+from fxnan.graph.sites import caller_among
+from fxnan.hazards.causes import number_text
+from fxnan.runtime.diagnosis import events
+from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.journal.batches import Origin
+from fxnan.runtime.journal.entries import OpNote, calls_behind
+from fxnan.runtime.journal.models import names_in_running_code
+from fxnan.runtime.state.snapshot import is_plain
+
+_BY_CHECKS = "; a second run could not show it, so this is the first op on its way whose check failed"
+
+
+def failed_among(notes: Sequence[OpNote]) -> dict[OpNote, float]:
+    """Give each op whose result held Inf or NaN, with the worst value. All are read with one wait."""
+    pending = {note: list(map(Later, note.extremes)) for note in notes if note.extremes}
+    seen = ((note, [later.read()[0] for later in extremes]) for note, extremes in pending.items())
+    bad = ((note, [value for value in values if not math.isfinite(value)]) for note, values in seen)
+    return {note: max(values, key=math.isnan) for note, values in bad if values}
+
+
+def first_failed(trial: Trial, phase: Phase) -> Event | None:
+    """Blame the first op that failed, unless the autograd graph shows that a later one on its way has passed."""
+    notes = trial.journal.stretch.notes
+    failed = failed_among(notes)
+    passed = {note.node for note in notes if note.extremes and not note.is_backward and note not in failed}
+    reached = set(map(autograd.sequence_number, autograd.walk_graph(trial.roots, stop_at=passed)))
+    suspects = [note for note in failed if note.is_backward or note.node in (None, *reached) or not trial.roots]
+    first = next((note for note in suspects if note.is_backward == (phase == "backward")), next(iter(suspects), None))
+    return None if first is None else _event_at(first, failed[first], notes, trial)
+
+
+def birth_of(trial: Trial) -> Event | None:
+    """Give the first fault of a second run. If the value was in its inputs already, look for the op that made it."""
+    event = trial.birth
+    value = next((value for value, name in trial.noted.names.items() if event and name == event.source), None)
+    if event is None or event.arrived_in != "input" or value is None or (tensor := value.reference()) is None:
+        return event
+    journal, notes = trial.journal, trial.journal.stretch.notes
+    if isinstance(trial.noted.sources[value], Origin):  # a transform of the loader's may have made it
+        unnoted = next(iter(failed_among([note for note in notes if note.call is None])), None)
+        return event if unnoted is None else replace(event, stack=caller_among(unnoted.positions))
+    maker = next((note for note in notes if note.memory and is_plain(tensor) and note.holds(tensor)), None)
+    if maker is not None and qualified_name(maker.op) in UNINITIALISED:
+        cause = "the tensor that is allocated here holds Inf or NaN when first read, and no op has written to it"
+        fix = "look at the kernel outside PyTorch that fills it; if there is none, use zeros instead of empty"
+        return replace(
+            events.unexplained(caller_among(maker.positions), "forward", cause, fix), op=short_name(maker.op)
+        )
+    if maker is None and journal.earlier is not None:  # it may have been carried over from the step before
+        stretch = journal.earlier[1]
+        calls = set(
+            calls_behind([old for old in (*stretch.results, *stretch.data) if old.reference() is tensor], stretch)
+        )
+        notes = [note for note in stretch.notes if note.call in calls]
+    else:
+        notes = [note for note in notes if maker is not None and note.call is None]
+    failed = failed_among(notes)
+    return next((_event_at(note, worst, notes, trial) for note, worst in failed.items()), event)
+
+
+def _event_at(note: OpNote, worst: float, notes: Sequence[OpNote], trial: Trial) -> Event:
+    """A backward op has the place of its forward op."""
+    makers = (other for other in notes if note.is_backward and other.node == note.node and not other.is_backward)
+    forward = next(makers, note)
+    cause, phase = f"{short_name(note.op)} gave {number_text(worst)}{_BY_CHECKS}", _phase_of(note)
+    event = events.unexplained(caller_among(forward.positions), phase, cause, kinds.UNEXPLAINED.fix)
+    module = "" if forward.module is None else names_in_running_code(trial.noted.root)(forward.module)
+    return replace(event, op=short_name(forward.op), module=module)
+
+
+def _phase_of(note: OpNote) -> Phase:
+    return "backward" if note.is_backward else "forward"
+
+
+def results_held_unseen(notes: Sequence[OpNote]) -> list[torch.Tensor]:
+    """Give the results that are still alive of the ops that no noted call ran, as inside `torch.func`."""
+    made = (note.memory for note in notes if note.memory and qualified_name(note.op) not in UNINITIALISED)
+    alive = ((storage, dtype) for reference, dtype in made if (storage := reference()) is not None)
+    return [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in alive]

@@ -1,0 +1,124 @@
+"""Tell from a run's history whether it diverged, where that began, and the likely reason."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from fxnan.runtime.history.growth import Rise, rise_of
+from fxnan.runtime.history.history import History, Measure
+
+_UNCLEARED_STEPS = 3
+_UNSCALED = 100.0
+WORDS: dict[Measure, str] = {
+    "loss": "the loss",
+    "gradients": "the gradients' norm",
+    "weights": "the weights' norm",
+    "activations": "the largest activation",
+    "buffers": "the buffers' norm",
+}
+
+
+class Reason(NamedTuple):
+    words: str
+    advice: str
+
+
+class Trends:
+    """Knows what has grown by the time of a fault or a warning."""
+
+    def __init__(self, history: History, *, has_finite_weights: bool = True) -> None:
+        history.settle(waits=True)
+        self._history = history
+        rises = {
+            measure: [
+                rise
+                for each in history.of(measure)
+                if (rise := rise_of(each, is_finite=has_finite_weights and measure == "weights"))
+            ]
+            for measure in WORDS
+        }
+        self.rises: Mapping[Measure, Rise] = {
+            measure: max(found, key=lambda rise: rise.factor) for measure, found in rises.items() if found
+        }
+
+    def factor(self, measure: Measure) -> float:
+        return self.rises[measure].factor if measure in self.rises else 1.0
+
+    def is_divergence(self, *, is_overflow: bool, is_narrow: bool) -> bool:
+        """Near a pole the loss or the gradients grow as well, but then the weights do not."""
+        weights, loss, gradients = self.factor("weights"), self.factor("loss"), self.factor("gradients")
+        if weights >= 1e3 or (weights >= 10 and max(loss, gradients) >= 10 and (is_overflow or loss >= 10)):
+            return True
+        rises = (rise for measure, rise in self.rises.items() if measure in ("loss", "gradients"))
+        is_gradual = any(len(rise.samples) > 2 and rise.factor >= 1e3 for rise in rises)
+        if is_gradual and (weights >= 2 or (is_overflow and loss >= 100)):
+            return True
+        return is_overflow and not is_narrow and max(self.factor("activations"), self.factor("buffers")) >= 1e4
+
+    @property
+    def grown(self) -> dict[Measure, Rise]:
+        found = {measure: rise for measure, rise in self.rises.items() if rise.factor >= 5}
+        return found or dict(sorted(self.rises.items(), key=lambda each: -each[1].factor)[:1])
+
+    @property
+    def onset(self) -> int:
+        dense = [rise.onset for measure, rise in self.grown.items() if measure != "activations"]
+        return max(min(dense or [rise.onset for rise in self.grown.values()]), 0)
+
+    def module(self, name_of: Callable[[object], str]) -> str:
+        for measure in ("gradients", "weights", "activations", "buffers"):
+            if (rise := self.grown.get(measure)) is not None and (leader := rise.leader()) is not None:
+                return module_of(self._history, leader, name_of)
+        return ""
+
+    def evidence(self) -> list[str]:
+        return [
+            f"{WORDS[measure]} went from {abs(rise.samples[0].total):.3g} at step {max(rise.samples[0].step, 0)} to "
+            + ("more than 1e19" if math.isinf(rise.peak) else f"{rise.peak:.3g}")
+            for measure, rise in self.grown.items()
+        ]
+
+    def reason(self, typical_input: tuple[float, str] = (0.0, "")) -> Reason:
+        history, (size, field) = self._history, typical_input
+        trained = {owner for series in history.of("weights") for owner in series.recent[-1].owners}
+        since = min((step for weight, step in history.cleared.items() if weight in trained), default=history.step)
+        if history.shock is not None and abs(history.shock[0] - self.onset) <= 1:
+            return Reason(
+                f"an absurd value in the batch of step {history.shock[0]} threw the run off", "mend that sample"
+            )
+        if history.step - since >= _UNCLEARED_STEPS:
+            words = (
+                f"the gradients have not been zeroed since step {since}, so each update adds all the earlier ones again"
+            )
+            return Reason(words, "call optimizer.zero_grad() once in each step, before backward()")
+        for name in ("momentum", "weight_decay"):
+            if (value := history.settings.get(name, 0.0)) < 0 or (name == "momentum" and value >= 1):
+                right = "below 1, such as 0.9" if name == "momentum" else "of 0 or more"
+                return Reason(f"the optimizer's {name} is {value:g}", f"give the optimizer a {name} {right}")
+        if "loss" in self.grown and all(each.total < 0 for each in self.grown["loss"].samples[1:]):
+            words = "the loss falls without bound, so the optimizer gains from ever larger weights"
+            return Reason(words, "check the sign of each term of the loss, and bound the one that can fall for ever")
+        if size >= _UNSCALED:
+            words = (
+                f"the inputs are unscaled: a typical row of `{field}` reaches {size:.3g}, too much for {self._rate()}"
+            )
+            return Reason(words, f"standardise `{field}` to a mean of 0 and a variance of 1, and the targets too")
+        if "weights" in self.rises and self.factor("weights") < 1.2 and self.factor("gradients") < 1e3:
+            words = "the weights hardly moved, so the growth is in state that passes from step to step"
+            return Reason(words, "reset or normalise the state that the model keeps between steps")
+        advice = "lower the learning rate, or clip the gradients with torch.nn.utils.clip_grad_norm_"
+        return Reason(f"{self._rate()} is too high", advice)
+
+    def _rate(self) -> str:
+        samples = [each for series in self._history.of("learning rate") for each in series.samples]
+        if not (before := [each for each in samples if each.step <= self.onset] or samples[:1]):
+            return "the learning rate"
+        latest = max(each.step for each in before)
+        return f"the learning rate of {max(each.total for each in before if each.step == latest):.3g}"
+
+
+def module_of(history: History, owner: int, name_of: Callable[[object], str]) -> str:
+    """Give the path of a module, or of a weight's module. A weight at the top of its model keeps its own name."""
+    subject = history.subjects[owner]() if owner in history.subjects else None
+    name = "" if subject is None else name_of(subject)
+    return name if callable(subject) else name.rpartition(".")[0] or name

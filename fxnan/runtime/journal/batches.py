@@ -1,0 +1,125 @@
+"""Know which loader gave a tensor, and find the samples of the user's data set behind the rows of a batch."""
+
+import contextlib
+import functools
+import operator
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Subset, default_collate
+
+from fxnan._torch.autograd import untraced
+from fxnan._torch.loaders import Draw
+from fxnan.graph.generators import drawing_from, random_state
+from fxnan.graph.nested import named_tensors
+
+_MOST_RECENT = 16  # a trainer fetches all the batches of a step ahead
+
+
+class Origin(NamedTuple):
+    """A loader gave a tensor in this draw."""
+
+    draw: Draw
+    field: str
+    """The tensor stands under this key or number in the batch."""
+
+
+class Batches:
+    """Remembers the origins of tensors. Each entry ends with its tensor or its iterator."""
+
+    def __init__(self) -> None:
+        self._origins: dict[int, tuple[weakref.ref[torch.Tensor], Origin]] = {}
+        self._recent: weakref.WeakKeyDictionary[Any, deque[Draw]] = weakref.WeakKeyDictionary()
+
+    @untraced
+    def note_batch(self, batch: Any, draw: Draw, iterator: object) -> None:
+        try:
+            is_flat = type(batch) is list and {type(each) for each in batch} == {torch.Tensor}
+            for field, tensor in enumerate(batch) if is_flat else named_tensors(batch).items():
+                self.note(tensor, Origin(draw, str(field)))
+            (self._recent.get(iterator) or self._recent.setdefault(iterator, deque(maxlen=_MOST_RECENT))).append(draw)
+        except Exception:  # a batch may be any object, and its loader must go on
+            return
+
+    def note(self, tensor: torch.Tensor, origin: Origin) -> None:
+        self._origins[id(tensor)] = weakref.ref(tensor, functools.partial(self._origins.pop, id(tensor))), origin
+
+    def origin_of(self, tensor: torch.Tensor) -> Origin | None:
+        noted = self._origins.get(id(tensor))
+        return None if noted is None else noted[1]
+
+    def search_for(self, tensor: torch.Tensor) -> Origin | None:
+        """Load the last batches again to find the origin of a copy that was made unseen, as on a device."""
+        draws = [
+            draw for each in list(self._recent.values()) for draw in reversed(each) if draw.collate and draw.indices
+        ]
+        values = tensor.detach().cpu() if draws else tensor
+        for draw in draws:
+            for field, each in _loaded(draw, draw.indices).items():
+                if each.shape == values.shape and _is_start_of(each, values):
+                    return Origin(draw, field)
+        return None
+
+
+BATCHES = Batches()
+
+
+def samples_behind(origin: Origin, tensor: torch.Tensor, rows: Sequence[int]) -> list[int]:
+    """Give the rows' indices in the data set under any `Subset`, or nothing if they cannot be told."""
+    draw = origin.draw
+    try:
+        indices = list(map(operator.index, draw.indices))
+    except TypeError:  # one sample is the whole batch, or the keys are no numbers
+        return [_unwrapped_index(draw.dataset, draw.indices)] if isinstance(draw.indices, int) else []
+    is_in_order = tensor.shape[:1] == (len(indices),)
+    chosen = [indices[row] for row in rows] if is_in_order else []
+    if draw.collate not in (None, default_collate) and len(indices) > 1:  # it may sort, drop or join the samples
+        chosen = _matching(origin, indices, tensor.detach().cpu(), rows, chosen)
+    return sorted({_unwrapped_index(draw.dataset, each) for each in (indices if len(indices) == 1 else chosen)})
+
+
+def _matching(
+    origin: Origin, indices: list[int], tensor: torch.Tensor, rows: Sequence[int], guess: list[int]
+) -> list[int]:
+    """Find the samples that give these rows when collated alone or, if augmentation hides that, that hold a NaN."""
+    alone = {index: _loaded(origin.draw, [index]).get(origin.field) for index in indices}
+    known = {index: each for index, each in alone.items() if each is not None and each.dim() == tensor.dim()}
+    found = []
+    for at, row in enumerate(rows):
+        fitting = [index for index, each in known.items() if len(each) == 1 and _is_start_of(each[0], tensor[row])]
+        found += guess[at : at + 1] if guess and guess[at] in fitting else fitting[:1]
+    if len(found) == len(rows):
+        return found
+    return [index for index, each in known.items() if not (each.isfinite().all() or tensor.isfinite().all())] or guess
+
+
+def _loaded(draw: Draw, indices: Sequence[int]) -> Mapping[str, torch.Tensor]:
+    assert draw.collate is not None
+    with drawing_from(random_state()), contextlib.suppress(Exception):  # the data set may work only in its workers
+        return named_tensors(draw.collate([draw.dataset[each] for each in indices]))
+    return {}
+
+
+def _is_start_of(part: torch.Tensor, whole: torch.Tensor) -> bool:
+    """Tell whether the whole is the part with padding."""
+    if any(own > other for own, other in zip(part.shape, whole.shape, strict=True)):
+        return False
+    start, part = whole[tuple(map(slice, part.shape))], part.to(whole)
+    return bool(((start == part) | (start.isnan() & part.isnan())).all())
+
+
+def _unwrapped_index(dataset: Any, index: int) -> int:
+    while isinstance(dataset, Subset):
+        dataset, index = dataset.dataset, int(dataset.indices[index])
+    return index
+
+
+def more_batches(draw: Draw, count: int) -> Iterator[Mapping[str, torch.Tensor]]:
+    """Load batches of the same size that are spread evenly over the data set."""
+    if draw.collate is not None and draw.indices is not None and hasattr(draw.dataset, "__len__"):
+        total, size = len(draw.dataset), len(draw.indices)
+        for start in range(0, total, max(size, total // count)):
+            yield _loaded(draw, range(start, min(start + size, total)))

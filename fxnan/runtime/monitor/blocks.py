@@ -1,0 +1,108 @@
+"""Open a door into the monitor for a block of code, and judge what the block leaves behind."""
+
+import contextlib
+import re
+from dataclasses import replace
+
+from fxnan import kinds
+from fxnan._torch.interception import is_paused
+from fxnan.errors import FxnanError, NonFiniteError
+from fxnan.graph.checks import TOO_LARGE, is_overwritten, is_refusal
+from fxnan.graph.sites import caller_among
+from fxnan.runtime.diagnosis import events
+from fxnan.runtime.diagnosis.blame import HAND_WRITTEN_FIX
+from fxnan.runtime.diagnosis.failed_ops import first_failed
+from fxnan.runtime.diagnosis.overwrites import event_for_overwrite
+from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.journal.entries import name_of
+from fxnan.runtime.journal.journal import THIS_THREAD
+from fxnan.runtime.journal.models import names_in_running_code
+from fxnan.runtime.journal.risky import noting_risky_ops
+from fxnan.runtime.monitor import hooks
+from fxnan.runtime.monitor.follower import Door, Follower
+from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.updates import UPDATES
+from fxnan.runtime.respond.verdict import respond
+from fxnan.runtime.state.finite import spoiled_among
+
+_ABOUT_NAN = re.compile(r"\b(nans?|infs?)\b|finit|diverge", re.IGNORECASE)
+
+
+class Block:
+    """Follows this thread while it is open. Inside a second run it does nothing."""
+
+    def __init__(self, door: Door) -> None:
+        self.door, self.journal, self._exits = door, THIS_THREAD.journal, contextlib.ExitStack()
+        reader = self.journal.reader
+        self.follower = reader if isinstance(reader, Follower) else Follower(self.journal)
+        self._before = self.follower.backwards, self.follower.updates
+
+    def __enter__(self) -> "Block":
+        journal, follower = self.journal, self.follower
+        if is_paused():
+            return self
+        with contextlib.ExitStack() as exits:
+            exits.callback(hooks.detach, self)
+            hooks.attach(self, confines=self.door.policy is not None)
+            if journal.reader is None:
+                exits.enter_context(journal.read_by(follower))
+            elif not (journal.is_inside or journal.stretch.awaits_backward()):
+                journal.do(journal.end_pass)
+            follower.doors.append(self.door)
+            exits.callback(follower.doors.remove, self.door)
+            if self.door.takes_notes and journal.op_mode is None:
+                exits.enter_context(noting_risky_ops(journal))
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._exits:
+            if (policy := self.door.policy) is None or self.door not in self.follower.doors:
+                return
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self.journal.do(self._finish, policy)
+            elif isinstance(error, Exception | SystemExit) and not isinstance(error, FxnanError):
+                self.journal.do(self._explain, error, policy)
+
+    def _finish(self, policy: Policy) -> None:
+        journal, follower, is_watchful = self.journal, self.follower, self.door.is_watchful
+        if journal.unit is not None:  # the block lies inside a module, and the one around it will judge
+            return
+        backwards, updates = follower.backwards - self._before[0], follower.updates - self._before[1]
+        if updates > 1:  # a whole loop ends here, so no later step will read the last check
+            UPDATES.judge()
+        if is_watchful and backwards:
+            self._judge_weights(policy)
+        survivors = is_watchful and not (backwards or self.door.supervises)
+        if survivors or journal.stretch.results or journal.stretch.models:
+            try:
+                follower.passes.judge(policy, with_numbers=not is_watchful, with_survivors=survivors)
+            finally:
+                journal.turn_over()
+
+    def _judge_weights(self, policy: Policy) -> None:
+        """An update that is written by hand passes no gate."""
+        journal, history = self.journal, self.follower.vitals.history
+        weights = [] if history is None or not journal.stretch.calls else history.first_finite()
+        spoiled = spoiled_among(weights) if any(journal.writers_of(weights)) else []
+        if (writer := next(journal.writers_of(spoiled), None)) is not None:
+            trial, cause = Trial(journal), "this line wrote Inf or NaN into a weight, after finite gradients"
+            event = events.unexplained(caller_among(writer.positions), "update", cause, HAND_WRITTEN_FIX)
+            event = first_failed(trial, "forward") or replace(event, op=name_of(writer.function).strip("_"))
+            event = replace(event, phase="update", kind=kinds.UPDATE.name, fix=HAND_WRITTEN_FIX)
+            names = map(names_in_running_code(None), spoiled)
+            respond(events.with_damage(event, [("weight", name or "0") for name in names]), trial, policy)
+
+    def _explain(self, error: BaseException, policy: Policy) -> None:
+        """One of PyTorch's errors gives way to the fault behind it. The user's own gets the fault as a note."""
+        is_torchs, follower = is_refusal(error) or TOO_LARGE in str(error) or is_overwritten(error), self.follower
+        try:
+            if is_overwritten(error):
+                if self.door.is_watchful and (event := event_for_overwrite(self.journal, error, follower.last_update)):
+                    respond(event, Trial(self.journal), policy, "raise")
+            elif is_torchs or isinstance(error, AssertionError | SystemExit) or _ABOUT_NAN.search(str(error)):
+                follower.passes.judge_unfinished(policy, with_data=self.door.is_watchful)
+        except NonFiniteError as fault:
+            if is_torchs:
+                raise fault from error
+            error.add_note(str(fault))

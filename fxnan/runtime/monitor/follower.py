@@ -1,0 +1,198 @@
+"""Judge each `backward()` and each update of a thread, from the few numbers that the history takes anyway."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from fxnan._torch import autograd, frames
+from fxnan._torch.interception import Arguments
+from fxnan._torch.tensors import local
+from fxnan.graph import sites
+from fxnan.runtime.diagnosis.overwrites import Update
+from fxnan.runtime.diagnosis.transient import first_spoiled
+from fxnan.runtime.history.history import HISTORIES, Norms
+from fxnan.runtime.history.vitals import Vitals
+from fxnan.runtime.journal.entries import Call
+from fxnan.runtime.journal.journal import Journal
+from fxnan.runtime.journal.models import names_in_running_code
+from fxnan.runtime.monitor.passes import Passes
+from fxnan.runtime.respond.evidence import StepEvidence
+from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.ranks import Presence, replicas_among
+from fxnan.runtime.respond.skips import SKIPS, Weights
+from fxnan.runtime.respond.updates import UPDATES
+from fxnan.runtime.respond.verdict import conclude
+from fxnan.runtime.state.snapshot import weights_of
+
+_SAFE_SCALE = 256.0
+
+
+@dataclass(eq=False, kw_only=True)
+class Door:
+    """Says how `run`, `watch`, a callback or an audit wants a thread followed."""
+
+    policy: Policy | None
+    """Without one nothing is judged."""
+    is_watchful: bool = False
+    """It pays for more checks: of the gradients before each update, of the weights after it, and at any loss scale."""
+    takes_notes: bool = False
+    """Each risky op notes its extremes, and compiled code runs uncompiled."""
+    supervises: bool = False
+    """Its policy also takes the faults that a guard catches."""
+    on_backward: Callable[[list[torch.Tensor]], None] | None = None
+    """It hears of the roots of each `backward()` once that has been judged."""
+    on_update: Callable[[Optimizer], None] | None = None
+
+
+class Follower:
+    """Reads the journal for all the doors that are open in a thread. The innermost door judges."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal, self.doors = journal, list[Door]()
+        self.vitals, self._presence = Vitals(journal), Presence()
+        self.passes = Passes(journal, self.vitals.masks)
+        self.backwards = self.updates = 0
+        self.last_update: Update | None = None
+        self._first_spoiled: int | None = None
+        self._is_vouched = self._is_fresh = False
+        self._measured: Norms | None = None
+        self._unchecked: dict[Optimizer, Weights] = {}
+
+    @property
+    def door(self) -> Door:
+        return self.doors[-1]
+
+    def wants_measures(self, call: Call) -> bool:
+        return self.vitals.wants_measures(call)
+
+    def measure(self, module: nn.Module, args: Arguments, result: object) -> None:
+        self.vitals.measure(module, args, result)
+
+    def after_unit(self, call: Call, results: Sequence[torch.Tensor]) -> None:
+        self.passes.note_results(call, results)
+
+    def after_read(self, call: Call) -> None:
+        self.passes.note_read(call)
+
+    def after_pass(self) -> None:
+        self.passes.judge(self.door.policy, with_numbers=not self.door.is_watchful)
+
+    def before_backward(self, roots: list[torch.Tensor], *, is_nested: bool) -> None:
+        vitals = self.vitals
+        if is_nested:
+            return vitals.add_weights(roots)
+        self.passes.forget()
+        if self.journal.replicas:
+            self._presence.announce()
+        vitals.before_backward(roots)
+        if SKIPS.has_pending_fault():
+            SKIPS.forget_cleared(vitals.weights)
+        self.journal.stretch.is_judged, self._is_fresh = False, bool(vitals.weights) and vitals.weights[0].grad is None
+        self._first_spoiled = None if math.isfinite(vitals.loss or 0.0) else first_spoiled(roots)
+        return None
+
+    def after_backward(self, roots: list[torch.Tensor]) -> None:
+        journal, vitals, door = self.journal, self.vitals, self.door
+        self.backwards += 1
+        if journal.has_failed:  # the other ranks still wait for this one's word
+            if journal.replicas and door.policy is not None:
+                self._judge(door.policy, roots, autograd.leaves_behind(roots), is_clear=True)
+            return
+        try:
+            measured, policy = vitals.take_measures(roots), None if journal.stretch.is_judged else door.policy
+            if measured is not None and vitals.history is not None and policy is not None:
+                is_clear = math.isfinite(sum(measured.read(), vitals.loss or 0.0))
+                vitals.history.settle(waits=True)
+                self._is_vouched = self._judge(policy, roots, vitals.weights, is_clear=is_clear)
+                UPDATES.healthy_backwards += self._is_vouched and not door.is_watchful
+        finally:
+            for door in self.doors:
+                if door.on_backward is not None:
+                    door.on_backward(roots)
+            vitals.weights = vitals.new_weights = []
+
+    def _judge(self, policy: Policy, roots: list[torch.Tensor], weights: Weights, *, is_clear: bool) -> bool:
+        journal, is_watchful = self.journal, self.door.is_watchful
+        snapshots, replicas = journal.stretch.snapshots, replicas_among(journal.replicas, weights)
+        if replicas and not (is_watchful or self._presence.is_everywhere(replicas)):
+            replicas = ()
+        if snapshots and weights:
+            SKIPS.note_start(weights[0], snapshots, is_fresh=self._is_fresh)
+        was_refused = self.passes.was_refused()
+        if is_clear and not (was_refused or replicas or SKIPS.has_pending_fault() or UPDATES.has_unread):
+            return True
+        evidence = StepEvidence(
+            journal=journal,
+            policy=policy,
+            start=frames.BackwardStart(roots, True, sys._getframe(1)),
+            weights=weights,
+            losses=() if is_clear else [root for root in roots if root.numel() == 1],
+            leaves=() if is_clear else weights,
+            buffers=() if is_clear else self.passes.spoiled_buffers(),
+            models=list(journal.stretch.models),
+            replicas=replicas,
+            was_refused=was_refused,
+            first_spoiled=self._first_spoiled,
+            highest_scale=math.inf if is_watchful else _SAFE_SCALE,
+        )
+        return conclude(evidence)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Hear that the optimizer's gradients are final. Code after `backward()` may have spoiled them."""
+        for hear in filter(None, (door.on_update for door in self.doors)):
+            hear(optimizer)
+        if self.door.is_watchful and self.door.policy is not None:
+            self._unchecked[optimizer] = open_gate(optimizer, self.door.policy, self.journal, self._may_have_changed)
+            stepped = [weight for weight in weights_of(optimizer) if weight.grad is not None]
+            self.last_update = type(optimizer).__name__, sites.users(sites.caller()), stepped
+
+    def _may_have_changed(self, weights: Weights) -> bool:
+        """On an accelerator a look costs a wait, so PyTorch's own clipping is trusted there."""
+        journal, gradients = self.journal, [weight.grad for weight in weights if weight.grad is not None]
+        if journal.is_in_backward or not self.backwards:
+            return not journal.is_in_backward
+        if all(weight.is_cpu for weight in weights):
+            return bool(journal.stretch.calls or journal.stretch.notes)
+        makers = (value.call for value in journal.results_among(gradients))
+        return any(
+            call and not frames.is_clipping(call.positions) for call in (*journal.writers_of(gradients), *makers)
+        )
+
+    def note_update(self, optimizer: Optimizer) -> None:
+        self.updates += 1
+        self._measured = HISTORIES.note_update(optimizer)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """Unless the new weights are read now, the next step that meets a spoiled one names the optimizer."""
+        measured, policy, weights = self._measured, self.door.policy, self._unchecked.pop(optimizer, ())
+        if policy is None:
+            return
+        if not self.door.is_watchful and measured and measured.is_ready and not math.isfinite(sum(measured.read())):
+            if (
+                not self.backwards
+            ):  # the gradients come from `autograd.grad`, or from code that the journal does not see
+                self.passes.judge_unfinished(policy)
+            elif self._is_vouched and all(local(weight) is weight for weight in weights_of(optimizer)):
+                weights = [weight for weight in weights_of(optimizer) if weight.grad is not None]
+        if weights:
+            UPDATES.check(optimizer, weights, policy, names_in_running_code(None))
+
+
+def supervisor_of(journal: Journal) -> Policy | None:
+    """Give the policy of the trainer's callback, if one takes the faults that a guard catches in this thread."""
+    follower = journal.reader
+    return follower.door.policy if isinstance(follower, Follower) and follower.door.supervises else None
+
+
+def open_gate(optimizer: Optimizer, policy: Policy, journal: Journal, is_due: Callable[[Weights], bool]) -> Weights:
+    """Check the final gradients if that `is_due`, and give the weights that are to be checked after the update."""
+    weights, start = UPDATES.begin(optimizer), frames.BackwardStart([], True, sys._getframe(1))
+    if not (weights and is_due(weights)):
+        return weights
+    evidence = StepEvidence(journal=journal, policy=policy, start=start, weights=weights, leaves=weights)
+    return weights if conclude(evidence) else ()

@@ -1,0 +1,183 @@
+"""Put every hook and patch of the run time in place, for as long as anything uses them.
+
+They are global, because nothing leads from a weight to its optimizer or from a loss to its scaler.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch.amp import GradScaler
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from fxnan._torch import autograd
+from fxnan._torch.boundary import compiling_units
+from fxnan._torch.interception import Arguments, Keywords, intercepting, is_paused, listener
+from fxnan._torch.loaders import noting_batches
+from fxnan._torch.ops import Op, before_kernels
+from fxnan._torch.patches import replacing
+from fxnan.graph.aliases import tensors_in
+from fxnan.graph.checks import confine_values, spoiled_if
+from fxnan.graph.refusals import demanding_ops, demands_of
+from fxnan.runtime.history.history import HISTORIES
+from fxnan.runtime.journal.batches import BATCHES
+from fxnan.runtime.respond.scaling import SCALER
+from fxnan.runtime.respond.skips import SKIPS
+from fxnan.runtime.respond.updates import UPDATES
+
+_MOST_UNREAD = 1024  # refusals
+
+
+class _Patches:
+    """Keeps a context open from its first user to its last. A user that is collected counts no more."""
+
+    def __init__(self, install: Callable[[], Iterator[Any]]) -> None:
+        self._context, self._lock = contextlib.contextmanager(install), threading.RLock()
+        self._open: contextlib.ExitStack | None = None
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        self.handle: Any = None
+
+    def attach(self, user: object) -> None:
+        with self._lock:
+            self.users.add(user)
+            if self._open is None:
+                self._open = contextlib.ExitStack()
+                self.handle = self._open.enter_context(self._context())
+
+    def detach(self, user: object, *, lingers: bool = False) -> None:
+        with self._lock:
+            self.users.discard(user)
+            if self._open is not None and not (self.users or lingers):
+                self._open.close()
+                self._open = None
+
+
+def attach(user: object, *, confines: bool = False) -> None:
+    """Have the hooks in place until the user detaches or is collected. One that `confines` also guards kernels."""
+    for patches in (_gates, _wrappers, _kernels) if confines else (_gates, _wrappers):
+        patches.attach(user)
+
+
+def detach(user: object) -> None:
+    """The optimizers' hooks stay until a faulty step has been skipped."""
+    _kernels.detach(user)
+    _wrappers.detach(user)
+    _gates.detach(user, lingers=SKIPS.needs_optimizers())
+
+
+@_Patches
+def _wrappers() -> Iterator[None]:
+    with intercepting(), compiling_units(), noting_batches(BATCHES.note_batch), contextlib.ExitStack() as undo:
+        for kind in (kinds := [GradScaler]):
+            kinds += kind.__subclasses__()
+            if "scale" in vars(kind):
+                undo.enter_context(replacing(kind, "scale", _noting_scaler(kind.scale)))
+        yield
+
+
+def _noting_scaler(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def scale(scaler: GradScaler, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if scaler.is_enabled() and not is_compiling():
+            for node in filter(None, (loss.grad_fn for loss in tensors_in(scaled))):
+                node.metadata[SCALER] = scaler  # type: ignore[index]
+            if (journal := listener()) is not None:
+                journal.do(journal.note_scaled, scaler, outputs, scaled)
+        return scaled
+
+    return scale
+
+
+@_Patches
+def _gates() -> Iterator[Any]:
+    with register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step) as last:
+        yield last
+
+
+@autograd.untraced
+def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
+    """The gradients are final now or, if the step has a closure, once that has run."""
+    if is_paused():
+        return None
+    if autograd.running_backward() >= 0:
+        UPDATES.inside_backward(optimizer)
+    if listener() is None and not SKIPS.has_pending_fault():
+        return None
+    frame = sys._getframe(1)
+    if callable(closure := kwargs.get("closure")):
+        return args, kwargs | {"closure": functools.partial(_call_closure, closure, optimizer, frame)}
+    if len(args) == 2 and callable(args[1]):
+        return (args[0], functools.partial(_call_closure, args[1], optimizer, frame)), kwargs
+    return _begin_update(optimizer, frame)
+
+
+@autograd.passed_through
+def _call_closure(closure: Callable[[], Any], optimizer: Optimizer, frame: FrameType) -> Any:
+    if (journal := listener()) is not None:
+        journal.end_update(frame)
+    loss = closure()
+    _begin_update(optimizer, frame)
+    return loss
+
+
+@autograd.untraced
+def _begin_update(optimizer: Optimizer, frame: FrameType) -> None:
+    with contextlib.ExitStack() as on_error:
+        if (journal := listener()) is not None:
+            journal.begin_update(frame)
+            on_error.callback(journal.end_update, frame)
+        if SKIPS.has_pending_fault():
+            UPDATES.intercept(optimizer)
+        if journal is not None and journal.reader is not None:
+            journal.do(journal.reader.before_update, optimizer)
+        on_error.pop_all()
+
+
+@autograd.untraced
+def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None:
+    if is_paused():
+        return
+    frame, journal = sys._getframe(1), listener()
+    try:
+        if journal is not None and journal.reader is not None:
+            journal.do(journal.reader.note_update, optimizer)
+        elif HISTORIES.find(optimizer.param_groups[0]["params"][:1]) or UPDATES.is_guarded(optimizer):
+            HISTORIES.note_update(optimizer)
+        UPDATES.after_step(optimizer, frame)
+        if journal is not None:
+            journal.after_update(optimizer)
+    finally:
+        if journal is not None:
+            journal.end_update(frame)
+    if not _gates.users and autograd.can_remove_itself(_gates.handle):
+        detach(optimizer)
+
+
+@_Patches
+def _kernels() -> Iterator[None]:
+    with before_kernels(demanding_ops(), _confined):
+        yield
+
+
+def _confined(op: Op, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Keep a bad value from a kernel that would assert on it, since a GPU cannot run a step again after that.
+
+    A BCE then gives NaN. It does so on the CPU too if the step may be skipped.
+    """
+    follower, is_bce = getattr(listener(), "reader", None), "binary_cross_entropy" in op.name() and "out" not in kwargs
+    if follower is None or (policy := follower.door.policy) is None:
+        return run(*args, **kwargs)
+    if args[demands_of(op)[0].domain.operand].is_cpu and not (is_bce and policy.on_fault != "raise"):
+        return run(*args, **kwargs)
+    args, refusals = confine_values(op, args)
+    if len(follower.passes.refusals) < _MOST_UNREAD:
+        follower.passes.refusals += refusals
+    return spoiled_if(run(*args, **kwargs), refusals) if is_bce else run(*args, **kwargs)

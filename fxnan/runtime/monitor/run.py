@@ -1,0 +1,179 @@
+"""`fxnan.run` is the monitor with a long memory: it warns of growth, and writes the run's report."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxnan._torch.interception import paused
+from fxnan._torch.patches import replacing
+from fxnan.errors import GrowthWarning, GuardWarning, InputError
+from fxnan.findings import Event, Forecast, Frame
+from fxnan.graph.sites import frames, is_plumbing
+from fxnan.report.run import RunReport, check_output
+from fxnan.report.text import render_forecast
+from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.runtime.diagnosis.suspects import Batch
+from fxnan.runtime.diagnosis.trial import Trial, trial_of
+from fxnan.runtime.history.forecast import forecast_for
+from fxnan.runtime.history.history import HISTORIES, History
+from fxnan.runtime.history.timeline import curves_of
+from fxnan.runtime.journal.models import names_in_running_code, root_of
+from fxnan.runtime.monitor.blocks import Block
+from fxnan.runtime.monitor.follower import Door
+from fxnan.runtime.respond.policy import AUDIENCE, Action, Policy, warn
+from fxnan.runtime.respond.updates import UPDATES
+from fxnan.runtime.respond.verdict import respond
+
+_MOST_FAULTS, _MOST_HISTORIES = 100, 4
+_LEAP = 100.0  # times the losses before
+
+
+@dataclass(kw_only=True, eq=False)
+class run(Policy):
+    """Follow all the training, validation and inference in a block, as `fxnan run` does for a script.
+
+    A healthy step pays for a few statistics. A fault is explained by running its step again, and its event has a
+    diagnosis. Steady growth gives a `GrowthWarning`. The block gives this object, which a notebook shows as a page.
+
+    Args:
+        output: A file that ends in `.json` or `.html`, for the report.
+        on_fault: `"raise"`, `"skip"`, `"warn"`, or a callable that gets the event and returns one of them.
+        max_skips: How many steps in a row may be skipped. The next fault raises.
+        capture_dir: Where to keep each fault with its batch, for `load_capture`.
+        max_captures: How many captures that directory may hold.
+        max_capture_bytes: How large one may be.
+    """
+
+    output: str | os.PathLike[str] | None = None
+    faults: list[Event] = field(default_factory=list, init=False, repr=False)
+    """It holds the first 100."""
+    warnings: list[Forecast] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._path = None if self.output is None else check_output(self.output)
+        self._exits: contextlib.ExitStack | None = None
+        self._block: Block | None = None
+        self._histories: dict[History, dict[int, str]] = {}
+        """The last few stand here with the names of their weights, which a report needs after the model is gone."""
+        self._subject, self._stopped = "", list[tuple[Event, str]]()
+        """These faults have raised, with these messages."""
+        self._written: int | None = None if self._path is None else _time_of(self._path)
+
+    def __enter__(self) -> "run":
+        if self._exits is not None:
+            raise InputError("this fxnan.run block is open already")
+        with contextlib.ExitStack() as exits:
+            exits.callback(self._write)
+            AUDIENCE.append(self._hear)
+            exits.callback(AUDIENCE.remove, self._hear)
+            exits.push(self._finish)
+            self._block = exits.enter_context(Block(Door(policy=self, on_backward=self._on_backward)))
+            exits.enter_context(replacing(warnings, "showwarning", _at_users_line(warnings.showwarning)))
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        assert self._exits is not None
+        exits, self._exits = self._exits, None
+        exits.__exit__(kind, error, traceback)
+
+    def _finish(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Nothing may have read the last update's weights yet."""
+        if self._block is not None and (error is None or (isinstance(error, SystemExit) and not error.code)):
+            with paused():
+                UPDATES.judge()
+                weights = [weight for history in self._histories for weight in history.first_finite()]
+                if (event := UPDATES.fault_among(weights)) is not None:
+                    respond(diagnosed(event, trial := Trial(self._block.journal), weights), trial, self)
+
+    @property
+    def _has_seen_anything(self) -> bool:
+        block = self._block
+        return block is not None and bool(self._histories or block.follower.passes.count or block.journal.has_failed)
+
+    def _on_backward(self, roots: list[torch.Tensor]) -> None:
+        assert self._block is not None
+        journal, vitals = self._block.journal, self._block.follower.vitals
+        if (history := vitals.history) is None:
+            return
+        if weights := vitals.new_weights if history in self._histories else vitals.weights:
+            name_of = names_in_running_code(root_of(journal.stretch.models))
+            names = self._histories.setdefault(history, {})
+            names |= {id(weight): name_of(weight) for weight in weights}
+            self._histories = dict(list(self._histories.items())[-_MOST_HISTORIES:])
+            UPDATES.claim([weight for weight in weights if id(weight) not in UPDATES.guarded], names, self)
+        if vitals.has_noted and not journal.stretch.is_spoiled:
+            self._look_ahead(history, lambda: Batch(trial_of(journal, roots)))
+
+    def _look_ahead(self, history: History, batch_of: Callable[[], Batch]) -> None:
+        """At a leap of the loss the batch is looked at, since it is gone by the time that the run fails."""
+        has_leapt = history.backwards == 1 or any(loss.has_leapt(history.step, _LEAP) for loss in history.of("loss"))
+        is_new = history.shock is None or history.shock[0] < history.step - 8
+        if has_leapt and is_new and (suspects := (batch := batch_of()).absurd()):
+            history.shock = history.step, (suspects, batch)
+        if history.has_warned:
+            return
+        if forecast := forecast_for(history, names_in_running_code(None), lambda: batch_of().typical_size()):
+            history.has_warned = True
+            self.warnings.append(forecast)
+            self._write()
+            warn(GrowthWarning(render_forecast(forecast)))
+
+    def _placed(self, event: Event) -> Event:
+        if event.step is not None or (history := HISTORIES.latest) is None:
+            return event
+        return replace(event, step=max(history.step - (event.phase == "update"), 0))
+
+    def _hear(self, event: Event, action: Action, message: str) -> None:
+        """It also hears of the faults that the script's own guard, `watch` block or callback has caught."""
+        if action == "raise" and len(self._stopped) < _MOST_FAULTS:
+            self._stopped.append((event, message))
+        if len(self.faults) < _MOST_FAULTS:
+            self.faults.append(self._placed(event))
+            self._write()
+
+    def _report(self) -> RunReport:
+        histories = self._histories
+        with paused():
+            curves = [curve for history, names in list(histories.items())[-1:] for curve in curves_of(history, names)]
+        steps = max((history.step for history in histories), default=0)
+        return RunReport(self._subject, self.faults, self.warnings, steps, curves)
+
+    def _write(self) -> None:
+        """Every rank writes a fault before it raises. One with nothing to tell overwrites no other's report."""
+        if self._path is None:
+            return
+        is_news = bool(self.faults)
+        if is_news or (os.environ.get("RANK", "0") == "0" and self._written == _time_of(self._path)):
+            try:
+                self._report().write(self._path)
+            except OSError as error:  # a full disk must neither stop the run nor hide its fault
+                warnings.warn(f"fxnan could not write {self._path}: {error}", GuardWarning, stacklevel=1)
+            self._written = None if is_news else _time_of(self._path)
+
+    def _repr_html_(self) -> str:
+        return self._report().to_html(is_fragment=True)
+
+
+def _time_of(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.is_file() else None
+
+
+def _at_users_line(show: Callable[..., None]) -> Callable[..., None]:
+    """A warning names the frame that called PyTorch, which is now one of fxnan's wrappers."""
+
+    def show_moved(message: Any, category: Any, file: str, line: int, *rest: Any, **named: Any) -> None:
+        if is_plumbing(file) and not issubclass(category, GuardWarning) and not Frame(file, line, "").in_torch:
+            running = (Frame(frame.f_code.co_filename, frame.f_lineno, "") for frame in frames())
+            users = (at for at in running if not (is_plumbing(at.file) or at.in_torch or at.file == warnings.__file__))
+            file, line = next(((at.file, at.line) for at in users), (file, line))
+        show(message, category, file, line, *rest, **named)
+
+    return show_moved

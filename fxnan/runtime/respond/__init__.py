@@ -1,0 +1,1 @@
+"""Have the ranks agree on a fault, protect the model from it, and tell the user."""

@@ -1,0 +1,114 @@
+"""Gather what a step has left behind, and find the line behind whatever of it is spoiled."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from fxnan._torch.frames import BackwardStart
+from fxnan.findings import Event, Phase
+from fxnan.graph import sites
+from fxnan.graph.step import SinkRole
+from fxnan.runtime.diagnosis import events
+from fxnan.runtime.diagnosis.failed_ops import birth_of, first_failed
+from fxnan.runtime.diagnosis.trial import Trial, trial_of, trial_unfinished
+from fxnan.runtime.journal.journal import Journal
+from fxnan.runtime.journal.models import names_in_running_code
+from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.ranks import Replicas
+from fxnan.runtime.respond.skips import SKIPS, Weights
+from fxnan.runtime.state.finite import FiniteCheck
+
+_LARGEST_LOSS = 2**16  # a scaled loss is taken to have overflowed if one of this size would
+
+
+@dataclass(eq=False, kw_only=True)
+class StepEvidence:
+    """Knows a `backward()` that has ended or, if its `start` has no roots, gradients that are about to be used."""
+
+    journal: Journal
+    policy: Policy
+    start: BackwardStart
+    weights: Weights
+    """The step adds to their gradients."""
+    losses: Sequence[torch.Tensor] = ()
+    leaves: Weights = ()
+    buffers: Sequence[torch.Tensor] = ()
+    """These, the `losses` and the gradients of the `leaves` have yet to be checked."""
+    models: Sequence[nn.Module] = ()
+    replicas: Replicas = ()
+    was_refused: bool = False
+    """A kernel was kept from values on which it would have asserted, so the results need not show the fault."""
+    first_spoiled: int | None = None
+    highest_scale: float = math.inf
+    """Above this loss scale an overflow is left to the scaler, and the user's code does not run again."""
+
+    def __post_init__(self) -> None:
+        # A step that is being skipped may keep its NaN where no `.grad` shows it yet, as FSDP does until it reduces.
+        self.leaves = () if SKIPS.is_being_skipped(self.leaves) else SKIPS.untainted(self.leaves)
+        self._check = FiniteCheck([*self.losses, *(leaf.grad for leaf in self.leaves), *self.buffers])
+
+    def spoiled(self, scale: float = 1.0) -> list[tuple[SinkRole, torch.Tensor]]:
+        """Give each spoiled tensor with its role. A gradient is given by its leaf."""
+        if not (peaks := self._check.read()):
+            return []
+        groups: dict[SinkRole, Weights] = {"loss": self.losses, "gradient": self.leaves, "buffer": self.buffers}
+        checked = [(role, tensor) for role, tensors in groups.items() for tensor in tensors]
+        overflows = [
+            at
+            for at, loss in enumerate(self.losses)
+            if scale > 1 and peaks.get(at) == math.inf and scale * _LARGEST_LOSS >= torch.finfo(loss.dtype).max
+        ]
+        return [checked[at] for at in sorted(peaks) if at not in overflows]
+
+    def is_suspect(self) -> bool:
+        """Tell whether Inf or NaN has escaped. It may still turn out to be a mask, or an overflow of the loss scale."""
+        return self.was_refused or bool(self.spoiled())
+
+    def fault(self, scale: float) -> Event | None:
+        """Explain the step. There is no event for a mask, nor for gradients that are finite without the scale."""
+        roles = {role for role, _ in self.spoiled(scale)}
+        phase: Phase = "forward" if self.was_refused or roles - {"gradient"} else "backward"
+        if not (roles or self.was_refused) or (phase == "backward" and scale > self.highest_scale):
+            return None
+        if (event := birth_of(self.trial)) is not None or (phase == "backward" and scale > 1):
+            return event
+        if roles == {"buffer"} and self.trial.again.fails:  # the second run has shown the infinities to be deliberate
+            return None
+        if self.replicas and phase == "backward":
+            self.trial.doubts.append("the gradients are summed with other ranks'")
+        event = first_failed(self.trial, phase) or self._unexplained(phase)
+        return event if self.start.roots or self.trial.noted.units else replace(event, phase="update")
+
+    def _unexplained(self, phase: Phase) -> Event:
+        cause, fix = "Inf or NaN escaped from the step that ends here", "run the whole step under fxnan.watch()"
+        if not self.start.roots:
+            cause = "the gradients hold Inf or NaN as the optimizer steps, and no backward() was seen to leave it there"
+            fix = "look at the code that makes, clips or changes the gradients before this line"
+        elif self.trial.obstacle:
+            cause += f"; {self.trial.obstacle}"
+        return events.unexplained(sites.users(sites.caller_of(self.start.frame)), phase, cause, fix)
+
+    def damage(self, scale: float) -> Iterable[tuple[SinkRole, str]]:
+        """Give the role and the name of all that is spoiled. A message leaves out a name that is a number."""
+        name_of = names_in_running_code(self.trial.noted.root)
+        for number, (role, tensor) in enumerate(self.spoiled(scale)):
+            yield role, (name_of(tensor) if tensor.is_leaf else "") or str(number)
+
+    @cached_property
+    def trial(self) -> Trial:
+        if not self.start.roots:
+            return trial_unfinished(self.journal)
+        trial = trial_of(self.journal, self.start.roots)
+        trial.first_spoiled = self.first_spoiled
+        return trial
+
+    def modules_to_replay(self) -> Sequence[nn.Module]:
+        """Give those whose weights FSDP has to gather for the explanation."""
+        return ()
+
+    def weights_read(self) -> Weights:
+        return self.weights

@@ -1,0 +1,134 @@
+"""Decide whether a fault raises, warns or is skipped, tell the user, and keep a capture."""
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from fxnan._util.files import check_directory
+from fxnan.errors import InputError, NonFiniteError, NonFiniteWarning
+from fxnan.findings import Event
+from fxnan.graph.sites import caller
+from fxnan.report.text import render_event
+from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.journal.journal import USERS_OWN
+from fxnan.runtime.journal.step import ModelCall
+from fxnan.runtime.respond.capture.store import FROZEN, LEAST_BYTES, write_capture
+from fxnan.runtime.state.snapshot import rewound
+
+Action = Literal["warn", "skip", "raise"]
+ACTIONS: tuple[Action, ...] = ("warn", "skip", "raise")
+"""They run from the mildest to the strictest."""
+OnFault = Action | Callable[[Event], Action]
+AUDIENCE: list[Callable[[Event, Action, str], None]] = []
+"""Each open `run` block hears of every fault in the process here, with its action and its message."""
+
+
+@dataclass(kw_only=True, eq=False)  # not frozen: Dynamo sets an attribute on a backend that it finds by name
+class Policy:
+    """Holds the options that the guard, `watch`, `run` and the callbacks share."""
+
+    on_fault: OnFault = "raise"
+    max_skips: int = 20
+    capture_dir: str | os.PathLike[str] | None = None
+    max_captures: int = 10
+    max_capture_bytes: int = 2**28
+
+    def __post_init__(self) -> None:
+        if not callable(self.on_fault) and self.on_fault not in ACTIONS:
+            raise InputError(f"on_fault must be 'raise', 'warn', 'skip' or a callable, not {self.on_fault!r}")
+        for name, least in (("max_skips", 1), ("max_captures", 1), ("max_capture_bytes", LEAST_BYTES)):
+            if isinstance(value := getattr(self, name), bool) or not isinstance(value, int) or value < least:
+                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        if self.capture_dir is not None:
+            self.capture_dir = check_directory(self.capture_dir)
+
+    def _placed(self, event: Event) -> Event:
+        """A trainer's callback adds the step."""
+        return event
+
+    def _obstacle(self) -> str:
+        """A trainer's callback may know a reason why no step can be skipped."""
+        return ""
+
+    def _model_call(self) -> ModelCall | None:
+        """A trainer's callback knows the batch."""
+        return None
+
+    def _log(self, event: Event) -> None:
+        """A trainer's callback has a logger."""
+
+
+def choose(policy: Policy, event: Event) -> Action:
+    event = policy._placed(event)
+    try:
+        action = policy.on_fault(event) if callable(policy.on_fault) else policy.on_fault
+    except Exception as failure:
+        setattr(failure, USERS_OWN, True)
+        raise
+    if action not in ACTIONS:
+        error = InputError(f"on_fault must return 'raise', 'warn' or 'skip', not {action!r}")
+        raise error from NonFiniteError(render_event(event), event)
+    return action
+
+
+def call_to_capture(policy: Policy, trial: Trial) -> ModelCall | None:
+    if policy.capture_dir is None or not (trial.noted.calls or trial.roots):
+        return None
+    return replace(policy._model_call() or trial.noted.model_call(), snapshots=trial.snapshots)
+
+
+def announce(
+    event: Event,
+    action: Action,
+    policy: Policy,
+    skipped: int = 0,
+    call: ModelCall | None = None,
+    *,
+    is_own: bool = True,
+    obstacle: str = "",
+) -> None:
+    """`skipped` counts the steps in a row that have been skipped, with this one. It is 0 outside training.
+
+    A fault that is not this rank's own is captured by the rank that has the batch. An `obstacle` makes a skip raise.
+    """
+    outcome = ""
+    if action == "skip" and "weights" in event.spoiled:
+        action, outcome = "raise", "skipping cannot mend a weight: load a checkpoint"
+    elif action == "skip" and obstacle:
+        action, outcome = "raise", obstacle
+    elif action == "skip" and skipped > policy.max_skips:
+        action = "raise"
+        outcome = f"the {skipped - 1} steps before this one were skipped too (max_skips={policy.max_skips})"
+    elif action == "skip" and skipped:
+        outcome = "the step is skipped"
+    event, trouble = policy._placed(event), ""
+    if policy.capture_dir is not None and is_own:
+        event, trouble = _captured(event, call, Path(policy.capture_dir), policy)
+    message = render_event(event, "error" if action == "raise" else "warning", trouble, outcome)
+    policy._log(event)
+    for hear in AUDIENCE:
+        hear(event, action, message)
+    if action == "raise":
+        raise NonFiniteError(message, event)
+    warn(NonFiniteWarning(message, event))
+
+
+def warn(warning: Warning) -> None:
+    """Warn at the user's line. With no registry, Python shows a warning again although its text is the same."""
+    file, line = next(((frame.file, frame.line) for frame in caller()), ("fxnan", 0))
+    warnings.warn_explicit(warning, None, file, line)
+
+
+def _captured(event: Event, call: ModelCall | None, directory: Path, policy: Policy) -> tuple[Event, str]:
+    try:
+        with rewound(() if call is None else call.snapshots):
+            path, omitted = write_capture(directory, event, call, policy.max_captures, policy.max_capture_bytes)
+    except Exception as error:  # a full disk must not hide the fault
+        reason = error.__context__ if isinstance(error.__context__, OSError) else error
+        return event, f"no capture could be written to {directory}: {reason}"
+    lost = "the frozen weights" if FROZEN in omitted else "the weights" if call and "state" in omitted else ""
+    remark = f"the capture leaves out {lost}: they are sharded, or pass max_capture_bytes={policy.max_capture_bytes}"
+    return replace(event, capture=str(path)), remark if lost else ""

@@ -1,0 +1,178 @@
+"""Judge a step from its evidence: diagnose it, agree with the other ranks, protect the model, and tell the user."""
+
+import warnings
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from fxnan._torch import frames
+from fxnan._torch.interception import paused
+from fxnan.errors import GuardWarning
+from fxnan.findings import Diagnosis, Event
+from fxnan.graph import sites
+from fxnan.runtime.diagnosis import events
+from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.journal.step import ModelCall
+from fxnan.runtime.respond.evidence import StepEvidence
+from fxnan.runtime.respond.policy import ACTIONS, Action, Policy, announce, call_to_capture, choose
+from fxnan.runtime.respond.ranks import Ranks, replica_of
+from fxnan.runtime.respond.scaling import CANNOT_SKIP, deepspeed_engine, loss_scale
+from fxnan.runtime.respond.skips import SKIPS
+from fxnan.runtime.respond.updates import UPDATES
+from fxnan.runtime.state.finder import still_spoiled
+from fxnan.runtime.state.finite import spoiled_gradients
+from fxnan.runtime.state.snapshot import Snapshot, restore
+
+
+class Judgement(NamedTuple):
+    event: Event | None = None
+    is_overflow: bool = False
+    """Gradients overflowed under a loss scale, and that is all."""
+
+
+def conclude(evidence: StepEvidence) -> bool:
+    """Act on the evidence, and say whether the step was healthy."""
+    is_suspect = evidence.is_suspect()
+    UPDATES.judge()
+    if not (is_suspect or evidence.replicas or SKIPS.has_pending_fault()):
+        return True
+    with paused():
+        return _Judge(evidence, is_suspect).conclude() == Judgement()
+
+
+def respond(event: Event, trial: Trial, policy: Policy, action: Action | None = None) -> None:
+    """Act on a fault that has left no gradients to drop. Without an `action`, the policy chooses one."""
+    event = diagnosed(UPDATES.fault_among(list(trial.noted.root.parameters())) or event, trial)
+    action = action or choose(policy, event)
+    if action != "warn":
+        restore(trial.snapshots)
+    announce(event, action, policy, call=call_to_capture(policy, trial))
+
+
+class _Judge:
+    def __init__(self, evidence: StepEvidence, is_suspect: bool) -> None:
+        self._evidence, self._is_suspect, self._policy = evidence, is_suspect, evidence.policy
+        self._ranks = Ranks(list(dict.fromkeys(module for module, reduces in evidence.replicas if reduces)))
+        self._weights = list(dict.fromkeys((*evidence.weights, *self._ranks.weights)))
+        self._engine = deepspeed_engine(evidence.models, evidence.start.frame)
+        self._held: tuple[Event, ModelCall | None] | None = None
+
+    def conclude(self) -> Judgement:
+        evidence = self._evidence
+        can_talk = bool(self._ranks.modules or not evidence.replicas)
+        judgement = self._agreed() if can_talk else self._diagnosed()
+        if judgement.event is None:
+            if judgement.is_overflow:
+                SKIPS.taint(self._weights, self._policy)
+            if can_talk and SKIPS.joins_a_spoiled_step(self._weights):
+                self._roll_back()
+        elif can_talk:
+            self._respond(judgement.event)
+        else:  # the response is left to the next `backward()` that all ranks run
+            SKIPS.taint(self._weights, "skip")
+            replica = replica_of(evidence.replicas[0][0])
+            replica.held = replica.held or (self._policy._placed(judgement.event), self._call())
+        return judgement
+
+    @cached_property
+    def _scale(self) -> float:
+        return loss_scale(self._evidence.start.roots, self._engine)
+
+    def _diagnosed(self) -> Judgement:
+        if not self._is_suspect:
+            return Judgement()
+        evidence = self._evidence
+        try:
+            event = evidence.fault(self._scale)
+        except Exception as error:  # the fault must still be reported, and other ranks are waiting
+            warnings.warn(f"fxnan could not explain a fault: {error!r}", GuardWarning, stacklevel=1)
+            cause, stack = "Inf or NaN escaped from the step that ends here", sites.caller_of(evidence.start.frame)
+            event = events.unexplained(stack, "forward", cause, "run fxnan.analyze on this batch")
+        if event is None:
+            return Judgement(is_overflow=self._scale > 1)
+        damage = list(evidence.damage(self._scale))
+        by_optimizer = UPDATES.fault_among(list(dict.fromkeys((*evidence.weights_read(), *self._weights))))
+        event = by_optimizer or (events.with_damage(event, damage) if damage else event)
+        return Judgement(diagnosed(event, evidence.trial, self._weights))
+
+    def _agreed(self) -> Judgement:
+        """Take the event of the lowest rank among those that can tell most. Reduced gradients alarm the others too."""
+        ranks = self._ranks
+        for replica in map(replica_of, ranks.modules):
+            self._held, replica.held = self._held or replica.held, None
+        if not ranks.any(self._is_suspect or self._held is not None):
+            is_heard = ranks.are_uneven and spoiled_gradients(ranks.weights)
+            return self._heard_through_gradients() if is_heard else Judgement()
+        with ranks.lending(self._evidence.modules_to_replay()):
+            own = Judgement(self._held[0]) if self._held else self._diagnosed()
+        judgements = ranks.gather(own if own.event is None else Judgement(replace(own.event, rank=ranks.own)))
+        found = [judgement.event for judgement in judgements if judgement.event is not None]
+        return Judgement(
+            min(found, key=_vagueness, default=None), any(judgement.is_overflow for judgement in judgements)
+        )
+
+    def _heard_through_gradients(self) -> Judgement:
+        if self._scale > 1:
+            return Judgement(is_overflow=True)
+        cause = "the reduced gradients hold Inf or NaN from another rank; under Join the ranks cannot tell which"
+        stack = sites.caller_of(self._evidence.start.frame)
+        event = events.unexplained(stack, "backward", cause, "read the other ranks' messages")
+        diagnosis = Diagnosis(cause="unknown", summary="the fault is another rank's")
+        return Judgement(replace(event, spoiled=("gradients",), diagnosis=diagnosis))
+
+    def _respond(self, event: Event) -> None:
+        policy, ranks = self._policy, self._ranks
+        action: Action = "raise"
+        try:
+            action = choose(policy, event)
+        finally:  # also if the user's callable fails: the others are waiting, and the step must not be taken
+            action = max(ranks.gather(action), key=ACTIONS.index)
+            if ranks.are_uneven and not spoiled_gradients(ranks.weights):
+                action = "warn"  # the other ranks have seen nothing, and will take the step
+            skipped = self._protect(action)
+        obstacle = self._obstacle() if action == "skip" else ""
+        announce(
+            event, action, policy, skipped, self._call(), is_own=event.rank in (None, ranks.own), obstacle=obstacle
+        )
+
+    def _call(self) -> ModelCall | None:
+        return self._held[1] if self._held else call_to_capture(self._policy, self._evidence.trial)
+
+    def _protect(self, action: Action) -> int:
+        """Give the number of steps in a row that are skipped, with this one."""
+        SKIPS.taint(self._weights, "warn" if action == "warn" else "skip")
+        if action == "warn":
+            self._intercept()
+            return 0
+        skipped = SKIPS.spoil(self._weights, accumulates=self._evidence.start.accumulates) if self._weights else 0
+        self._roll_back()
+        return skipped
+
+    def _roll_back(self) -> None:
+        restore(self._snapshots)
+        self._intercept()
+
+    @cached_property
+    def _snapshots(self) -> list[Snapshot]:
+        return list(dict.fromkeys((*self._evidence.trial.snapshots, *SKIPS.at_start(self._weights))))
+
+    def _obstacle(self) -> str:
+        """Say why it would be untrue that the step is skipped."""
+        if self._engine is not None:
+            return CANNOT_SKIP
+        if SKIPS.were_updated_inside_backward(self._weights):
+            return "the step cannot be skipped: an optimizer inside backward() has already updated some weights"
+        for name in still_spoiled(dict.fromkeys(self._evidence.models), self._snapshots):
+            return f"skipping cannot mend `{name}`, which holds NaN and of which there is no copy: load a checkpoint"
+        return self._policy._obstacle()
+
+    def _intercept(self) -> None:
+        """Inside a closure or a hook, the optimizer is already past the hook that would do this."""
+        if (optimizer := frames.stepping_optimizer(self._evidence.start.frame)) is not None:
+            UPDATES.intercept(optimizer)
+
+
+def _vagueness(event: Event) -> tuple[int, ...]:
+    is_unknown = event.diagnosis is None or event.diagnosis.cause == "unknown"
+    return event.phase != "update", not event.op, event.spoiled == ("gradients",), is_unknown, event.rank or 0
