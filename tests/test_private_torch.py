@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxnan
 from fxnan._torch import autograd, control, frames, modules, provenance
-from fxnan._torch.boundary import forward_boundaries, is_compilation_off
-from tests.guard.common import SEES_RESULTS
+from fxnan._torch.boundary import count_backends
 
 FILES = sorted(Path(fxnan.__file__).parent.glob("_torch/[a-z]*.py"))
 
@@ -46,41 +45,29 @@ def test_a_hook_after_accumulation_shows_on_its_weight():
 
 
 class Spy:
-    """A backend that notes what the frames tell around each call."""
+    """A backend that notes each call of its function."""
 
     def __call__(self, graph, inputs):
         self.names = provenance.input_names(graph, inputs)
         return graph.forward
 
     def _fxnan_boundary(self):
-        return lambda: self
+        return self.around
 
-    def __enter__(self):
-        self.call, self.is_off = frames.compiled_call(frames.entry_frame()), is_compilation_off()
-
-    def __exit__(self, *_):
-        self.outcome = frames.outcome()
+    def around(self, compiled, args, kwargs):
+        self.call = modules.unwrapped(compiled), args, kwargs
+        return compiled(*args, **kwargs)
 
 
-@pytest.fixture
-def spy():
-    forward_boundaries(spy := Spy())
-    return spy
-
-
-def test_dynamo_enters_a_backends_context_and_its_frame_has_the_call(spy):
-    model, x = torch.nn.BatchNorm1d(2), torch.rand(3, 2)
+def test_a_backend_stands_around_each_call_of_its_function(request):
+    model, x, spy = torch.nn.BatchNorm1d(2), torch.rand(3, 2), Spy()
+    count_backends(1)
+    request.addfinalizer(lambda: count_backends(-1))
     compiled = torch.compile(model, backend=spy)
     compiled(input=x)
-    assert spy.call == (model, (), {"input": x}) and not spy.is_off
+    assert spy.call == (model, (), {"input": x})
     assert {("weight", "weight"), ("buffer", "running_mean")} <= set(spy.names)
     assert modules.uncompiled(compiled) is model and modules.is_compiled(compiled)
-
-
-@SEES_RESULTS
-def test_dynamos_frame_has_the_result_as_the_context_ends(spy):
-    result = torch.compile(lambda x: x + 1, backend=spy)(torch.ones(2))
-    assert spy.outcome[0] is None and spy.outcome[1] is result
 
 
 def test_the_engines_frame_has_the_roots_and_says_whether_gradients_accumulate():
@@ -94,16 +81,15 @@ def test_the_engines_frame_has_the_roots_and_says_whether_gradients_accumulate()
     ]
 
 
-def test_the_frames_name_the_running_module_its_keywords_and_a_reentrant_checkpoint():
+def test_the_frames_name_the_running_module_and_a_reentrant_checkpoint():
     class Inner(torch.nn.Module):
         def forward(self, x, scale):
-            seen.append(frames._walk(sys._getframe())[0])
+            seen.append(frames.running_stack())
             return x * scale
 
     module, seen = Inner(), []
-    with module.register_forward_pre_hook(lambda *_: seen.append(frames.module_keywords())):
-        result = checkpoint(lambda x: module(x, scale=2), torch.ones(2, requires_grad=True), use_reentrant=True)
-    assert seen[0] == {"scale": 2} and seen[1].modules == [module] and seen[1].checkpoint is result.grad_fn
+    result = checkpoint(lambda x: module(x, scale=2), torch.ones(2, requires_grad=True), use_reentrant=True)
+    assert seen[0].modules == [module] and seen[0].checkpoint is result.grad_fn
 
 
 def test_a_hook_finds_its_optimizer_and_the_last_may_remove_itself():
@@ -113,7 +99,7 @@ def test_a_hook_finds_its_optimizer_and_the_last_may_remove_itself():
 
     optimizer, seen = torch.optim.SGD([torch.ones(2, requires_grad=True)]), []
     with (
-        register_optimizer_step_pre_hook(lambda *_: seen.append(frames.stepping_optimizer(sys._getframe()))),
+        register_optimizer_step_pre_hook(lambda *_: seen.append(frames.step_around(sys._getframe()).f_locals["self"])),
         register_optimizer_step_post_hook(lambda *_: None) as first,
         register_optimizer_step_post_hook(after) as last,
     ):

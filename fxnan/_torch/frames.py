@@ -159,6 +159,6 @@ def failed_roots(error: BaseException) -> list[torch.Tensor]:
     return [root for frame in engines for root in frame.f_locals["t_outputs"] if isinstance(root, torch.Tensor)]
 
 
-def stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None:
-    """The optimizer in whose closure the frame runs."""
-    return next((each.f_locals["self"] for each in outward(frame) if is_optimizer_step(each.f_code)), None)
+def step_around(frame: FrameType | None) -> FrameType | None:
+    """Find the frame of the optimizer's step in whose closure or hook this frame runs."""
+    return next((outer for outer in outward(frame) if is_optimizer_step(outer.f_code)), None)

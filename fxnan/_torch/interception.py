@@ -128,7 +128,7 @@ class Listener(TorchFunctionMode, abc.ABC):
 
     def leave_failed_update(self) -> None:
         """Come out of a step that has raised, after which PyTorch runs no hook."""
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = sys._getframe(1)
         while self._update is not None and frame is not self._update[0]:
             if frame is None:
                 return self.end_update()

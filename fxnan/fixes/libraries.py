@@ -22,6 +22,8 @@ def advice_for_a_library(fault: Fault) -> str | None:
     place = info(fault.node)
     frame = place.site.frame
     if fault.kind is kinds.MASKED_SOFTMAX and is_torchs_attention(place.site):
+        if not any(sink.role == "gradient" for sink in fault.reaches):  # its fast path for inference fails either way
+            return _EMPTY_ROW
         return f"{_EMPTY_ROW}; or pass need_weights=False, with which such a row attends to nothing"
     if fault.kind is kinds.MASKED_SOFTMAX and place.op in FUSED_ATTENTION:
         return _EMPTY_ROW

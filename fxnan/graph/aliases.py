@@ -98,9 +98,9 @@ class Aliases:
             memory.writes.append((node, layout))
         memory.views[layout] = node, len(memory.writes)
 
-    def last_write(self, tensor: torch.Tensor) -> fx.Node | None:
-        writes = self._memory(tensor).writes
-        return writes[-1][0] if writes else None
+    def last_write(self, tensor: torch.Tensor, ago: int = 1) -> fx.Node | None:
+        writes = self._memory(tensor).writes[-ago:]
+        return writes[0][0] if writes else None
 
     def _memory(self, tensor: torch.Tensor) -> _Writes:
         storage = storage_of(tensor)

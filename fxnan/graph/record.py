@@ -119,7 +119,7 @@ class _RecordedRun:
 
         def unpack(packed: tuple[torch.Tensor, int, Info, str]) -> torch.Tensor:
             tensor, version, saver, name = packed
-            if version_of(tensor) != version and (write := self._recorder.aliases.last_write(tensor)) is not None:
+            if (ago := version_of(tensor) - version) and (write := self._recorder.aliases.last_write(tensor, ago)):
                 reader = self._recorder.describe(saver.op)
                 self._step.conflicts.append(Conflict(info(write), reader if reader.forward else saver, name))
             return tensor

@@ -20,6 +20,7 @@ from fxnan.graph.cuda import as_on_cuda
 from fxnan.graph.devices import raise_if_out_of_memory
 from fxnan.graph.generators import seed_everything
 from fxnan.graph.gradients import gradients_of, sparing
+from fxnan.graph.later import Later
 from fxnan.graph.modules import ModuleTracker
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
@@ -233,6 +234,8 @@ class _Unrecorded:
         self.draws = self.draws or (is_random(op) and _draws(op, args, kwargs))
         if (dtype := getattr(result := self._inner(op, args, kwargs), "dtype", None)) in NARROW:
             self.narrow.add(dtype)
+        if op is torch.ops.aten._is_all_true.default and not result.is_meta:  # a distribution validates with it
+            self._refusals.append(Refusal("", Later(~result)))
         return result
 
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fxnan
-from fxnan.runtime.ranks import Ranks
+from fxnan.runtime.respond.ranks import Ranks
 from tests.devices.entries import ENTRIES, event_under, moved
 from tests.guard.common import EAGER, Model, Recording, Share, assert_same, batch, eager, is_finite, snapshot
 from tests.guard.test_flags import assert_exact

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxnan
-from fxnan.runtime.compiled import calls, invocation, trail
+from fxnan.runtime.compiled import calls, trail
 from tests.guard.common import (
     BOTH,
     EAGER,
@@ -187,14 +187,14 @@ def test_a_function_that_cannot_run_twice_still_gets_its_event():
 
 @SEES_RESULTS
 @pytest.mark.parametrize("mask", [math.inf, -math.inf])
-def test_a_mask_that_uncompiled_code_returns_is_quiet(mask, monkeypatch):
-    reruns, rerun = [], invocation.rerun
-    monkeypatch.setattr(invocation, "rerun", lambda *args: reruns.append(1) or rerun(*args))
-    masked = uncompiled(lambda x: x.masked_fill(x > 2, mask))
+def test_a_mask_that_uncompiled_code_returns_is_quiet(mask):
+    calls = []
+    masked = uncompiled(lambda x: calls.append(1) or x.masked_fill(x > 2, mask))
     step = torch.compile(lambda x: masked(x.exp()), backend=EAGER)
     for _ in range(3):
+        calls.clear()
         assert step(torch.tensor([0.0, 1.0])).tolist() == [1, mask]
-    assert len(reruns) <= 1
+    assert len(calls) == 1
 
 
 @BOTH
@@ -223,7 +223,7 @@ def test_an_uncompiled_loss_that_is_infinite_with_finite_gradients():
 def test_the_gradient_of_an_uncompiled_layer_is_checked():
     scale, step = nn.Parameter(torch.zeros(2)), torch.compile(nn.Linear(2, 2), backend=EAGER)
     event = event_of(lambda: step(scale.sqrt()))
-    assert (event.phase, event.spoiled, event.reaches) == ("backward", ("gradients",), "a gradient")
+    assert (event.phase, event.spoiled, event.reaches) == ("backward", ("gradients",), "the gradient of `scale`")
 
 
 def test_blocks_that_are_compiled_one_by_one():

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves
 import fxnan
 from fxnan.graph.joint import step_of
 from fxnan.graph.step import info
-from fxnan.runtime.buffers import Saved
+from fxnan.runtime.state.snapshot import Snapshot
 from fxnan.runtime.compiled import graph
 from fxnan.runtime.compiled.flags import add_flags
 from fxnan.runtime.compiled.plan import plan_guards
-from fxnan.runtime.finite import FiniteCheck
+from fxnan.runtime.state.finite import FiniteCheck
 
 SYNCING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -64,7 +64,7 @@ def test_gradients_and_buffers_take_a_few_ops_on_cuda_and_none_waits():
         tensors = [torch.empty(size, device="cuda", dtype=dtype) for size in range(30) for dtype in DTYPES]
         with Ops() as ops:
             FiniteCheck(tensors)
-            Saved(tensors)
+            Snapshot(tensors)
     assert ops.devices == {"cuda"}
     assert len(ops.seen) == 3 * len(DTYPES) and not any(SYNCING & set(op.tags) for op in ops.seen)
 

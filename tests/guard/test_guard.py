@@ -109,9 +109,8 @@ def test_a_value_that_arrives_is_reported_as_its_input_or_weight(name, number):
 
 def test_a_gradient_from_an_uncompiled_loss_is_not_blamed_on_the_model():
     step = torch.compile(nn.Linear(2, 2), backend=EAGER)
-    event = event_of(lambda x: (0 * step(x)).abs().sqrt(), torch.ones(2))
-    assert (event.kind, event.phase) == ("non-finite-input", "backward") and "backward()" in event.frame.source
-    assert "incoming gradient" in event.cause
+    event = event_of(lambda x: (0 * step(x)).abs().sqrt(), torch.ones(2))  # culprit
+    assert (event.kind, event.phase) == ("infinite-gradient", "backward") and is_culprit(event)
 
 
 @BOTH

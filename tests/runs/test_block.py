@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fxnan
 from fxnan.runtime.diagnosis import experiments
-from fxnan.runtime.journal.vitals import Vitals
+from fxnan.runtime.history.vitals import Vitals
 from tests.guard.common import Recording, assert_same, eager, snapshot
 from tests.lines import is_culprit
 from tests.runs.failing import fit, mlp, shuffled, table
@@ -75,9 +75,9 @@ def test_each_entry_point_names_the_line_of_an_uncompiled_loss_and_its_dtype(ent
 
 def test_the_guard_draws_no_batch_twice():
     step, batches = torch.compile(nn.Linear(2, 1), backend=eager()), iter([torch.ones(2)] * 3)
-    with pytest.raises(fxnan.NonFiniteError, match="born in uncompiled code") as caught:
-        (step(next(batches)) + torch.inf).backward()
-    assert len(list(batches)) == 2 and caught.value.event.diagnosis.cause == "unknown"
+    with pytest.raises(fxnan.NonFiniteError) as caught:
+        (step(next(batches)) + torch.inf).backward()  # culprit
+    assert len(list(batches)) == 2 and is_culprit(caught.value.event) and caught.value.event.replayed
 
 
 def test_a_skipped_batch_leaves_the_run_as_if_it_had_not_been_there():
@@ -112,7 +112,7 @@ def test_an_error_in_the_users_policy_is_theirs():
         nn.Linear(1, 1)(torch.tensor([torch.nan])).backward()
 
 
-@pytest.mark.parametrize("method", ["before_backward", "take_measures", "note_update", "measure"])
+@pytest.mark.parametrize("method", ["before_backward", "take_measures", "measure"])
 def test_after_a_failure_of_its_own_it_warns_once_and_the_run_goes_on(method):
     def trained(context):
         torch.manual_seed(0)

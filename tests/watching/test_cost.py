@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxnan
-from fxnan.runtime.eager.suspects import can_fail
+from fxnan.runtime.journal.risky import can_fail
 from tests.guard.common import Model, batch
 from tests.lines import is_culprit
 from tests.watching.common import caught

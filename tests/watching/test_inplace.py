@@ -50,7 +50,7 @@ class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        return x * x  # reader
+        return x * x
 
     @staticmethod
     def backward(ctx, gradient):
@@ -59,7 +59,7 @@ class Square(torch.autograd.Function):
 
 def saved_by_a_custom_function(x):
     y = x + 1
-    square = Square.apply(y)
+    square = Square.apply(y)  # reader
     y.neg_()  # writer
     return square
 

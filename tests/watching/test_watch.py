@@ -174,7 +174,7 @@ def test_a_value_that_an_earlier_step_masked_is_not_blamed():
     with caught() as found:
         norm(torch.tensor([[0.0], [1.0]]).log().clamp_min(-5)).sum().backward()
         norm(x).sum().backward()
-    assert found.event.source == "input"
+    assert found.event.source == "x"
 
 
 def test_a_backward_that_computes_nothing_is_checked():
@@ -195,7 +195,8 @@ def test_a_gradient_that_was_spoiled_before_the_block():
     x.grad = torch.tensor([math.nan])
     with caught() as found:
         x.sum().backward()
-    assert "there before" in found.event.cause and found.event.spoiled == ("gradients",)
+    assert "there before" in str(found.error) and found.event.diagnosis.cause == "unknown"
+    assert found.event.spoiled == ("gradients",)
 
 
 @pytest.mark.parametrize("is_guilty", [True, False])
@@ -209,7 +210,7 @@ def test_a_kernel_that_the_dispatcher_does_not_see(is_guilty):
     with caught() as found:
         (x / fused(x.detach())).sum().backward()  # the division
     assert source_at(found.event).endswith("# the kernel\n" if is_guilty else "# the division\n")
-    assert not found.event.replayed
+    assert found.event.replayed != is_guilty
 
 
 def test_sparse_and_complex_tensors():

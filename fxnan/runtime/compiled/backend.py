@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from torch import fx
 
@@ -39,17 +39,17 @@ class Guard(Policy):
     compiler: Literal["inductor", "aot_eager"] = "inductor"
     _checks: dict[object, Check] = field(default_factory=dict, init=False, repr=False)
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        """A copy, or a `Guard` from a pickle, needs its boundaries too."""
-        guard = super().__new__(cls)
-        count_backends(1)
-        weakref.finalize(guard, count_backends, -1).atexit = False
-        return guard
-
     def __post_init__(self) -> None:
         if self.compiler not in _COMPILERS:
             raise InputError(f"compiler must be {' or '.join(map(repr, _COMPILERS))}, not {self.compiler!r}")
         super().__post_init__()
+        count_backends(1)
+        weakref.finalize(self, count_backends, -1).atexit = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A `Guard` that comes from a pickle needs its boundaries too."""
+        vars(self).update(state)
+        self.__post_init__()
 
     def _fxnan_boundary(self) -> Boundary:
         return Boundary(self)

@@ -1,6 +1,5 @@
 """Gather what is known of a fault, for each cause to read. No cause changes it."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -80,8 +79,7 @@ class Case:
     @cached_property
     def spoiled_in_training(self) -> list[torch.Tensor]:
         """These weights brought the value, and were finite when the run first saw them."""
-        sizes = self.history.first_sizes if self.history and self.event.arrived_in == "weight" else {}
-        return [weight for weight in spoiled_among(self.weights) if math.isfinite(sizes.get(id(weight), math.nan))]
+        return spoiled_among(self.history.first_finite()) if self.history and self.event.arrived_in == "weight" else []
 
     @cached_property
     def fails_compiled(self) -> bool | None:

@@ -19,6 +19,7 @@ from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.journal.batches import Origin
 from fxnan.runtime.journal.entries import OpNote, calls_behind
 from fxnan.runtime.journal.models import names_in_running_code
+from fxnan.runtime.state.finite import spoiled_among
 from fxnan.runtime.state.snapshot import is_plain
 
 _BY_CHECKS = "; a second run could not show it, so this is the first op on its way whose check failed"
@@ -36,9 +37,10 @@ def first_failed(trial: Trial, phase: Phase) -> Event | None:
     """Blame the first op that failed, unless the autograd graph shows that a later one on its way has passed."""
     notes = trial.journal.stretch.notes
     failed = failed_among(notes)
-    passed = {note.node for note in notes if note.extremes and not note.is_backward and note not in failed}
+    clear = (note for note in notes if note.extremes and not note.is_backward and note not in failed)
+    passed = {number for note in clear for number in note.nodes[-1:]}
     reached = set(map(autograd.sequence_number, autograd.walk_graph(trial.roots, stop_at=passed)))
-    suspects = [note for note in failed if note.is_backward or note.node in (None, *reached) or not trial.roots]
+    suspects = [note for note in failed if note.is_backward or reached >= set(note.nodes[-1:]) or not trial.roots]
     first = next((note for note in suspects if note.is_backward == (phase == "backward")), next(iter(suspects), None))
     return None if first is None else _event_at(first, failed[first], notes, trial)
 
@@ -46,6 +48,8 @@ def first_failed(trial: Trial, phase: Phase) -> Event | None:
 def birth_of(trial: Trial) -> Event | None:
     """Give the first fault of a second run. If the value was in its inputs already, look for the op that made it."""
     event = trial.birth
+    if event is not None and event.arrived_in in ("weight", "buffer"):
+        return _spoiled_in_the_step(trial) or event
     value = next((value for value, name in trial.noted.names.items() if event and name == event.source), None)
     if event is None or event.arrived_in != "input" or value is None or (tensor := value.reference()) is None:
         return event
@@ -72,9 +76,17 @@ def birth_of(trial: Trial) -> Event | None:
     return next((_event_at(note, worst, notes, trial) for note, worst in failed.items()), event)
 
 
+def _spoiled_in_the_step(trial: Trial) -> Event | None:
+    """A second run meets a weight that the step itself has overwritten, and of which no snapshot has a copy."""
+    root, notes = trial.noted.root, trial.journal.stretch.notes
+    state = spoiled_among([tensor for tensor in (*root.parameters(), *root.buffers()) if notes and is_plain(tensor)])
+    write = next((at for at, note in enumerate(notes) if note.is_write and any(map(note.holds, state))), -1)
+    return next((_event_at(*failed, notes, trial) for failed in failed_among(notes[: write + 1]).items()), None)
+
+
 def _event_at(note: OpNote, worst: float, notes: Sequence[OpNote], trial: Trial) -> Event:
     """A backward op has the place of its forward op."""
-    makers = (other for other in notes if note.is_backward and other.node == note.node and not other.is_backward)
+    makers = (other for other in notes if note.is_backward and note.nodes[0] in other.nodes and not other.is_backward)
     forward = next(makers, note)
     cause, phase = f"{short_name(note.op)} gave {number_text(worst)}{_BY_CHECKS}", _phase_of(note)
     event = events.unexplained(caller_among(forward.positions), phase, cause, kinds.UNEXPLAINED.fix)
@@ -88,6 +100,6 @@ def _phase_of(note: OpNote) -> Phase:
 
 def results_held_unseen(notes: Sequence[OpNote]) -> list[torch.Tensor]:
     """Give the results that are still alive of the ops that no noted call ran, as inside `torch.func`."""
-    made = (note.memory for note in notes if note.memory and qualified_name(note.op) not in UNINITIALISED)
+    made = (note.memory for note in notes if note.memory and not (note.is_write or qualified_name(note.op) in UNINITIALISED))
     alive = ((storage, dtype) for reference, dtype in made if (storage := reference()) is not None)
     return [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in alive]

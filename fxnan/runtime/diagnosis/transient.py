@@ -14,6 +14,7 @@ from fxnan.graph.run import Run
 from fxnan.graph.sites import stack_inside
 from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.state.finite import spoiled_gradients
+from fxnan.runtime.state.snapshot import holds_plain_floats
 
 
 class Placement(NamedTuple):
@@ -24,8 +25,8 @@ class Placement(NamedTuple):
 def first_spoiled(roots: Sequence[torch.Tensor]) -> int | None:
     """Give the number of the first node that has saved a NaN or +inf. Call it before `backward()` frees them."""
     for node in _in_order(roots):
-        floats = (each for each in autograd.saved_tensors(node) if each.is_floating_point() and each.itemsize > 1)
-        if any(each.layout is torch.strided and each.numel() and not each.max() < torch.inf for each in floats):
+        floats = filter(holds_plain_floats, autograd.saved_tensors(node))
+        if any(saved.numel() and not saved.max() < torch.inf for saved in floats):
             return autograd.sequence_number(node)
     return None
 

@@ -23,7 +23,7 @@ from fxnan.graph.step import Step
 from fxnan.ranges.registry import has_rule
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.journal.batches import BATCHES, Origin
-from fxnan.runtime.journal.entries import Call, NotedTensor, calls_behind, comes_from_floats
+from fxnan.runtime.journal.entries import Call, NotedTensor, calls_behind, comes_from_floats, name_of
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.step import NotedStep
@@ -52,7 +52,7 @@ class Trial:
         program = replace(self.noted.program, forward_only=True) if forward_only else self.noted.program
         self.program = None if self.obstacle else program
         self.inputs: Mapping[str, torch.Tensor] = program.inputs
-        self.batch_size = batch_size(self.inputs.values())
+        self.batch_size = batch_size(each for name, each in self.inputs.items() if name not in self.noted.time_first)
         own = (snapshot for call in self.noted.units for snapshot in call.snapshots)
         self.snapshots: list[Snapshot] = list(dict.fromkeys((*journal.stretch.snapshots, *own)))
         self.roots: Sequence[torch.Tensor] = ()
@@ -137,7 +137,9 @@ class Trial:
         step, tracer = recorded
         if not (faults := tracer.faults(step)):
             return None
-        return events.event_of(faults[0], samples_of(faults[0], step, tracer.shapes.get, self.batch_size))
+        given = ((node, source) for node, source in step.sources.items() if source.role in ("input", "gradient"))
+        batch = {node for node, source in given if source.name not in self.noted.time_first}
+        return events.event_of(faults[0], samples_of(faults[0], step, tracer.shapes.get, self.batch_size, batch))
 
 
 @contextlib.contextmanager
@@ -181,9 +183,11 @@ def trial_unfinished(journal: Journal, *, forward_only: bool = False, with_data:
     latest = {call.function: call.time for call in stretch.calls if call.is_unit}
     since = min(latest.values(), default=0) if stretch.has_gradients else 0  # a loop without `no_grad` has many batches
     failed = [call for call in stretch.calls[-1:] if not call.has_ended]
+    if not forward_only:  # a distribution raises in Python, after this has read its arguments
+        failed += [call for call in stretch.calls if name_of(call.function) == "_is_all_true"][-1:]
     results = [*stretch.results, *stretch.data] if with_data else stretch.results
     used = {value for call in (*failed, *(result.call for result in results)) if call for value in call.operands}
     ends = [result for result in results if result not in used and result.call and result.call.time >= since]
-    data = [end for end in ends if not end.is_derived]
+    data = [value for value in (*ends, *used) if with_data and not value.is_derived]
     values = [end for end in ends if with_data or comes_from_floats(end)]
     return Trial(journal, values, [*failed, *calls_behind(data, stretch)], forward_only=forward_only)

@@ -84,13 +84,14 @@ class OpNote:
     positions: list[Position]
     module: nn.Module | None
     call: Call | None
-    node: int | None
-    """It made the autograd node with this number or, if it `is_backward`, ran for it."""
+    nodes: Sequence[int]
+    """It made the autograd nodes with these numbers or, if it `is_backward`, ran for that one."""
     is_backward: bool
     extremes: tuple[torch.Tensor, ...] = ()
     """The least and the greatest element of each result lie unread on their device."""
     memory: tuple[weakref.ref[torch.UntypedStorage], torch.dtype] | None = None
     """Its result lies here. That is noted only if the journal has no other way to the result."""
+    is_write: bool = False
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return self.memory is not None and self.memory[0]() is tensor.untyped_storage()
@@ -140,7 +141,7 @@ class Trait(enum.Enum):
 
 
 _IGNORED = """backward size dim numel stride is_floating_point is_contiguous is_complex data_ptr element_size __len__
-register_hook retain_grad untyped_storage storage __deepcopy__ __reduce_ex__ __setstate__ __hash__ _set_grad_enabled
+register_hook retain_grad untyped_storage storage __deepcopy__ __reduce_ex__ __setstate__ __hash__
 tensor as_tensor asarray empty empty_like empty_strided new_empty device share_memory_"""
 _READS = "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__ __repr__"
 _MOVES = "to cuda cpu pin_memory contiguous clone float half bfloat16 double long type type_as"
@@ -173,7 +174,7 @@ def traits_of(function: Any) -> tuple[Trait, bool]:
         is_noted = attribute in (_VIEWS if name == "__get__" else ("requires_grad", "data"))
         return (Trait.IGNORED if not is_noted else Trait.PLAIN if name == "__get__" else Trait.WRITES), False
     trait = _TRAITS.get(name, Trait.WRITES if name.endswith("_") and not name.endswith("__") else Trait.PLAIN)
-    if name.startswith("_record_function"):
+    if name.startswith(("_record_function", "_set_")):
         return Trait.IGNORED, False
     if name.startswith("__"):
         return trait, False

@@ -109,7 +109,7 @@ class Journal(Listener):
 
     def step_aside(self, error: Exception) -> None:
         self.has_failed, self.measures = True, False
-        self._clear()
+        self.stretch, self.earlier, self._known = Stretch(), None, {}
         with contextlib.suppress(GuardWarning):
             warnings.warn(f"fxnan failed, and no longer follows this run: {error!r}", GuardWarning, stacklevel=1)
 
@@ -131,9 +131,6 @@ class Journal(Listener):
 
     def stop(self) -> None:
         super().stop()
-        self._clear()
-
-    def _clear(self) -> None:
         self.stretch, self.earlier, self._known, self.replicas = Stretch(), None, {}, {}
 
     def resume(self, outside: Outside) -> None:
@@ -265,11 +262,11 @@ class Journal(Listener):
                 self.turn_over()
 
     @_safely
-    def do(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def do(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Do some work of fxnan's own. If it fails, the journal steps aside and the run goes on."""
         outside = self.suspend()
         try:
-            work(*args, **kwargs)
+            return work(*args, **kwargs)
         finally:
             self.resume(outside)
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxnan._torch import autograd, flex, ops
+from fxnan._torch.frames import ENGINE
 from fxnan._torch.interception import is_paused
 from fxnan._torch.ops import is_view, outside_modes, qualified_name
 from fxnan.errors import INTERNAL_ERRORS
@@ -78,19 +79,21 @@ class _RiskyOps(ops.DispatchMode):
         dtype = getattr(result[0] if type(result) is tuple and result else result, "dtype", None)
         if (is_risky := facts.can_fail.get(dtype)) is None:
             is_risky = facts.can_fail[dtype] = can_fail(op, args, kwargs, result)
-        is_unseen = journal.is_blind or (facts.is_blank and not journal.is_inside)
+        is_unseen = journal.is_blind or (facts.may_write if journal.unit else facts.is_blank and not journal.is_inside)
         if is_risky or is_unseen or autograd.next_sequence_number() != self._next_node:
             self.note(op, result, extremes_of(result, facts.scratch) if is_risky else (), is_unseen=is_unseen)
         return result
 
     def note(self, op: Any, result: Any, extremes: tuple[torch.Tensor, ...], *, is_unseen: bool = False) -> None:
-        journal, running, next_node = self._journal, autograd.running_node(), autograd.next_sequence_number()
-        is_new, self._next_node = next_node != self._next_node, next_node
-        node = next_node - 1 if is_new else None if running is None else autograd.sequence_number(running)
-        positions, is_backward = positions_to_caller(sys._getframe(2)), running is not None and not is_new
-        note = OpNote(op, positions, journal.module, journal.running, node, is_backward, extremes)
-        if is_unseen and type(result) is torch.Tensor and is_plain(result):
-            note.memory = weakref.ref(result.untyped_storage()), result.dtype
+        journal, running, frame = self._journal, autograd.running_node(), sys._getframe(2)
+        nodes: Sequence[int] = range(self._next_node, next_node := autograd.next_sequence_number())
+        self._next_node, is_backward = next_node, False
+        # With `create_graph` backward makes nodes too, as a checkpoint does when Python runs forward again.
+        if running is not None and (not nodes or frame.f_code is ENGINE):
+            nodes, is_backward = [autograd.sequence_number(running)], True
+        note = OpNote(op, positions_to_caller(frame), journal.module, journal.running, nodes, is_backward, extremes)
+        if is_unseen and isinstance(result, torch.Tensor) and is_plain(result):
+            note.memory, note.is_write = (weakref.ref(result.untyped_storage()), result.dtype), bool(journal.unit)
         if len(journal.stretch.notes) < _MOST_NOTES:
             journal.stretch.notes.append(note)
 

@@ -142,6 +142,13 @@ class NotedStep:
             names[value] = f"{name}.{number}" if name in names.values() else name
         return names
 
+    @cached_property
+    def time_first(self) -> set[str]:
+        """Name the sequences that go to one of PyTorch's attention or recurrent layers with their batch second."""
+        layers = (call for call in self.units if getattr(call.function, "batch_first", True) is False)
+        names = (self.names[value] for call in layers for value in call.operands if value in self.names)
+        return {name for name in names if self.program.inputs[name].dim() == 3}
+
     def more_of(self, value: NotedTensor) -> Origin | Selection | None:
         """Find where an input has more of its kind, unless it has been changed on its way from there."""
         return value.origin or self._preparation.selection_of(value)

@@ -99,12 +99,12 @@ class Follower:
     def after_backward(self, roots: list[torch.Tensor]) -> None:
         journal, vitals, door = self.journal, self.vitals, self.door
         self.backwards += 1
+        measured, policy = journal.do(vitals.take_measures, roots), None if journal.stretch.is_judged else door.policy
         if journal.has_failed:  # the other ranks still wait for this one's word
-            if journal.replicas and door.policy is not None:
-                self._judge(door.policy, roots, autograd.leaves_behind(roots), is_clear=True)
+            if journal.replicas and policy is not None:
+                self._judge(policy, roots, autograd.leaves_behind(roots), is_clear=True)
             return
         try:
-            measured, policy = vitals.take_measures(roots), None if journal.stretch.is_judged else door.policy
             if measured is not None and vitals.history is not None and policy is not None:
                 is_clear = math.isfinite(sum(measured.read(), vitals.loss or 0.0))
                 vitals.history.settle(waits=True)
@@ -118,7 +118,8 @@ class Follower:
 
     def _judge(self, policy: Policy, roots: list[torch.Tensor], weights: Weights, *, is_clear: bool) -> bool:
         journal, is_watchful = self.journal, self.door.is_watchful
-        snapshots, replicas = journal.stretch.snapshots, replicas_among(journal.replicas, weights)
+        called = dict(journal.replicas) if journal.has_failed else journal.replicas  # no further call will be noted
+        snapshots, replicas = journal.stretch.snapshots, replicas_among(called, weights)
         if replicas and not (is_watchful or self._presence.is_everywhere(replicas)):
             replicas = ()
         if snapshots and weights:
@@ -138,6 +139,7 @@ class Follower:
             replicas=replicas,
             was_refused=was_refused,
             first_spoiled=self._first_spoiled,
+            is_inherited=self.backwards == 1 and not self._is_fresh,
             highest_scale=math.inf if is_watchful else _SAFE_SCALE,
         )
         return conclude(evidence)

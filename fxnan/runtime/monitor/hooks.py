@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from fxnan._torch import autograd
 from fxnan._torch.boundary import compiling_units
+from fxnan._torch.frames import step_around
 from fxnan._torch.interception import Arguments, Keywords, intercepting, is_paused, listener
 from fxnan._torch.loaders import noting_batches
 from fxnan._torch.ops import Op, before_kernels
@@ -111,20 +112,19 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
         UPDATES.inside_backward(optimizer)
     if listener() is None and not SKIPS.has_pending_fault():
         return None
-    frame = sys._getframe(1)
     if callable(closure := kwargs.get("closure")):
-        return args, kwargs | {"closure": functools.partial(_call_closure, closure, optimizer, frame)}
+        return args, kwargs | {"closure": functools.partial(_call_closure, closure, optimizer)}
     if len(args) == 2 and callable(args[1]):
-        return (args[0], functools.partial(_call_closure, args[1], optimizer, frame)), kwargs
-    return _begin_update(optimizer, frame)
+        return (args[0], functools.partial(_call_closure, args[1], optimizer)), kwargs
+    return _begin_update(optimizer, sys._getframe(1))
 
 
 @autograd.passed_through
-def _call_closure(closure: Callable[[], Any], optimizer: Optimizer, frame: FrameType) -> Any:
+def _call_closure(closure: Callable[[], Any], optimizer: Optimizer) -> Any:
     if (journal := listener()) is not None:
-        journal.end_update(frame)
+        journal.end_update()
     loss = closure()
-    _begin_update(optimizer, frame)
+    _begin_update(optimizer, step_around(sys._getframe(1)) or sys._getframe(1))
     return loss
 
 

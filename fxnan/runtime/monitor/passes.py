@@ -65,10 +65,9 @@ class Passes:
 
     def note_read(self, call: Call) -> None:
         """A training loop may read a NaN loss in order to pass over that batch, which is its own affair."""
-        tensor, text = call.operands[0].reference(), str(call.read).strip()
-        if text in ("nan", "inf", "-inf") and tensor is not None and comes_from_floats(call.operands[0]):
-            if not (tensor.requires_grad or self._journal.stretch.awaits_backward()):
-                self._reads.append(call)
+        if str(call.read).strip() in ("nan", "inf", "-inf") and comes_from_floats(value := call.operands[0]):
+            is_training = getattr(value.reference(), "requires_grad", True) or self._journal.stretch.awaits_backward()
+            self._reads += [] if is_training else [call]
 
     def judge(self, policy: Policy | None, *, with_numbers: bool, with_survivors: bool = False) -> None:
         """Besides outputs and buffers, it may count the numbers that were read or kept, or every result that is kept."""
@@ -85,7 +84,8 @@ class Passes:
         buffers = self.spoiled_buffers() if is_over else []
         alarmed = [call for call, top in largest if not top.read()[0] < math.inf]
         is_unseen = with_survivors and bool(spoiled_among(results_held_unseen(stretch.notes)))
-        if self.was_refused() or alarmed or reads or buffers or is_unseen:
+        has_failed = with_survivors and bool(failed_among(stretch.notes))  # then a -inf need not be a mask
+        if self.was_refused() or alarmed or reads or buffers or is_unseen or has_failed:
             UPDATES.judge()
             trial = trial_unfinished(self._journal, forward_only=True, with_data=with_survivors)
             if (event := birth_of(trial) or self._unexplained(trial, alarmed, reads, is_unseen=is_unseen)) is not None:
@@ -95,15 +95,13 @@ class Passes:
                     facts_of(model).innocent_alarms += 1
 
     def _spoiled_ends(self, values: Sequence[NotedTensor]) -> list[Call]:
-        """Find the calls whose spoiled result is still held, and was not computed with. A mask's -inf does not count."""
+        """Find the calls whose spoiled result is still held, and was not computed with. A mask's -inf is left out."""
         stretch, tensors = self._journal.stretch, [value.reference() for value in values]
-        if not (spoiled := FiniteCheck(tensors).read()):
-            return []
-        later = (result.call for result in (*stretch.results, *stretch.data) if result.call)
-        used, has_failed = {operand for call in later for operand in call.operands}, bool(failed_among(stretch.notes))
-        ends = ((values[at], largest_of(tensor)) for at in spoiled if (tensor := tensors[at]) is not None)
-        bad = (value for value, top in ends if has_failed or top is None or not top.read()[0] < math.inf)
-        return [value.call for value in bad if value.call and value not in used]
+        tops = ((values[at], largest_of(tensor)) for at in FiniteCheck(tensors).read() if (tensor := tensors[at]) is not None)
+        spoiled = [value for value, top in tops if top is None or not top.read()[0] < math.inf]
+        later = (result.call for result in (*stretch.results, *stretch.data) if spoiled and result.call)
+        used = {operand for call in later for operand in call.operands}
+        return [value.call for value in spoiled if value.call and value not in used]
 
     def judge_unfinished(self, policy: Policy, *, with_data: bool = False) -> None:
         """Raise for what the stretch has spoiled, now that an error has ended it or its weights are lost."""

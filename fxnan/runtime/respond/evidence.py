@@ -43,6 +43,8 @@ class StepEvidence:
     was_refused: bool = False
     """A kernel was kept from values on which it would have asserted, so the results need not show the fault."""
     first_spoiled: int | None = None
+    is_inherited: bool = False
+    """The weights had gradients already, which no check has seen."""
     highest_scale: float = math.inf
     """Above this loss scale an overflow is left to the scaler, and the user's code does not run again."""
 
@@ -78,8 +80,9 @@ class StepEvidence:
             return event
         if roles == {"buffer"} and self.trial.again.fails:  # the second run has shown the infinities to be deliberate
             return None
-        if self.replicas and phase == "backward":
-            self.trial.doubts.append("the gradients are summed with other ranks'")
+        if phase == "backward" and (self.replicas or self.is_inherited):
+            others = "other ranks'" if self.replicas else "those that were there before"
+            self.trial.doubts.append(f"the gradients are summed with {others}")
         event = first_failed(self.trial, phase) or self._unexplained(phase)
         return event if self.start.roots or self.trial.noted.units else replace(event, phase="update")
 

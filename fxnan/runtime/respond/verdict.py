@@ -169,8 +169,8 @@ class _Judge:
 
     def _intercept(self) -> None:
         """Inside a closure or a hook, the optimizer is already past the hook that would do this."""
-        if (optimizer := frames.stepping_optimizer(self._evidence.start.frame)) is not None:
-            UPDATES.intercept(optimizer)
+        if (step := frames.step_around(self._evidence.start.frame)) is not None:
+            UPDATES.intercept(step.f_locals["self"])
 
 
 def _vagueness(event: Event) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxnan._torch.tensors import flattened, local, peaks
+from fxnan._torch.tensors import flattened, is_freed, local, peaks
 from fxnan.graph.later import Later
 from fxnan.graph.tensors import dense, peak_of
 from fxnan.runtime.state.snapshot import holds_plain_floats
@@ -65,6 +65,8 @@ class FiniteCheck:
 
 
 def spoiled_among(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A tensor whose memory FSDP has taken away passes."""
+    tensors = [tensor for tensor in tensors if not is_freed(local(tensor))]
     return [tensors[position] for position in sorted(FiniteCheck(tensors).read())]
 
 
