@@ -40,8 +40,8 @@ class CompiledEvidence(StepEvidence):
         self._sees_every_leaf = bool(start.roots) and start.accumulates and all(w.grad is not None for w in leaves)
         escapes = {call: [alarm for alarm in call.alarms if self._has_escaped(call, alarm)] for call in counted}
         self._escapes = {call: alarms for call, alarms in escapes.items() if alarms}
-        for first in [*in_time(self._escapes, "forward"), *in_time(self._escapes, "backward")][:1]:
-            policy = first.graph.policy  # each model may have a Guard of its own
+        self._first = [*in_time(self._escapes, "forward"), *in_time(self._escapes, "backward")][:1]
+        policy = self._first[0].graph.policy if self._first else policy  # each model may have a Guard of its own
         own = [weight for call in counted if "backward" in call.readings for weight in call.weights]
         super().__init__(
             journal=journal,
@@ -87,6 +87,10 @@ class CompiledEvidence(StepEvidence):
     def trial(self) -> Trial:
         trial = trial_of(self.journal, self.start.roots, list(filter(None, (each.unit for each in self._functions))))
         trial.snapshots += (snapshot for call in self._calls for snapshot in call.snapshots)
+        if (function := self._first[0].function if self._first else None) and (function.args or function.kwargs):
+            trial.failed_call = {"model": function.compiled, "args": function.args, "kwargs": function.kwargs}
+            if function.unit is not None and function.unit.random is not None:
+                trial.failed_call["random"] = function.unit.random
         return trial
 
     def modules_to_replay(self) -> list[nn.Module]:

@@ -106,9 +106,9 @@ def after_forward(call: GraphCall, node: Node | None) -> None:
 def after_function(function: FunctionCall, uncompiled: GraphCall | None, result: Any) -> None:
     """A compiled function has returned. Unless it was one graph, a further call stands for its `uncompiled` code."""
     thread, calls, function.calls = this_thread.state, function.calls, []
-    if uncompiled is None:
+    if uncompiled is None and calls[0].graph.policy.capture_dir is None:
         function.args, function.kwargs = (), {}
-    else:
+    if uncompiled is not None:
         after_forward(uncompiled, None)
         note_result(function, calls, results := named_tensors(result, "output"))
         if not results:

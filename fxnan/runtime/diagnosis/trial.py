@@ -58,6 +58,8 @@ class Trial:
         self.roots: Sequence[torch.Tensor] = ()
         self.first_spoiled: int | None = None
         """The autograd node with this number was the first to save a NaN."""
+        self.failed_call: dict[str, Any] = {}
+        """The guard knows which of the calls failed, and gives these fields of the `ModelCall` for a capture."""
         self._counters: Attributes = {}
 
     def source_of(self, name: str) -> Origin | Selection | None:

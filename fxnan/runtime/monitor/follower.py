@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch import autograd, frames
+from fxnan._torch.distributed import is_sharded
 from fxnan._torch.interception import Arguments
 from fxnan._torch.tensors import local
 from fxnan.graph import sites
@@ -127,6 +128,8 @@ class Follower:
         was_refused = self.passes.was_refused()
         if is_clear and not (was_refused or replicas or SKIPS.has_pending_fault() or UPDATES.has_unread):
             return True
+        if any(is_sharded(module) for module, _ in replicas):  # autograd reaches other tensors than the optimizer steps
+            weights = [*weights, *autograd.leaves_behind(roots)]
         evidence = StepEvidence(
             journal=journal,
             policy=policy,

@@ -50,10 +50,10 @@ class Passes:
     def spoiled_buffers(self) -> list[torch.Tensor]:
         """Give the buffers that this stretch has spoiled. One that held Inf or NaN before it is a mask."""
         stretch = self._journal.stretch
-        if spoiled := spoiled_among([buffer for buffer in stretch.buffers() if id(buffer) not in self._masks]):
-            olds = {id(tensor): old for snapshot in reversed(stretch.snapshots) for tensor, old in snapshot.pairs()}
-            self._masks.update(map(list(olds).__getitem__, FiniteCheck(list(olds.values())).read()))
-        return [buffer for buffer in spoiled if id(buffer) not in self._masks]
+        olds = {id(tensor): old for snapshot in reversed(stretch.snapshots) for tensor, old in snapshot.pairs()}
+        before, now = FiniteCheck(list(olds.values())), spoiled_among(stretch.buffers())
+        self._masks.update(map(list(olds).__getitem__, before.read()))
+        return [buffer for buffer in now if id(buffer) not in self._masks]
 
     def note_results(self, call: Call, results: Sequence[torch.Tensor]) -> None:
         module = call.function if call.models and call.function is call.models[0] else None

@@ -77,7 +77,8 @@ def choose(policy: Policy, event: Event) -> Action:
 def call_to_capture(policy: Policy, trial: Trial) -> ModelCall | None:
     if policy.capture_dir is None or not (trial.noted.calls or trial.roots):
         return None
-    return replace(policy._model_call() or trial.noted.model_call(), snapshots=trial.snapshots)
+    call = policy._model_call() or replace(trial.noted.model_call(), **trial.failed_call)
+    return replace(call, snapshots=trial.snapshots)
 
 
 def announce(
