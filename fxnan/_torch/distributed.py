@@ -7,9 +7,12 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+_C10D: Any = torch.distributed.distributed_c10d if torch.distributed.is_available() else None
+
 
 def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    """A guarded step asks several times, and PyTorch's own function goes through three properties."""
+    return _C10D is not None and _C10D._world.default_pg is not None
 
 
 def default_store() -> Any:

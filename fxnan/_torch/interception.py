@@ -49,7 +49,7 @@ def is_tracing() -> bool:
 
 def has_users_modes() -> bool:
     """Whether a function mode is active that would, as it ends, pop a newer mode in place of itself."""
-    return any(not isinstance(_mode_at(at), DeviceContext) for at in range(_count_modes()))
+    return (count := _count_modes()) > 0 and any(not isinstance(_mode_at(at), DeviceContext) for at in range(count))
 
 
 class Listener(TorchFunctionMode, abc.ABC):
@@ -65,6 +65,8 @@ class Listener(TorchFunctionMode, abc.ABC):
         """The innermost module that is running."""
         self.op_mode: Any = None
         """A dispatch mode of its own, which is kept out of updates."""
+        self.sketched: Any = None
+        """One call has been made, and is to be noted only if anything but its `backward()` follows."""
         self._update: tuple[FrameType, Outside, bool] | None = None
 
     @abc.abstractmethod
@@ -94,7 +96,7 @@ class Listener(TorchFunctionMode, abc.ABC):
         self.end_update()
         self.is_inside, self.hears_functions = True, False
         _listeners.pop(get_ident(), None)
-        for mode in reversed([_pop_mode() for _ in range(_count_modes())]):
+        for mode in [_pop_mode() for _ in range(_count_modes())][::-1]:
             if mode is not self:
                 _push_mode(mode)
 
@@ -175,7 +177,7 @@ def intercepting() -> Iterator[None]:
         (nn.Module, "__call__", _call_module),
         (_LAST_TO_APPLY, "apply", classmethod(_apply)),
         (torch.autograd, "_engine_run_backward", _backward_by(vars(torch.autograd)["_engine_run_backward"])),
-        (torch.Tensor, "backward", _inside(torch.Tensor.backward)),
+        (torch.Tensor, "backward", _inside(torch.Tensor.backward, is_backward=True)),
         (Optimizer, "zero_grad", _inside(Optimizer.zero_grad)),
         (nn.Module, "zero_grad", _inside(nn.Module.zero_grad)),
     ]
@@ -234,13 +236,16 @@ def _backward_by(original: Callable[..., Any]) -> Callable[..., Any]:
     return backward
 
 
-def _inside(original: Callable[..., Any]) -> Callable[..., Any]:
+def _inside(original: Callable[..., Any], *, is_backward: bool = False) -> Callable[..., Any]:
     """Wrap a function whose own calls are of no interest, and would each go through the mode."""
 
     @passed_through
     @functools.wraps(original, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None:
+            return original(*args, **kwargs)
+        if is_backward and own.sketched is not None:
+            Listener.stop(own)
             return original(*args, **kwargs)
         own.leave_failed_update()
         outside = own.suspend()

@@ -68,5 +68,5 @@ def state_tables(module: nn.Module) -> list[dict[str, Any]]:
 
 def owner_of(model: Any) -> nn.Module | None:
     """The model if it is a module, or the module whose method it is."""
-    owner = getattr(model, "__self__", model)
+    owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
     return owner if isinstance(owner, nn.Module) else None

@@ -11,6 +11,9 @@ _PLAIN = {(kind, torch.float32, torch.strided) for kind in (torch.Tensor, torch.
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
 
+_CLEAR_FLAGS: list[torch.Tensor] = []  # to make one takes as long as the check
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's dense values, read without a collective."""
     if type(tensor) is not torch.Tensor:
@@ -27,12 +30,17 @@ def peaks(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def are_surely_finite(tensors: list[torch.Tensor]) -> bool:
     """GradScaler's check, the quickest for many small tensors of floats on the CPU. It stores each value again."""
-    found = torch.zeros_like(_ONE)
+    try:
+        found = _CLEAR_FLAGS.pop()
+    except IndexError:
+        found = torch.zeros_like(_ONE)
     try:
         torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, _ONE)
     except RuntimeError:  # it cannot store into an expanded tensor
         return False
-    return not found.item()
+    if is_clear := not found.item():
+        _CLEAR_FLAGS.append(found)
+    return is_clear
 
 
 flattened: Callable[[list[torch.Tensor]], torch.Tensor] = torch._C._nn.flatten_dense_tensors

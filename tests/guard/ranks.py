@@ -244,7 +244,10 @@ def main():
     warnings.simplefilter("error", fxnan.GuardWarning)
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", timeout=datetime.timedelta(seconds=180 if COMPILER == "inductor" else 60))
+    dist.init_process_group(
+        "nccl" if DEVICE == "cuda" else "gloo",
+        timeout=datetime.timedelta(seconds=180 if COMPILER == "inductor" else 60),
+    )
     outcomes = {}
     for name in NAMES:
         wrap, _, plan = name.partition("-")

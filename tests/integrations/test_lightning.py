@@ -68,7 +68,9 @@ def test_a_fault_is_placed_logged_and_skipped(backend, precision, tmp_path):
 
     (event,) = on_fault.events
     assert is_culprit(event) and (event.step, event.micro_batch, event.samples) == (2, 0, (1,))
-    assert event.module == "net.pools.0" and is_finite(module) and len(module.losses) == 6  # those of the skipped step are gone
+    assert (
+        event.module == "net.pools.0" and is_finite(module) and len(module.losses) == 6
+    )  # those of the skipped step are gone
     assert_same(module.states[5], module.states[3])
     assert not torch.equal(module.states[7][0]["linear.weight"], module.states[5][0]["linear.weight"])
     (row,) = (

@@ -3,11 +3,15 @@
 import functools
 from typing import Any
 
+import torch
+
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_distributed
-from fxnan._torch.interception import Arguments, Keywords, has_users_modes, is_paused, is_tracing, listener
+from fxnan._torch.interception import Arguments, Keywords, has_users_modes, is_paused, listener
+from fxnan._torch.modules import unwrapped
 from fxnan.errors import FxnanError
 from fxnan.graph.checks import is_refusal
+from fxnan.graph.variables import modules_near
 from fxnan.runtime.compiled import steps
 from fxnan.runtime.compiled.calls import FunctionCall, GraphCall, GraphInfo
 from fxnan.runtime.compiled.steps import ThreadState, this_thread
@@ -22,38 +26,53 @@ class Boundary:
         self._graph = GraphInfo(policy, [("weight", "")], trained=[0], differentiated=[], anchor=None)
         """It stands for the code between the graphs."""
         self._was_whole = False
+        self._function: Any = None
         hooks.attach(self)
 
     @autograd.passed_through
     def __call__(self, compiled: Any, args: Arguments, kwargs: Keywords) -> Any:
         thread = this_thread.state
         journal = thread.journal
-        if thread.function is not None or journal.op_mode is not None or is_paused() or is_tracing():
+        if thread.function is not None or journal.op_mode is not None or is_paused():
             return compiled(*args, **kwargs)
-        if is_first := listener() is None and autograd.running_backward() < 0:
-            journal.start()
-        if journal.is_inside:
-            return self._run(thread, compiled, False, *args, **kwargs)
-        run = functools.partial(self._run, thread, compiled, self._was_whole)
+        run = functools.partial(self._run, thread, compiled)
+        if listener() is not None or autograd.running_backward() >= 0:
+            return run(*args, **kwargs) if journal.is_inside else journal.call(compiled, run, args, kwargs)
         try:
-            return journal.call(compiled, run, args, kwargs, is_light=self._was_whole)
+            if not self._was_whole:
+                journal.stop()
+                journal.start()
+                return journal.call(compiled, run, args, kwargs)
+            self._function = self._function or (unwrapped(compiled),)
+            journal.sketch(compiled, modules_near(*self._function, args, kwargs), args, kwargs)
+            result = run(*args, **kwargs)
+            journal.start() if torch.is_grad_enabled() else journal.stop()
+            return result
         finally:  # the journal goes on to the `backward()`, so that a loss outside the function can be run again
-            if is_first:
-                journal.stop() if is_distributed() or has_users_modes() else journal.hear_functions()
+            if is_distributed() or has_users_modes() or journal.is_inside:
+                journal.catch_up()
+                journal.stop()
+            else:
+                journal.hear_functions()
 
     @autograd.passed_through
-    def _run(self, thread: ThreadState, compiled: Any, is_light: bool, /, *args: Any, **kwargs: Any) -> Any:
-        unit = thread.journal.unit
-        function = thread.function = FunctionCall(compiled, args, kwargs, unit, self._graph.plan.masks, is_light)
+    def _run(self, thread: ThreadState, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        journal = thread.journal
+        sketch = journal.sketched[0] if journal.sketched and autograd.running_backward() < 0 else None
+        function = FunctionCall(compiled, args, kwargs, sketch or journal.unit, self._graph.plan.masks, bool(sketch))
+        thread.function = function
         try:
             result = compiled(*args, **kwargs)
         except BaseException as error:
             thread.function, function.calls = None, []
             if is_refusal(error) and not isinstance(error, FxnanError):
-                thread.journal.do(steps.stop_at, None, self._uncompiled_part(function))
+                journal.do(steps.stop_at, None, self._uncompiled_part(function))
             raise
-        thread.function = None
-        self._was_whole = len(function.calls) == 1 and not function.calls[0].is_part
+        thread.function, self._was_whole = None, len(function.calls) == 1 and not function.calls[0].is_part
+        if sketch is not None:
+            sketch.has_ended, journal.sketched = True, journal.sketched and (sketch, result)
+            for snapshot in sketch.snapshots:
+                snapshot.note_end()
         steps.after_function(function, None if self._was_whole else self._uncompiled_part(function), result)
         return result
 

@@ -76,7 +76,7 @@ class FunctionCall:
     """The journal has noted it as this call, or as a part of it."""
     masks: set[tuple[str, str]]
     is_light: bool
-    """It is expected to be one graph, so its snapshots have no copies."""
+    """It is expected to be one graph, so the journal has only sketched it, and its snapshots have no copies."""
     calls: list["GraphCall"] = field(default_factory=list)
     returned: set[tuple[int, str]] | None = None
     """The graphs' outputs that are part of its result stand here, by time and name. With None, all count."""

@@ -85,6 +85,10 @@ class CompiledEvidence(StepEvidence):
 
     @cached_property
     def trial(self) -> Trial:
+        self.journal.catch_up()
+        for call in self._calls:
+            if call.function is not None and (unit := call.function.unit) is not None and not unit.positions:
+                unit.positions = list(call.stack.positions[call.stack.depth :])
         trial = trial_of(self.journal, self.start.roots, list(filter(None, (each.unit for each in self._functions))))
         trial.snapshots += (snapshot for call in self._calls for snapshot in call.snapshots)
         if (function := self._first[0].function if self._first else None) and (function.args or function.kwargs):

@@ -12,10 +12,12 @@ from torch import fx
 
 from fxnan._torch import autograd, frames, provenance
 from fxnan._torch.interception import is_paused
+from fxnan._torch.ops import is_random
 from fxnan._torch.provenance import Boxed
 from fxnan._torch.tensors import fake_mode
 from fxnan.errors import INTERNAL_ERRORS, GuardWarning
 from fxnan.graph.checks import bce_or_nan, has_check
+from fxnan.graph.generators import torch_random_state
 from fxnan.graph.joint import overwritten_inputs, step_of
 from fxnan.runtime.compiled import steps
 from fxnan.runtime.compiled.calls import GraphCall, GraphInfo
@@ -101,7 +103,8 @@ class GuardedGraph:
 
     def monitored(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the whole compiled function, outside autograd, where the call's autograd node can be seen."""
-        info = self.info
+        info, step = self.info, self.info.plan.step
+        draws = step is None or any(is_random(node.target) for node in step.graph.nodes)
         if this_thread.state.function is None and not is_paused():  # no `Boundary` keeps the hooks for this graph
             hooks.attach(info)
 
@@ -114,7 +117,9 @@ class GuardedGraph:
             call = thread.call = GraphCall(info, key, args, stack, function, is_part=bool(function) and not is_whole)
             if function is not None:
                 function.calls.append(call)
-                if call.is_part and function.is_light and (unit := function.unit) is not None:
+            if function is not None and function.is_light and (unit := function.unit) is not None:
+                unit.random = unit.random or (torch_random_state() if draws or call.is_part else None)
+                if call.is_part:
                     function.is_light = False
                     unit.snapshots = [*unit.snapshots, *filter(None, map(thread.journal.keep_state, unit.models))]
             first_number = autograd.next_sequence_number()

@@ -222,7 +222,7 @@ class _BackwardPass:
         finally:
             for call in counted if not self.is_retained else ():
                 call.release()
-            self.calls = []
+            self.calls, self.thread.journal.sketched = [], None
 
     def _judge(self, calls: Sequence[GraphCall], counted: Sequence[GraphCall]) -> None:
         journal, start = self.thread.journal, frames.backward_start(self.thread.number)

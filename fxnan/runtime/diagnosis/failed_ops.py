@@ -100,6 +100,8 @@ def _phase_of(note: OpNote) -> Phase:
 
 def results_held_unseen(notes: Sequence[OpNote]) -> list[torch.Tensor]:
     """Give the results that are still alive of the ops that no noted call ran, as inside `torch.func`."""
-    made = (note.memory for note in notes if note.memory and not (note.is_write or qualified_name(note.op) in UNINITIALISED))
+    made = (
+        note.memory for note in notes if note.memory and not (note.is_write or qualified_name(note.op) in UNINITIALISED)
+    )
     alive = ((storage, dtype) for reference, dtype in made if (storage := reference()) is not None)
     return [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in alive]

@@ -8,15 +8,15 @@ import torch
 
 from fxnan import kinds
 from fxnan._torch import frames
-from fxnan.findings import Event, Frame, Link
+from fxnan.findings import Event, Link
 from fxnan.graph.checks import OVERWRITTEN
 from fxnan.graph.program import Program
-from fxnan.graph.sites import called_from
+from fxnan.graph.sites import called_from, caller_among, users
 from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.journal.entries import calls_behind
 from fxnan.runtime.journal.journal import Journal
 
-Update = tuple[str, tuple[Frame, ...], Sequence[torch.Tensor]]
+Update = tuple[str, Sequence[frames.Position], Sequence[torch.Tensor]]
 """An optimizer of this name stepped at this place, and wrote these weights."""
 
 
@@ -30,7 +30,8 @@ def event_for_overwrite(journal: Journal, error: BaseException, update: Update |
         return None
     event = _conflict_in(trial, trial.program)
     if event is None and update is not None:
-        name, stack, weights = update
+        name, positions, weights = update
+        stack = users(caller_among(positions))
 
         def overwrite_weights(loss: Any) -> Any:
             with torch.no_grad():

@@ -129,6 +129,8 @@ class Trial:
             self._counters = {key: 2 * getattr(*key) - new for key, new in numbers.items()}
             outcome = self.run(self.program)
         self.doubts += [f"its forward pass changes `{name}`" for _, name in list(changes.keys() - numbers.keys())[:1]]
+        if outcome.draws and any(call.random is None for call in self.noted.units):
+            self.doubts.append("its random numbers were not kept")
         return outcome
 
     @cached_property

@@ -208,7 +208,7 @@ class Histories:
         history = self.find(group["params"]) or self.take_in(_trained_by(optimizer))[0]
         count = history.count_update(optimizer)
         is_due = count % _NOTED_EVERY == 1 or (history.backwards or count) <= history.alert_until
-        if is_tracing() or not (is_due or (isinstance(rate := group.get("lr"), float) and not math.isfinite(rate))):
+        if not (is_due or (isinstance(rate := group.get("lr"), float) and not math.isfinite(rate))) or is_tracing():
             return None
         return self.take_in(weights := _trained_by(optimizer))[0].note_weights(weights, optimizer)
 

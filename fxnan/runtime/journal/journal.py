@@ -6,6 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -58,7 +59,7 @@ class Reader(Protocol):
     def after_backward(self, roots: list[torch.Tensor]) -> None:
         """This is called even after the journal has stepped aside, since other ranks may be waiting."""
 
-    def after_update(self, optimizer: Optimizer) -> None: ...
+    def after_update(self, optimizer: Optimizer, frame: FrameType) -> None: ...
 
 
 def _safely(
@@ -105,7 +106,7 @@ class Journal(Listener):
         self.around_second_run: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.has_failed = self.is_in_backward = False
         self._known: dict[int, NotedTensor] = {}
-        self._backwards, self._is_light = 0, False
+        self._backwards = 0
 
     def step_aside(self, error: Exception) -> None:
         self.has_failed, self.measures = True, False
@@ -125,20 +126,17 @@ class Journal(Listener):
             self.reader = None
             self.stop()
 
-    def start(self) -> None:
-        super().start()
-        self.stretch = Stretch()
-
     def stop(self) -> None:
         super().stop()
+        self.sketched = None
         self.stretch, self.earlier, self._known, self.replicas = Stretch(), None, {}, {}
 
     def resume(self, outside: Outside) -> None:
-        was_inside, was_on_top = outside
         super().resume(outside)
-        can_stop = self.reader is None and not was_inside and (was_on_top or not self.hears_functions)
-        if can_stop and (self.stretch.is_full or not self.stretch.awaits_backward()):
-            self.stop()
+        if self.reader is None and not outside[0] and (outside[1] or not self.hears_functions):
+            self.catch_up()
+            if self.stretch.is_full or not self.stretch.awaits_backward():
+                self.stop()
 
     def known(self, tensor: torch.Tensor) -> NotedTensor | None:
         value = self._known.get(id(tensor))
@@ -157,10 +155,10 @@ class Journal(Listener):
             if target is not None:
                 yield call
 
-    def keep_state(self, model: nn.Module, *, copies: bool = True) -> Snapshot | None:
+    def keep_state(self, model: nn.Module) -> Snapshot | None:
         """Take a snapshot of a model whose code is about to run."""
         self.stretch.models[model] = None
-        if (snapshot := facts_of(model).state.snapshot(model, copies=copies)) is not None:
+        if (snapshot := facts_of(model).state.snapshot(model)) is not None:
             self.stretch.snapshots.append(snapshot)
         return snapshot
 
@@ -185,11 +183,8 @@ class Journal(Listener):
             self.is_inside, self.is_blind, self.running = False, False, None
 
     @autograd.passed_through
-    def call(
-        self, function: Any, run: Callable[..., Any], args: Arguments, kwargs: Keywords, *, is_light: bool = False
-    ) -> Any:
-        """A light call is one graph, which itself copies what it overwrites and keeps its arguments."""
-        outside, self._is_light = self.suspend(), is_light
+    def call(self, function: Any, run: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        outside = self.suspend()
         try:
             call = self.unit = self.running = self._before_unit(function, args, kwargs)
             if call is not None or self.has_failed:
@@ -198,10 +193,31 @@ class Journal(Listener):
                     self._after_unit(call, result)
                 return result
         finally:
-            self.unit = self.running = None
-            self.measures = self._is_light = False
+            self.unit, self.running, self.measures = None, None, False
             self.resume(outside)
         return run(*args, **kwargs)
+
+    def sketch(self, function: Any, models: Sequence[nn.Module], args: Arguments, kwargs: Keywords) -> Call:
+        """Keep the least of a call that is one graph, which itself copies what it overwrites. The rest can wait."""
+        call = Call(function, args, kwargs, [], [], next(CLOCK), self._backwards, True, torch.is_grad_enabled(), True)
+        call.models, self.sketched = models, (call, None)
+        call.snapshots = [kept for model in models if (kept := facts_of(model).state.snapshot(model, copies=False))]
+        if interception.has_autocast():
+            call.autocast = current_autocast()
+        return call
+
+    @_safely
+    def catch_up(self) -> None:
+        """Note the call that has been sketched. An argument with a gradient is not kept, since it may be large."""
+        if self.sketched is not None:
+            (call, result), self.sketched, self.stretch = self.sketched, None, Stretch()
+            noted = self._new_call(call.function, call.args, call.kwargs, is_unit=True)
+            call.args, call.kwargs, call.operands, self.stretch.calls = noted.args, noted.kwargs, noted.operands, [call]
+            self.stretch.models, self.stretch.snapshots = dict.fromkeys(call.models), list(call.snapshots)
+            for value in call.operands:
+                value.kept = value.kept if getattr(value.kept, "grad_fn", None) is None else None
+            for position, tensor in enumerate(named_tensors(result).values()):
+                self._add_result(tensor, call, position)
 
     @_safely
     def measure(self, module: nn.Module, args: Arguments, result: Any) -> None:
@@ -237,10 +253,9 @@ class Journal(Listener):
             self.earlier = values, self.stretch
 
     @_safely
-    def after_update(self, optimizer: Optimizer) -> None:
+    def after_update(self, reader: Reader, optimizer: Optimizer, frame: FrameType) -> None:
         try:
-            if self.reader is not None:
-                self.reader.after_update(optimizer)
+            reader.after_update(optimizer, frame)
         finally:  # clipping has put the gradients among the sources
             if self.stretch.calls and not self.stretch.results and self.unit is None and not self.is_in_backward:
                 self.turn_over()
@@ -264,6 +279,8 @@ class Journal(Listener):
     @_safely
     def do(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Do some work of fxnan's own. If it fails, the journal steps aside and the run goes on."""
+        if self.is_inside:
+            return work(*args, **kwargs)
         outside = self.suspend()
         try:
             return work(*args, **kwargs)
@@ -289,6 +306,8 @@ class Journal(Listener):
         if interception.is_tracing():
             self.is_blind = True
             return None
+        if self.sketched is not None:
+            self.catch_up()
         if len(self.stretch.calls) > LONGEST_STRETCH:
             self.end_pass() if self.stretch.results and self.reader else self.turn_over()
         call = self._new_call(function, args, kwargs, is_unit=False)
@@ -329,6 +348,8 @@ class Journal(Listener):
     def _before_unit(self, function: Any, args: Arguments, kwargs: Keywords) -> Call | None:
         if interception.is_tracing():
             return None
+        if self.sketched is not None:
+            self.catch_up()
         models = models_of(function, args, kwargs)
         if facts := facts_of(models[0]) if models else None:
             stretch = self.stretch
@@ -341,8 +362,7 @@ class Journal(Listener):
                 return None
         call = self._new_call(function, args, kwargs, is_unit=True)
         call.random = torch_random_state() if facts is None else facts.random_state()
-        snapshots = (self.keep_state(model, copies=not self._is_light) for model in models)
-        call.models, call.snapshots = models, list(filter(None, snapshots))
+        call.models, call.snapshots = models, list(filter(None, map(self.keep_state, models)))
         call.numbers = range(number := autograd.next_sequence_number(), number)
         if self.reader is not None and facts is not None and function is models[0] and not facts.is_compiled:
             self.measures = self.reader.wants_measures(call)
@@ -422,7 +442,7 @@ class Journal(Listener):
         return value
 
     def _keep(self, value: NotedTensor) -> None:
-        if (tensor := value.reference()) is not None and not (self._is_light and tensor.grad_fn is not None):
+        if (tensor := value.reference()) is not None:
             value.kept, value.version = tensor, autograd.version_of(tensor)
             self.stretch.kept_bytes += _size(tensor)
 

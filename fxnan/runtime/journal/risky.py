@@ -18,6 +18,7 @@ from fxnan.errors import INTERNAL_ERRORS
 from fxnan.findings import Site
 from fxnan.graph.aliases import tensors_in
 from fxnan.graph.raw import UNINITIALISED
+from fxnan.graph.refusals import demands_of
 from fxnan.graph.sites import positions_to_caller
 from fxnan.graph.step import Info, Spec, set_info
 from fxnan.graph.tensors import dense
@@ -33,9 +34,12 @@ _MOST_NOTES = 2**16  # in a stretch
 
 
 @contextlib.contextmanager
-def noting_risky_ops(journal: Journal) -> Iterator[None]:
-    """Compiled functions run uncompiled meanwhile, since their ops could not be seen."""
-    journal.op_mode = mode = _RiskyOps(journal)
+def noting_risky_ops(journal: Journal, confined: Callable[..., Any]) -> Iterator[None]:
+    """Compiled functions run uncompiled meanwhile, since their ops could not be seen.
+
+    An op whose kernel asserts on bad values is left to `confined`.
+    """
+    journal.op_mode = mode = _RiskyOps(journal, confined)
     with autograd.eager_only, autograd.on_this_thread(), flex.flex_attention_by(partial(_fused, mode)), mode:
         try:
             yield
@@ -51,7 +55,7 @@ class _OpFacts:
     def __init__(self, op: Any) -> None:
         name = qualified_name(op)
         self.run, self.may_write, self.scratch = ops.kernel_of(op), ops.may_write(op), scratch_of(op)
-        self.is_blank = name in UNINITIALISED
+        self.is_blank, self.may_assert = name in UNINITIALISED, bool(demands_of(op))
         # A transfer between ranks returns buffers that are not full yet.
         self.is_ignored = is_view(op) or ops.is_collective(op) or name.startswith(("fsdp::", "profiler::"))
         self.can_fail: dict[torch.dtype | None, bool] = {}
@@ -60,9 +64,9 @@ class _OpFacts:
 class _RiskyOps(ops.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, confined: Callable[..., Any]) -> None:
         super().__init__()
-        self._journal, self._next_node = journal, autograd.next_sequence_number()
+        self._journal, self._confined, self._next_node = journal, confined, autograd.next_sequence_number()
 
     @autograd.untraced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,7 +79,7 @@ class _RiskyOps(ops.DispatchMode):
             for snapshot in journal.unit.snapshots:
                 for target in ops.written_tensors(op, args, kwargs):
                     snapshot.before_write(target)
-        result = facts.run(*args, **kwargs)
+        result = self._confined(op, facts.run, args, kwargs) if facts.may_assert else facts.run(*args, **kwargs)
         dtype = getattr(result[0] if type(result) is tuple and result else result, "dtype", None)
         if (is_risky := facts.can_fail.get(dtype)) is None:
             is_risky = facts.can_fail[dtype] = can_fail(op, args, kwargs, result)

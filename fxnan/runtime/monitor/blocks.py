@@ -43,7 +43,7 @@ class Block:
             return self
         with contextlib.ExitStack() as exits:
             exits.callback(hooks.detach, self)
-            hooks.attach(self, confines=self.door.policy is not None)
+            hooks.attach(self, confines=self.door.policy is not None and not self.door.takes_notes)
             if journal.reader is None:
                 exits.enter_context(journal.read_by(follower))
             elif not (journal.is_inside or journal.stretch.awaits_backward()):
@@ -51,7 +51,7 @@ class Block:
             follower.doors.append(self.door)
             exits.callback(follower.doors.remove, self.door)
             if self.door.takes_notes and journal.op_mode is None:
-                exits.enter_context(noting_risky_ops(journal))
+                exits.enter_context(noting_risky_ops(journal, hooks.confined))
             self._exits = exits.pop_all()
         return self
 

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 
 import torch
 from torch import nn
@@ -13,10 +14,9 @@ from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.interception import Arguments
 from fxnan._torch.tensors import local
-from fxnan.graph import sites
 from fxnan.runtime.diagnosis.overwrites import Update
 from fxnan.runtime.diagnosis.transient import first_spoiled
-from fxnan.runtime.history.history import HISTORIES, Norms
+from fxnan.runtime.history.history import HISTORIES
 from fxnan.runtime.history.vitals import Vitals
 from fxnan.runtime.journal.entries import Call
 from fxnan.runtime.journal.journal import Journal
@@ -61,12 +61,15 @@ class Follower:
         self.last_update: Update | None = None
         self._first_spoiled: int | None = None
         self._is_vouched = self._is_fresh = False
-        self._measured: Norms | None = None
         self._unchecked: dict[Optimizer, Weights] = {}
 
     @property
     def door(self) -> Door:
         return self.doors[-1]
+
+    @property
+    def has_gate(self) -> bool:
+        return self.doors[-1].is_watchful or self.doors[0].on_update is not None
 
     def wants_measures(self, call: Call) -> bool:
         return self.vitals.wants_measures(call)
@@ -149,12 +152,13 @@ class Follower:
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Hear that the optimizer's gradients are final. Code after `backward()` may have spoiled them."""
-        for hear in filter(None, (door.on_update for door in self.doors)):
-            hear(optimizer)
+        for door in self.doors:
+            if door.on_update is not None:
+                door.on_update(optimizer)
         if self.door.is_watchful and self.door.policy is not None:
             self._unchecked[optimizer] = open_gate(optimizer, self.door.policy, self.journal, self._may_have_changed)
             stepped = [weight for weight in weights_of(optimizer) if weight.grad is not None]
-            self.last_update = type(optimizer).__name__, sites.users(sites.caller()), stepped
+            self.last_update = type(optimizer).__name__, frames.positions_to_user(sys._getframe(1)), stepped
 
     def _may_have_changed(self, weights: Weights) -> bool:
         """On an accelerator a look costs a wait, so PyTorch's own clipping is trusted there."""
@@ -168,13 +172,12 @@ class Follower:
             call and not frames.is_clipping(call.positions) for call in (*journal.writers_of(gradients), *makers)
         )
 
-    def note_update(self, optimizer: Optimizer) -> None:
-        self.updates += 1
-        self._measured = HISTORIES.note_update(optimizer)
-
-    def after_update(self, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer, frame: FrameType) -> None:
         """Unless the new weights are read now, the next step that meets a spoiled one names the optimizer."""
-        measured, policy, weights = self._measured, self.door.policy, self._unchecked.pop(optimizer, ())
+        self.updates += 1
+        measured, policy = HISTORIES.note_update(optimizer), self.door.policy
+        weights = self._unchecked.pop(optimizer, ())
+        UPDATES.after_step(optimizer, frame)
         if policy is None:
             return
         if not self.door.is_watchful and measured and measured.is_ready and not math.isfinite(sum(measured.read())):

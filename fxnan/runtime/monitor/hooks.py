@@ -110,7 +110,7 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
         return None
     if autograd.running_backward() >= 0:
         UPDATES.inside_backward(optimizer)
-    if listener() is None and not SKIPS.has_pending_fault():
+    if not (listener() or SKIPS.has_pending_fault()):
         return None
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": functools.partial(_call_closure, closure, optimizer)}
@@ -130,15 +130,17 @@ def _call_closure(closure: Callable[[], Any], optimizer: Optimizer) -> Any:
 
 @autograd.untraced
 def _begin_update(optimizer: Optimizer, frame: FrameType) -> None:
-    with contextlib.ExitStack() as on_error:
-        if (journal := listener()) is not None:
-            journal.begin_update(frame)
-            on_error.callback(journal.end_update, frame)
+    if (journal := listener()) is not None:
+        journal.begin_update(frame)
+    try:
         if SKIPS.has_pending_fault():
             UPDATES.intercept(optimizer)
-        if journal is not None and journal.reader is not None:
-            journal.do(journal.reader.before_update, optimizer)
-        on_error.pop_all()
+        if journal is not None and (follower := journal.reader) is not None and follower.has_gate:
+            journal.do(follower.before_update, optimizer)
+    except BaseException:
+        if journal is not None:
+            journal.end_update(frame)
+        raise
 
 
 @autograd.untraced
@@ -147,13 +149,12 @@ def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None
         return
     frame, journal = sys._getframe(1), listener()
     try:
-        if journal is not None and journal.reader is not None:
-            journal.do(journal.reader.note_update, optimizer)
-        elif HISTORIES.find(optimizer.param_groups[0]["params"][:1]) or UPDATES.is_guarded(optimizer):
-            HISTORIES.note_update(optimizer)
-        UPDATES.after_step(optimizer, frame)
-        if journal is not None:
-            journal.after_update(optimizer)
+        if journal is not None and journal.reader is not None and not journal.has_failed:
+            journal.after_update(journal.reader, optimizer, frame)
+        else:
+            if HISTORIES.find(optimizer.param_groups[0]["params"]) or UPDATES.is_guarded(optimizer):
+                HISTORIES.note_update(optimizer)
+            UPDATES.after_step(optimizer, frame)
     finally:
         if journal is not None:
             journal.end_update(frame)
@@ -163,11 +164,11 @@ def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None
 
 @_Patches
 def _kernels() -> Iterator[None]:
-    with before_kernels(demanding_ops(), _confined):
+    with before_kernels(demanding_ops(), confined):
         yield
 
 
-def _confined(op: Op, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def confined(op: Op, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Keep a bad value from a kernel that would assert on it, since a GPU cannot run a step again after that.
 
     A BCE then gives NaN. It does so on the CPU too if the step may be skipped.

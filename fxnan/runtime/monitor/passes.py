@@ -97,7 +97,11 @@ class Passes:
     def _spoiled_ends(self, values: Sequence[NotedTensor]) -> list[Call]:
         """Find the calls whose spoiled result is still held, and was not computed with. A mask's -inf is left out."""
         stretch, tensors = self._journal.stretch, [value.reference() for value in values]
-        tops = ((values[at], largest_of(tensor)) for at in FiniteCheck(tensors).read() if (tensor := tensors[at]) is not None)
+        tops = (
+            (values[at], largest_of(tensor))
+            for at in FiniteCheck(tensors).read()
+            if (tensor := tensors[at]) is not None
+        )
         spoiled = [value for value, top in tops if top is None or not top.read()[0] < math.inf]
         later = (result.call for result in (*stretch.results, *stretch.data) if spoiled and result.call)
         used = {operand for call in later for operand in call.operands}
