@@ -51,7 +51,7 @@ class Spy:
         self.names = provenance.input_names(graph, inputs)
         return graph.forward
 
-    def _fxnan_boundary(self):
+    def _fxnan_boundary(self, compiled):
         return self.around
 
     def around(self, compiled, args, kwargs):

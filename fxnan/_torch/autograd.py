@@ -54,11 +54,9 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def versions_of(optimizer: torch.optim.Optimizer, known: Container[int]) -> dict[int, int]:
-    """Of the optimizer's weights whose ids are known, by id."""
-    return {
-        id(each): each._version for group in optimizer.param_groups for each in group["params"] if id(each) in known
-    }
+def versions_of(optimizer: torch.optim.Optimizer) -> dict[int, int]:
+    """Give the version of each of the optimizer's weights, by id."""
+    return {id(weight): weight._version for group in optimizer.param_groups for weight in group["params"]}
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

@@ -46,7 +46,7 @@ class _Wrapping:
         def compile_function(context: Any, function: Any) -> Any:
             compiled, backend = original(context, function), _backend_of(context)
             if isinstance(compiled, FunctionType) and hasattr(type(backend), "_fxnan_boundary"):
-                return as_unit(compiled, backend._fxnan_boundary())
+                return as_unit(compiled, backend._fxnan_boundary(compiled))
             return as_unit(compiled) if self.users["listeners"] else compiled
 
         return compile_function

@@ -11,14 +11,12 @@ from torch import nn
 
 from fxnan._torch.autograd import version_of
 from fxnan._torch.interception import paused
-from fxnan._torch.modules import unwrapped
 from fxnan._torch.patches import replacing
 from fxnan.errors import InputError
 from fxnan.findings import Event
 from fxnan.graph.sites import frames
 from fxnan.integrations.supervisor import Supervisor, summary
 from fxnan.runtime.journal.journal import THIS_THREAD
-from fxnan.runtime.journal.models import names_in_running_code
 from fxnan.runtime.journal.step import ModelCall
 from fxnan.runtime.monitor import hooks
 from fxnan.runtime.monitor.follower import open_gate
@@ -75,13 +73,7 @@ class FxnanCallback(Supervisor, TrainerCallback):  # type: ignore[misc]
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         optimizer, journal = getattr(kwargs["optimizer"], "optimizer", kwargs["optimizer"]), THIS_THREAD.journal
         with paused():
-            self._unchecked = optimizer, open_gate(optimizer, self, journal, self._may_have_changed)
-
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        optimizer, weights = self._unchecked
-        del self._unchecked
-        with paused():
-            UPDATES.check(optimizer, weights, self, names_in_running_code(unwrapped(kwargs["model"])))
+            open_gate(optimizer, self, journal, self._may_have_changed)
 
     def _may_have_changed(self, weights: Weights) -> bool:
         """On an accelerator a look costs a wait, so the one write with which the trainer clips is trusted there."""

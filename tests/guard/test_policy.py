@@ -326,14 +326,14 @@ def test_later_in_training_the_next_step_names_the_last_to_write_the_weight(writ
     model = Model()
     step, optimizer = torch.compile(model, backend=EAGER), torch.optim.SGD(model.parameters(), lr=0.01)
     train(step, optimizer, [[batch()]] * 30)
-    optimizer.param_groups[0]["lr"] = math.nan if writer == "optimizer" else 0.01
+    optimizer.param_groups[0]["weight_decay"] = math.nan if writer == "optimizer" else 0.0
     step(*batch()).backward()
     optimizer.step()  # culprit
     if writer == "user":
         nn.init.constant_(model.linear.weight, math.nan)
     event = event_of(step, *batch())
     assert (event.source, "weights" in event.spoiled) == ("linear.weight", True)
-    assert (is_culprit(event) and "lr=nan" in event.cause) == (event.phase == "update") == (writer == "optimizer")
+    assert (is_culprit(event) and "SGD.step()" in event.cause) == (event.phase == "update") == (writer == "optimizer")
 
 
 def test_a_gradient_that_is_spoiled_after_backward_is_not_put_down_to_the_optimizers_settings():

@@ -51,8 +51,8 @@ class Guard(Policy):
         vars(self).update(state)
         self.__post_init__()
 
-    def _fxnan_boundary(self) -> Boundary:
-        return Boundary(self)
+    def _fxnan_boundary(self, compiled: Any) -> Boundary:
+        return Boundary(self, compiled)
 
     def checks(self) -> list[Check]:
         """List what is tested at each step in the graphs that this `Guard` has compiled so far, and why."""

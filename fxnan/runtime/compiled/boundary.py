@@ -22,11 +22,10 @@ from fxnan.runtime.respond.policy import Policy
 class Boundary:
     """Makes the calls of one compiled function. The monitor's hooks stay for as long as it lives."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, compiled: Any) -> None:
         self._graph = GraphInfo(policy, [("weight", "")], trained=[0], differentiated=[], anchor=None)
         """It stands for the code between the graphs."""
-        self._was_whole = False
-        self._function: Any = None
+        self._was_whole, self._function = False, unwrapped(compiled)
         hooks.attach(self)
 
     @autograd.passed_through
@@ -43,8 +42,7 @@ class Boundary:
                 journal.stop()
                 journal.start()
                 return journal.call(compiled, run, args, kwargs)
-            self._function = self._function or (unwrapped(compiled),)
-            journal.sketch(compiled, modules_near(*self._function, args, kwargs), args, kwargs)
+            journal.sketch(compiled, modules_near(self._function, args, kwargs), args, kwargs)
             result = run(*args, **kwargs)
             journal.start() if torch.is_grad_enabled() else journal.stop()
             return result
@@ -73,6 +71,8 @@ class Boundary:
             sketch.has_ended, journal.sketched = True, journal.sketched and (sketch, result)
             for snapshot in sketch.snapshots:
                 snapshot.note_end()
+            if any(call.upstream for call in function.calls):  # the sketch would keep those arguments alive
+                journal.catch_up()
         steps.after_function(function, None if self._was_whole else self._uncompiled_part(function), result)
         return result
 

@@ -2,28 +2,28 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node
 
+from fxnan._torch.autograd import base_of
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.frames import Stack
 from fxnan._torch.modules import unwrapped, users_path
-from fxnan._torch.tensors import are_surely_finite, local
+from fxnan._torch.tensors import are_surely_finite
 from fxnan.findings import Frame
-from fxnan.graph.aliases import Layout
 from fxnan.graph.joint import InputNames
 from fxnan.graph.later import Later
 from fxnan.graph.program import Program, argument_names
 from fxnan.graph.sites import caller_among
 from fxnan.graph.step import SinkRole
 from fxnan.runtime.compiled.flags import ExitCheck, FlagLayout, Flags
-from fxnan.runtime.compiled.links import Half, Outline, ResultLink, can_let_go, link_to, note_origin
 from fxnan.runtime.compiled.plan import GuardedOp, Plan
+from fxnan.runtime.compiled.stand_ins import Gone, Outline, is_too_large
 from fxnan.runtime.journal.entries import Call
 from fxnan.runtime.journal.models import facts_of
 from fxnan.runtime.respond.policy import Policy
@@ -32,6 +32,7 @@ from fxnan.runtime.state.snapshot import CLOCK, Snapshot
 
 NOTE = "fxnan_note"  # the autograd nodes of compiled graphs and checkpoints are Python objects, and can have this
 _NO_STACK = Stack()
+Half = Literal["forward", "backward"]
 
 
 @dataclass(eq=False)
@@ -162,23 +163,20 @@ class GraphCall:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """Give the inputs and incoming gradients by placeholder name, as they were before the graph ran."""
-        return self.inputs_of("backward")
-
-    def inputs_of(self, half: Half) -> dict[str, Any]:
-        """Give the same as `inputs`, but no gradients for the forward half."""
+        """Give the inputs and incoming gradients that were kept, by placeholder name, as before the graph ran."""
         old = {id(buffer): value for buffer, value in self.saved.pairs()} if self.saved else {}
-        halves = (given for its_half, given in self.given.items() if its_half in ("forward", half))
-        return {name: old.get(id(value), value) for given in halves for name, value in zip(*given, strict=True)}
+        pairs = (
+            pair for given in self.given.values() for pair in zip(*given, strict=True) if type(pair[1]) is not Gone
+        )
+        return {name: value.rebuilt() if type(value) is Outline else old.get(id(value), value) for name, value in pairs}
+
+    def has(self, kind: type[Gone]) -> bool:
+        """Tell whether such a stand-in has taken the place of an input or an incoming gradient."""
+        return any(type(value) is kind for _, values in self.given.values() for value in values)
 
     @property
     def is_on_cpu(self) -> bool:
         return all(each.flags.is_on_cpu for each in self.readings.values())
-
-    @property
-    def has_outline(self) -> bool:
-        """Tell whether a replay knows only the size of some incoming gradient's rows."""
-        return any(isinstance(each, Outline) for each in self.inputs.values())
 
     @property
     def alarms(self) -> list[ExitCheck]:
@@ -195,56 +193,31 @@ class GraphCall:
         paths = (path for root in roots for path, module in root.named_modules() if module is modules[0])
         return users_path(next(paths, ""))
 
-    @property
-    def weight_names(self) -> dict[int, str]:
-        """Name, by id, the weights of the graph and the others of the outermost module that was running."""
-        names = {id(self.args[at]): self.graph.names[at][1] for at in self.graph.trained if self.args}
-        named = (pair for root in self.stack.modules[-1:] for pair in unwrapped(root).named_parameters())
-        return names | {id(weight): users_path(name) for name, weight in named}
-
     def note(self, half: Half, layout: FlagLayout, inputs: Any, outputs: Sequence[Any]) -> Sequence[Any]:
         """Keep what a half has to show, and give its outputs without the flags."""
         readings = self.readings[half] = Readings(layout, next(CLOCK), Flags(layout, outputs[layout.count :]), {})
         for at in layout.handed_on + layout.scalars if self.is_part else layout.handed_on:
-            readings.storages[at] = _storage_reference(outputs[at])
-            if can_let_go(outputs[at]) and self._can_be_run_again():
-                note_origin(outputs[at], self, half, layout.keys[at])
+            readings.storages[at] = Gone(outputs[at]).storage
         if layout.written or layout.gradients:
             tensors = [*map(inputs.__getitem__, layout.written), *map(outputs.__getitem__, layout.gradients)]
             if not (layout.is_plain and are_surely_finite(tensors)):
                 readings.check = FiniteCheck(tensors)
         return outputs[: layout.count]
 
-    def _can_be_run_again(self) -> bool:
-        """FSDP takes the weights away."""
-        is_whole = self.plan.step is not None and self.plan.is_self_contained
-        return is_whole and not (self.stack.is_distributed and any(map(is_sharded, self.stack.modules)))
+    def let_go_of_results(self) -> None:
+        """After forward, let go of the large inputs that other graphs made, if a second run can make them again."""
+        large = (self.args[at] for at, node in self.upstream.items() if node and is_too_large(self.args[at]))
+        gone = {id(tensor): Gone(tensor) for tensor in large if call_of(base_of(tensor).grad_fn)}
+        is_alone = not self.stack.is_distributed or (self.is_part and not any(map(is_sharded, self.stack.modules)))
+        if gone and is_alone and self.function is not None and self.function.unit is not None:
+            self._replace(lambda value: gone.get(id(value), value))
 
-    def link_inputs(self) -> None:
-        """After forward, let go of the inputs that other graphs made. Backward will pass through those too."""
-        links = {}
-        for at, node in self.upstream.items():
-            link = link_to(self.args[at], "forward") if node is not None and can_let_go(self.args[at]) else None
-            if link is not None and link.call is not self and link.call.has_node:
-                links[link.storage, link.layout] = link
-        if links and "forward" in self.given:
-
-            def linked(value: Any) -> Any:
-                return links.get((_storage_reference(value), Layout.of(value)), value) if can_let_go(value) else value
-
-            names, values = self.given["forward"]
-            self.args, self.given["forward"] = list(map(linked, self.args)), (names, list(map(linked, values)))
-
-    def receive(self, names: Sequence[str], gradients: Iterable[Any]) -> None:
-        """Before backward, note the incoming gradients."""
-
-        def stand_in(gradient: torch.Tensor) -> Any:
-            link = link_to(gradient, "backward")
-            if link is not None and link.call.time > self.time:
-                return link
-            return Outline(gradient) if Outline.suits(gradient) else gradient
-
-        self.given["backward"] = names, [stand_in(each) if can_let_go(each) else each for each in gradients]
+    def _replace(self, stand_in: Callable[[Any], Any]) -> None:
+        self.args = [
+            stand_in(arg) if role == "input" else arg
+            for (role, _), arg in zip(self.graph.names, self.args, strict=True)
+        ]
+        self.given = {half: (names, list(map(stand_in, values))) for half, (names, values) in self.given.items()}
 
     def takes(self, other: "GraphCall", alarm: ExitCheck) -> bool:
         """Tell whether the value on which `other` raised the alarm is one of this call's inputs or incoming gradients."""
@@ -252,18 +225,15 @@ class GraphCall:
         storage = None if alarm.position is None else other.readings[half].storages.get(alarm.position)
         if other is self or storage is None or half not in self.given:
             return False
-        given = map(_named_by_storage, self.given[half][1])
-        return (half == "backward" or self.time > other.time) and any(each is storage for each in given)
+        given = (Gone(value) if isinstance(value, torch.Tensor) else value for value in self.given[half][1])
+        return (half == "backward" or self.time > other.time) and any(
+            getattr(each, "storage", 0) is storage for each in given
+        )
 
     def let_go(self) -> None:
         """Free the inputs and incoming gradients while backward goes on, if it is known already that all is well."""
-        is_known = all(each.is_ready for each in self.readings.values())
-        if is_known and not self.read():
-            self.args = [
-                None if role == "input" else each for (role, _), each in zip(self.graph.names, self.args, strict=True)
-            ]
-            for half, (names, values) in self.given.items():
-                self.given[half] = names, list(map(_named_by_storage, values))
+        if all(readings.is_ready for readings in self.readings.values()) and not self.read():
+            self._replace(lambda value: Gone(value) if isinstance(value, torch.Tensor) else value)
 
     def read(self) -> bool:
         """Say whether there is an alarm. Only the first read of a step has an accelerator to wait for."""
@@ -287,19 +257,8 @@ class GraphCall:
         self.stack, self.replicas, self.upstream = _NO_STACK, None, {}
 
 
-def call_of(node: Node) -> GraphCall | None:
+def call_of(node: Node | None) -> GraphCall | None:
     return getattr(getattr(node, NOTE, None), "call", None)
-
-
-def _storage_reference(tensor: torch.Tensor) -> weakref.ref[torch.UntypedStorage]:
-    """Python gives the same object for the same memory, so it still tells two tensors apart when both are gone."""
-    return weakref.ref(local(tensor).untyped_storage())
-
-
-def _named_by_storage(value: Any) -> Any:
-    if isinstance(value, ResultLink | Outline):
-        return value.storage
-    return _storage_reference(value) if isinstance(value, torch.Tensor) else value
 
 
 def half_of(alarm: ExitCheck) -> Half:

@@ -9,6 +9,7 @@ from fxnan.graph.step import Source
 from fxnan.hazards.faults import Fault
 from fxnan.runtime.compiled.calls import GraphCall, half_of
 from fxnan.runtime.compiled.flags import ExitCheck
+from fxnan.runtime.compiled.stand_ins import Outline
 from fxnan.runtime.diagnosis.events import event_of, unexplained
 
 _OUTLINED = "; the replay knew only the largest magnitude in each row of the incoming gradient"
@@ -20,7 +21,7 @@ def event_in(call: GraphCall, fault: Fault) -> Event:
     event = event_of(fault)
     if (
         event.replayed
-        and call.has_outline
+        and call.has(Outline)
         and (event.phase == "backward" or (fault.source and fault.source.role == "gradient"))
     ):
         event = replace(event, cause=event.cause + _OUTLINED)

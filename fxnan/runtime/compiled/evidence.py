@@ -18,7 +18,7 @@ from fxnan.runtime.compiled.trail import CallTrail, in_time
 from fxnan.runtime.diagnosis.trial import Trial, trial_of
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.monitor.follower import supervisor_of
-from fxnan.runtime.respond.evidence import StepEvidence
+from fxnan.runtime.respond.evidence import SAFE_SCALE, StepEvidence
 from fxnan.runtime.respond.policy import Policy
 from fxnan.runtime.respond.skips import Weights
 
@@ -51,7 +51,7 @@ class CompiledEvidence(StepEvidence):
             losses=losses_beyond(start),
             leaves=leaves,
             models=[model for call in counted for model in call.stack.modules[-1:] or call.models],
-            highest_scale=1.0 if supervisor_of(journal) is None else math.inf,
+            highest_scale=SAFE_SCALE if supervisor_of(journal) is None else math.inf,
         )
 
     def is_suspect(self) -> bool:

@@ -63,8 +63,6 @@ class FlagLayout:
     """Other code may take in these outputs."""
     scalars: list[int] = field(default_factory=list)
     """It may take these too, unless the graph is a whole function. Then they are losses, and nothing excuses them."""
-    keys: dict[int, tuple[SinkRole, str]] = field(default_factory=dict)
-    """Each output that other code may take in has the key of its sink here."""
     count: int = 0
     """The graph has so many outputs of its own."""
 
@@ -178,7 +176,6 @@ def _exit_checks(graph: fx.Graph, names: InputNames, layout: FlagLayout) -> Iter
             position = None if sink.role == "buffer" else positions[sink.node]
             if position is not None:
                 (layout.scalars if sink.role == "loss" else layout.handed_on).append(position)
-                layout.keys[position] = sink.key
             # An output may hold a mask, so each of its infinities has a flag that can be ignored.
             tests: tuple[Test, ...] = ("any",) if sink.role in ("loss", "gradient") else ("NaN", "+inf", "-inf")
             yield sink.node, [ExitCheck(sink.role, sink.name, test, site_of(sink.node), position) for test in tests]

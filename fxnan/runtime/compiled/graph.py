@@ -24,6 +24,7 @@ from fxnan.runtime.compiled.calls import GraphCall, GraphInfo
 from fxnan.runtime.compiled.flags import FlagLayout, add_flags
 from fxnan.runtime.compiled.notes import Notes
 from fxnan.runtime.compiled.plan import Plan, plan_guards
+from fxnan.runtime.compiled.stand_ins import Outline, is_too_large
 from fxnan.runtime.compiled.steps import this_thread
 from fxnan.runtime.compiled.trail import explain_error
 from fxnan.runtime.monitor import hooks
@@ -128,7 +129,7 @@ class GuardedGraph:
             finally:
                 thread.call = None
             if call.upstream:
-                call.link_inputs()
+                call.let_go_of_results()
             if call.is_part:
                 call.outputs = [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in outputs]
             steps.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
@@ -163,7 +164,7 @@ def _backward(half: GuardedHalf, compiled: Boxed) -> Boxed:
     def run(args: list[Any]) -> Sequence[Any]:
         if (call := steps.call_of_running_backward()) is None:
             return compiled(args)[: layout.count]
-        call.receive(names, map(args.__getitem__, tangents))
+        call.given["backward"] = names, [Outline(args[at]) if is_too_large(args[at]) else args[at] for at in tangents]
         written = {at: args[at] for at in layout.written} if layout.written else ()
         gradients = call.note("backward", layout, written, compiled(args))
         if call.upstream and not autograd.graph_is_retained():

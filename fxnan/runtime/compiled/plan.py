@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxnan import kinds
-from fxnan._torch.ops import is_collective, outside_modes
+from fxnan._torch.ops import outside_modes
 from fxnan.findings import Check, Phase, Site
 from fxnan.graph.joint import ORIGINAL
 from fxnan.graph.step import Sink, Source, Spec, Step, info
@@ -39,14 +39,12 @@ class Plan:
     """The key is the node's name in the joint graph."""
     masks: set[tuple[str, str]] = field(default_factory=set)
     """The outputs and buffers with these names may hold a deliberate infinity, which would fail these tests."""
-    is_self_contained: bool = False
-    """A replay can compute the graph's results without the other ranks."""
 
 
 def plan_guards(step: Step) -> Plan:
     with outside_modes():
         ranges = interpret(step.graph, {node: _unknown(node, source) for node, source in step.sources.items()})
-    plan = Plan(step, is_self_contained=not any(is_collective(node.target) for node in step.graph.nodes))
+    plan = Plan(step)
     unruled = [Fault(node, kinds.UNEXPLAINED, reaches=tuple(step.sinks)) for node in ranges.without_rule]
     for fault in (*escaping_faults(step, ranges), *unruled):
         # Any float16 product can overflow. A flag on each would cost, and a replay finds those without one.

@@ -211,7 +211,8 @@ class _BackwardPass:
 
     @autograd.untraced
     def finish(self) -> None:
-        self.has_ended = True
+        self.has_ended, journal = True, self.thread.journal
+        is_sketched = journal.sketched is not None
         calls = counted = self.thread.take()
         if calls != self.calls:
             reached = set(self.calls)
@@ -222,7 +223,9 @@ class _BackwardPass:
         finally:
             for call in counted if not self.is_retained else ():
                 call.release()
-            self.calls, self.thread.journal.sketched = [], None
+            self.calls, journal.sketched = [], None
+            if is_sketched and journal.stretch.calls:  # it has caught up for a fault, and is not listening
+                journal.forget()
 
     def _judge(self, calls: Sequence[GraphCall], counted: Sequence[GraphCall]) -> None:
         journal, start = self.thread.journal, frames.backward_start(self.thread.number)
@@ -244,9 +247,8 @@ class _BackwardPass:
         return self._vouch(counted, [*evidence.weights, *sharded]) if conclude(evidence) and start.roots else None
 
     def _vouch(self, calls: Sequence[GraphCall], others: Sequence[torch.Tensor]) -> None:
-        """The gradients are finite, so a weight that is spoiled next is the optimizer's doing."""
-        UPDATES.healthy_backwards += 1
-        for call in calls if supervisor_of(self.thread.journal) is None else ():
-            known = UPDATES.guarded.get(id(weight := call.first_weight))
-            if weight is not None and (known is None or known.policy is not call.graph.policy):
-                UPDATES.claim([*call.weights, *others], call.weight_names, call.graph.policy)
+        for call in calls:
+            if (weight := call.first_weight) is not None:
+                weights = (each for part in calls for each in part.weights)
+                history = HISTORIES.find([weight]) or HISTORIES.take_in(list(dict.fromkeys((*weights, *others))))[0]
+                UPDATES.vouch(history, supervisor_of(self.thread.journal) or call.graph.policy)

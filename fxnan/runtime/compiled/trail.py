@@ -11,14 +11,13 @@ from fxnan._torch.tensors import local
 from fxnan.errors import INTERNAL_ERRORS
 from fxnan.findings import Event, Frame
 from fxnan.graph.joint import ORIGINAL
-from fxnan.graph.step import Spec
 from fxnan.graph.walks import ancestors
 from fxnan.hazards.faults import Fault, may_leave
-from fxnan.runtime.compiled.calls import GraphCall, half_of
+from fxnan.runtime.compiled.calls import GraphCall, Half, half_of
 from fxnan.runtime.compiled.events import event_from_flags, event_in, from_between_graphs
 from fxnan.runtime.compiled.flags import ExitCheck
-from fxnan.runtime.compiled.links import Half, ResultLink
-from fxnan.runtime.compiled.replay import Inputs, replay
+from fxnan.runtime.compiled.replay import replay
+from fxnan.runtime.compiled.stand_ins import Gone
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.state.finite import FiniteCheck
@@ -44,12 +43,13 @@ class Lead(NamedTuple):
 class CallTrail:
     def __init__(self, calls: Sequence[GraphCall], backward_caller: tuple[Frame, ...], trial: Trial) -> None:
         self._calls, self._backward_caller, self._trial = calls, backward_caller, trial
-        self._inputs = Inputs()
         self._tracers: dict[GraphCall, Tracer | Exception] = {}
 
     def first_event(self, alarms: Alarms, half: Half) -> Event | None:
         """Explain the earliest alarm of this half of the step, unless they are all a mask's infinities."""
-        lead = self._first_lead(in_time(alarms, half))
+        if (alarms := in_time(alarms, half)) and any(call.has(Gone) for call in alarms) and self._trial.birth:
+            return self._trial.birth
+        lead = self._first_lead(alarms)
         return None if lead is None else self._followed_back(lead)
 
     def event_outside(self, half: Half) -> Event | None:
@@ -71,7 +71,7 @@ class CallTrail:
         return any(call.takes(other, alarm) for other, alarms in self._alarmed("forward").items() for alarm in alarms)
 
     def _without_scale(self, call: GraphCall, scale: float) -> tuple[GraphCall, dict[str, Any], Tracer]:
-        inputs, incoming = self._inputs.of(call), call.given["backward"][0]
+        inputs, incoming = call.inputs, call.given["backward"][0]
         inputs |= {name: inputs[name].nan_to_num(0, 0, 0) / scale for name in incoming if name in inputs}
         assert call.plan.step is not None
         return call, inputs, replay(call.plan.step, inputs)
@@ -80,7 +80,7 @@ class CallTrail:
         return in_time({call: call.alarms for call in self._calls}, half)
 
     def _first_lead(self, alarms: Alarms) -> Lead | None:
-        return next(filter(None, (self._lead(call, each) for call, each in alarms.items())), None)
+        return next(filter(None, (self._lead(call, own) for call, own in alarms.items() if own)), None)
 
     def _tracer(self, call: GraphCall, half: Half) -> Tracer:
         """On an accelerator, each call to which the trail may lead is replayed before any is read."""
@@ -88,7 +88,7 @@ class CallTrail:
         for each in (call, *others):
             if each not in self._tracers and each.plan.step is not None:
                 try:
-                    self._tracers[each] = replay(each.plan.step, self._inputs.of(each))
+                    self._tracers[each] = replay(each.plan.step, each.inputs)
                 except INTERNAL_ERRORS as error:  # its frames would keep the tensors
                     self._tracers[each] = error.with_traceback(None)
         if isinstance(tracer := self._tracers[call], Exception):
@@ -101,12 +101,14 @@ class CallTrail:
             return Lead(event_from_flags(call, alarms, ""), call)
         try:
             tracer = self._tracer(call, half_of(alarms[0]))
-            lead = _replayed(call, alarms, self._inputs.of(call), tracer)
+            lead = _replayed(call, alarms, call.inputs, tracer)
         except Exception as error:  # the fault must still be reported
             return Lead(event_from_flags(call, alarms, events.failed_replay(error)), call)
         if lead is not None:
             return lead
         masks = {sink.name for sink in step.sinks if sink.node in tracer.origins and may_leave(sink, deliberate=True)}
+        if call.has(Gone) and self._trial.again.fails:  # a second run has the infinities too, and found no fault
+            masks = {alarm.name for alarm in alarms}
         call.plan.masks |= {(alarm.name, alarm.test) for alarm in alarms if alarm.name in masks and "inf" in alarm.test}
         rest = [alarm for alarm in alarms if call.is_alarm(alarm)]
         return Lead(event_from_flags(call, rest, events.NOT_REPLAYED), call) if rest else None
@@ -127,16 +129,16 @@ class CallTrail:
         if source is not None and source.role == "buffer":
             writers = {c: [a for a in each if a.role == "buffer"] for c, each in before.items() if c.key == call.key}
             return self.first_event(writers, half) or lead.in_full()
-        feeders = {
-            other: taken for other, each in before.items() if (taken := [a for a in each if call.takes(other, a)])
-        }
+        feeders = {other: [alarm for alarm in alarms if call.takes(other, alarm)] for other, alarms in before.items()}
+        if any(other.has(Gone) for other in feeders if feeders[other]) and self._trial.birth:
+            return self._trial.birth
         if (origin := self._first_lead(feeders)) is not None:
             return origin
         if fault is None or (half == "forward" and _as_an_argument(call, fault) is not None):
             return lead.in_full()
         if (found := self._trial.birth) is not None:
             return found
-        handed_on = {other: on for other, each in before.items() if (on := [a for a in each if a.position is not None])}
+        handed_on = {other: [a for a in alarms if a.position is not None] for other, alarms in before.items()}
         if (origin := self._first_lead(handed_on)) is not None:
             return origin
         if half == "forward":
@@ -152,7 +154,7 @@ def in_time(alarms: Alarms, half: Half) -> Alarms:
 
 def explain_error(call: GraphCall) -> Event | None:
     """Find the event behind an exception from a forward graph, if one of PyTorch's domain checks raised it."""
-    step, inputs = call.plan.step, Inputs().of(call)
+    step, inputs = call.plan.step, call.inputs
     lead = None if step is None else _replayed(call, [], inputs, replay(step, inputs))
     return None if lead is None else lead.in_full()
 
@@ -173,7 +175,7 @@ def _replayed(call: GraphCall, alarms: list[ExitCheck], inputs: dict[str, Any], 
     fault = next((fault for fault in faults if fault.reaches), faults[0])
 
     def samples() -> tuple[int, ...]:
-        size = batch_size(call.function.inputs.values() if call.function and call.is_part else _argument_specs(call))
+        size = batch_size(call.function.inputs.values() if call.function and call.is_part else _arguments(call))
         found = samples_of(fault, step, tracer.shapes.get, size)
         # Other dropout masks than the step's may fail in other samples.
         if found and any(is_random(node.target) for node in ancestors([fault.node])):
@@ -185,23 +187,15 @@ def _replayed(call: GraphCall, alarms: list[ExitCheck], inputs: dict[str, Any], 
     return Lead(event_in(call, _as_an_argument(call, fault) or fault), call, fault, samples)
 
 
-def _argument_specs(call: GraphCall) -> list[Spec]:
-    values = _arguments(call)
-    return [
-        Spec(each.layout.shape, each.layout.dtype) if isinstance(each, ResultLink) else Spec.of(each) for each in values
-    ]
-
-
-def _arguments(call: GraphCall) -> list[torch.Tensor | ResultLink]:
+def _arguments(call: GraphCall) -> list[torch.Tensor]:
     pairs = zip(call.graph.names, call.args, strict=False)
-    return [value for (role, _), value in pairs if role == "input" and isinstance(value, torch.Tensor | ResultLink)]
+    return [value for (role, _), value in pairs if role == "input" and isinstance(value, torch.Tensor)]
 
 
 def _as_an_argument(call: GraphCall, fault: Fault) -> Fault | None:
     """Give the fault the user's name for the input in which it arrived, or None if the user did not pass that."""
     if call.function is None or not call.is_part or fault.source is None or fault.source.role != "input":
         return fault
-    given = call.inputs[fault.node.meta[ORIGINAL]]
-    storage = given.storage() if isinstance(given, ResultLink) else local(given).untyped_storage()
+    storage = local(call.inputs[fault.node.meta[ORIGINAL]]).untyped_storage()
     names = (name for name, tensor in call.function.inputs.items() if local(tensor).untyped_storage() is storage)
     return None if (name := next(names, None)) is None else replace(fault, source=replace(fault.source, name=name))

@@ -17,7 +17,7 @@ HAND_WRITTEN_FIX = "look for a division by 0 or the root of a negative number in
 
 
 def update_event(
-    optimizer: Optimizer, weight: torch.Tensor, name: str, stack: tuple[Frame, ...], *, is_prompt: bool, is_first: bool
+    optimizer: Optimizer, weight: torch.Tensor, name: str, stack: tuple[Frame, ...], is_prompt: bool, is_first: bool
 ) -> Event:
     """`is_prompt` says that nothing has run since the step, so that `.grad` is what the optimizer saw."""
     values, title = local(weight.detach()), type(optimizer).__name__

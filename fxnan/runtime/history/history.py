@@ -61,7 +61,8 @@ class History:
         """A GAN has two losses and two optimizers, so the key also says which."""
         self.step = 0
         """There have been so many updates."""
-        self.backwards, self.has_warned, self.has_optimizer = 0, False, False
+        self.backwards = 0
+        self.has_warned = self.has_optimizer = self.has_spoiled_weights = False
         self.alert_until = _ALERT
         """Up to this `backward()` every step is noted. A calm run has only each eighth noted, which is cheaper."""
         self._levels: dict[Hashable, tuple[float, float]] = {}
@@ -125,7 +126,7 @@ class History:
         self.step = max(self.step, count)
         return count
 
-    def note_weights(self, weights: Sequence[torch.Tensor], optimizer: Optimizer | None = None) -> Norms:
+    def note_weights(self, weights: Sequence[torch.Tensor], optimizer: Optimizer | None = None) -> None:
         """Measure the weights after an update. Without an optimizer, a change in them shows that there was one."""
         key, step, owners = None if optimizer is None else id(weights[0]), self.step - 1, tuple(map(id, weights))
         if optimizer is not None:
@@ -141,6 +142,7 @@ class History:
                 for at, size in zip(owners, sizes, strict=True)
             ]
             total, known = math.hypot(*sizes), self.series.get(("weights", key))
+            self.has_spoiled_weights = not math.isfinite(total)
             if optimizer is not None:
                 if known is None:
                     first = [size if math.isfinite(size := self.first_sizes.get(at, 0.0)) else 0.0 for at in owners]
@@ -150,8 +152,7 @@ class History:
                 self.step += known is not None
                 self.add("weights", key, Sample(self.step - 1, total, sizes, owners))
 
-        self.when_read(measured := Norms(list(weights)), note)
-        return measured
+        self.when_read(Norms(list(weights)), note)
 
     def note_gradient(self, weight: torch.Tensor) -> None:
         """Note whether the weight's gradient is cleared, before a `backward()` adds to it."""
@@ -202,15 +203,15 @@ class Histories:
         self._latest = weakref.ref(history)
         return history, new
 
-    def note_update(self, optimizer: Optimizer) -> Norms | None:
-        """Count an optimizer's step, and give the norms of the new weights if this step is one that is noted."""
-        group = optimizer.param_groups[0]
-        history = self.find(group["params"]) or self.take_in(_trained_by(optimizer))[0]
-        count = history.count_update(optimizer)
-        is_due = count % _NOTED_EVERY == 1 or (history.backwards or count) <= history.alert_until
-        if not (is_due or (isinstance(rate := group.get("lr"), float) and not math.isfinite(rate))) or is_tracing():
-            return None
-        return self.take_in(weights := _trained_by(optimizer))[0].note_weights(weights, optimizer)
+    def note_update(self, history: History, optimizer: Optimizer, *, is_due: bool) -> list[torch.Tensor]:
+        """Count an optimizer's step. If it is one that is noted, measure the new weights and give them."""
+        count, rate = history.count_update(optimizer), optimizer.param_groups[0].get("lr")
+        is_due = is_due or count % _NOTED_EVERY == 1 or (history.backwards or count) <= history.alert_until
+        if not (is_due or (isinstance(rate, float) and not math.isfinite(rate))) or is_tracing():
+            return []
+        self.take_in(weights := trained_by(optimizer))
+        history.note_weights(weights, optimizer)
+        return weights
 
     def _forget(self, key: int, _: object) -> None:
         if (entry := self._of.pop(key, None)) is not None:
@@ -221,5 +222,5 @@ class Histories:
 HISTORIES = Histories()
 
 
-def _trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
+def trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
     return [weight for weight in weights_of(optimizer) if weight.requires_grad] or weights_of(optimizer)

@@ -110,7 +110,7 @@ class Journal(Listener):
 
     def step_aside(self, error: Exception) -> None:
         self.has_failed, self.measures = True, False
-        self.stretch, self.earlier, self._known = Stretch(), None, {}
+        self.forget()
         with contextlib.suppress(GuardWarning):
             warnings.warn(f"fxnan failed, and no longer follows this run: {error!r}", GuardWarning, stacklevel=1)
 
@@ -128,8 +128,11 @@ class Journal(Listener):
 
     def stop(self) -> None:
         super().stop()
-        self.sketched = None
-        self.stretch, self.earlier, self._known, self.replicas = Stretch(), None, {}, {}
+        self.forget()
+        self.replicas = {}
+
+    def forget(self) -> None:
+        self.stretch, self.earlier, self._known, self.sketched = Stretch(), None, {}, None
 
     def resume(self, outside: Outside) -> None:
         super().resume(outside)

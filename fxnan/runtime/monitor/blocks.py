@@ -11,7 +11,7 @@ from fxnan.graph.checks import TOO_LARGE, is_overwritten, is_refusal
 from fxnan.graph.sites import caller_among
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.blame import HAND_WRITTEN_FIX
-from fxnan.runtime.diagnosis.failed_ops import first_failed
+from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.overwrites import event_for_overwrite
 from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.journal.entries import name_of
@@ -21,6 +21,7 @@ from fxnan.runtime.journal.risky import noting_risky_ops
 from fxnan.runtime.monitor import hooks
 from fxnan.runtime.monitor.follower import Door, Follower
 from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.skips import Weights
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.respond.verdict import respond
 from fxnan.runtime.state.finite import spoiled_among
@@ -71,8 +72,9 @@ class Block:
         backwards, updates = follower.backwards - self._before[0], follower.updates - self._before[1]
         if updates > 1:  # a whole loop ends here, so no later step will read the last check
             UPDATES.judge()
-        if is_watchful and backwards:
-            self._judge_weights(policy)
+        history = follower.vitals.history if backwards and (journal.stretch.calls or not is_watchful) else None
+        if history is not None:
+            self._judge_weights(history.first_finite(), policy)
         survivors = is_watchful and not (backwards or self.door.supervises)
         if survivors or journal.stretch.results or journal.stretch.models:
             try:
@@ -80,18 +82,18 @@ class Block:
             finally:
                 journal.turn_over()
 
-    def _judge_weights(self, policy: Policy) -> None:
-        """An update that is written by hand passes no gate."""
-        journal, history = self.journal, self.follower.vitals.history
-        weights = [] if history is None or not journal.stretch.calls else history.first_finite()
-        spoiled = spoiled_among(weights) if any(journal.writers_of(weights)) else []
+    def _judge_weights(self, weights: Weights, policy: Policy) -> None:
+        """Under `run` the last update may not have been checked, and one that is written by hand never is."""
+        journal = self.journal
+        event = None if self.door.is_watchful else UPDATES.fault_among(weights)
+        spoiled = spoiled_among(weights) if event is None and any(journal.writers_of(weights)) else []
         if (writer := next(journal.writers_of(spoiled), None)) is not None:
-            trial, cause = Trial(journal), "this line wrote Inf or NaN into a weight, after finite gradients"
+            cause = "this line wrote Inf or NaN into a weight, after finite gradients"
             event = events.unexplained(caller_among(writer.positions), "update", cause, HAND_WRITTEN_FIX)
-            event = first_failed(trial, "forward") or replace(event, op=name_of(writer.function).strip("_"))
-            event = replace(event, phase="update", kind=kinds.UPDATE.name, fix=HAND_WRITTEN_FIX)
-            names = map(names_in_running_code(None), spoiled)
-            respond(events.with_damage(event, [("weight", name or "0") for name in names]), trial, policy)
+            event = replace(event, kind=kinds.UPDATE.name, op=name_of(writer.function).strip("_"))
+            event = events.with_damage(event, [("weight", names_in_running_code(None)(spoiled[0]) or "0")])
+        if event is not None:
+            respond(diagnosed(event, trial := Trial(journal), weights), trial, policy)
 
     def _explain(self, error: BaseException, policy: Policy) -> None:
         """One of PyTorch's errors gives way to the fault behind it. The user's own gets the fault as a note."""

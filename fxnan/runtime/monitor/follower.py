@@ -13,24 +13,20 @@ from torch.optim import Optimizer
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.interception import Arguments
-from fxnan._torch.tensors import local
 from fxnan.runtime.diagnosis.overwrites import Update
 from fxnan.runtime.diagnosis.transient import first_spoiled
-from fxnan.runtime.history.history import HISTORIES
+from fxnan.runtime.history.history import HISTORIES, trained_by
 from fxnan.runtime.history.vitals import Vitals
 from fxnan.runtime.journal.entries import Call
 from fxnan.runtime.journal.journal import Journal
-from fxnan.runtime.journal.models import names_in_running_code
 from fxnan.runtime.monitor.passes import Passes
-from fxnan.runtime.respond.evidence import StepEvidence
+from fxnan.runtime.respond.evidence import SAFE_SCALE, StepEvidence
 from fxnan.runtime.respond.policy import Policy
 from fxnan.runtime.respond.ranks import Presence, replicas_among
 from fxnan.runtime.respond.skips import SKIPS, Weights
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.respond.verdict import conclude
 from fxnan.runtime.state.snapshot import weights_of
-
-_SAFE_SCALE = 256.0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -60,8 +56,7 @@ class Follower:
         self.backwards = self.updates = 0
         self.last_update: Update | None = None
         self._first_spoiled: int | None = None
-        self._is_vouched = self._is_fresh = False
-        self._unchecked: dict[Optimizer, Weights] = {}
+        self._is_fresh = False
 
     @property
     def door(self) -> Door:
@@ -112,8 +107,8 @@ class Follower:
             if measured is not None and vitals.history is not None and policy is not None:
                 is_clear = math.isfinite(sum(measured.read(), vitals.loss or 0.0))
                 vitals.history.settle(waits=True)
-                self._is_vouched = self._judge(policy, roots, vitals.weights, is_clear=is_clear)
-                UPDATES.healthy_backwards += self._is_vouched and not door.is_watchful
+                if self._judge(policy, roots, vitals.weights, is_clear=is_clear):
+                    UPDATES.vouch(vitals.history, policy)
         finally:
             for door in self.doors:
                 if door.on_backward is not None:
@@ -146,7 +141,7 @@ class Follower:
             was_refused=was_refused,
             first_spoiled=self._first_spoiled,
             is_inherited=self.backwards == 1 and not self._is_fresh,
-            highest_scale=math.inf if is_watchful else _SAFE_SCALE,
+            highest_scale=math.inf if is_watchful else SAFE_SCALE,
         )
         return conclude(evidence)
 
@@ -156,7 +151,7 @@ class Follower:
             if door.on_update is not None:
                 door.on_update(optimizer)
         if self.door.is_watchful and self.door.policy is not None:
-            self._unchecked[optimizer] = open_gate(optimizer, self.door.policy, self.journal, self._may_have_changed)
+            open_gate(optimizer, self.door.policy, self.journal, self._may_have_changed)
             stepped = [weight for weight in weights_of(optimizer) if weight.grad is not None]
             self.last_update = type(optimizer).__name__, frames.positions_to_user(sys._getframe(1)), stepped
 
@@ -173,22 +168,11 @@ class Follower:
         )
 
     def after_update(self, optimizer: Optimizer, frame: FrameType) -> None:
-        """Unless the new weights are read now, the next step that meets a spoiled one names the optimizer."""
         self.updates += 1
-        measured, policy = HISTORIES.note_update(optimizer), self.door.policy
-        weights = self._unchecked.pop(optimizer, ())
-        UPDATES.after_step(optimizer, frame)
-        if policy is None:
-            return
-        if not self.door.is_watchful and measured and measured.is_ready and not math.isfinite(sum(measured.read())):
-            if (
-                not self.backwards
-            ):  # the gradients come from `autograd.grad`, or from code that the journal does not see
-                self.passes.judge_unfinished(policy)
-            elif self._is_vouched and all(local(weight) is weight for weight in weights_of(optimizer)):
-                weights = [weight for weight in weights_of(optimizer) if weight.grad is not None]
-        if weights:
-            UPDATES.check(optimizer, weights, policy, names_in_running_code(None))
+        history = HISTORIES.find(optimizer.param_groups[0]["params"]) or HISTORIES.take_in(trained_by(optimizer))[0]
+        UPDATES.after_step(optimizer, history, frame)
+        if history.has_spoiled_weights and not (self.backwards or self.door.is_watchful) and self.door.policy:
+            self.passes.judge_unfinished(self.door.policy)  # the gradients came by `autograd.grad`, or went unseen
 
 
 def supervisor_of(journal: Journal) -> Policy | None:
@@ -197,10 +181,12 @@ def supervisor_of(journal: Journal) -> Policy | None:
     return follower.door.policy if isinstance(follower, Follower) and follower.door.supervises else None
 
 
-def open_gate(optimizer: Optimizer, policy: Policy, journal: Journal, is_due: Callable[[Weights], bool]) -> Weights:
-    """Check the final gradients if that `is_due`, and give the weights that are to be checked after the update."""
-    weights, start = UPDATES.begin(optimizer), frames.BackwardStart([], True, sys._getframe(1))
-    if not (weights and is_due(weights)):
-        return weights
-    evidence = StepEvidence(journal=journal, policy=policy, start=start, weights=weights, leaves=weights)
-    return weights if conclude(evidence) else ()
+def open_gate(optimizer: Optimizer, policy: Policy, journal: Journal, is_due: Callable[[Weights], bool]) -> None:
+    """Check the final gradients if that `is_due`, and have the weights checked after the update."""
+    UPDATES.judge()
+    weights, start = UPDATES.unchecked_gradients(optimizer), frames.BackwardStart([], True, sys._getframe(1))
+    leaves = weights if weights and is_due(weights) else ()
+    if not leaves or conclude(
+        StepEvidence(journal=journal, policy=policy, start=start, weights=weights, leaves=leaves)
+    ):
+        UPDATES.vouch(HISTORIES.take_in(trained_by(optimizer))[0], policy, checks_each=True)

@@ -152,9 +152,7 @@ def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None
         if journal is not None and journal.reader is not None and not journal.has_failed:
             journal.after_update(journal.reader, optimizer, frame)
         else:
-            if HISTORIES.find(optimizer.param_groups[0]["params"]) or UPDATES.is_guarded(optimizer):
-                HISTORIES.note_update(optimizer)
-            UPDATES.after_step(optimizer, frame)
+            UPDATES.after_step(optimizer, HISTORIES.find(optimizer.param_groups[0]["params"]), frame)
     finally:
         if journal is not None:
             journal.end_update(frame)

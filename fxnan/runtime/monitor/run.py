@@ -17,9 +17,8 @@ from fxnan.findings import Event, Forecast, Frame
 from fxnan.graph.sites import frames, is_plumbing
 from fxnan.report.run import RunReport, check_output
 from fxnan.report.text import render_forecast
-from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.suspects import Batch
-from fxnan.runtime.diagnosis.trial import Trial, trial_of
+from fxnan.runtime.diagnosis.trial import trial_of
 from fxnan.runtime.history.forecast import forecast_for
 from fxnan.runtime.history.history import HISTORIES, History
 from fxnan.runtime.history.timeline import curves_of
@@ -27,8 +26,6 @@ from fxnan.runtime.journal.models import names_in_running_code, root_of
 from fxnan.runtime.monitor.blocks import Block
 from fxnan.runtime.monitor.follower import Door
 from fxnan.runtime.respond.policy import AUDIENCE, Action, Policy, warn
-from fxnan.runtime.respond.updates import UPDATES
-from fxnan.runtime.respond.verdict import respond
 
 _MOST_FAULTS, _MOST_HISTORIES = 100, 4
 _LEAP = 100.0  # times the losses before
@@ -73,7 +70,6 @@ class run(Policy):
             exits.callback(self._write)
             AUDIENCE.append(self._hear)
             exits.callback(AUDIENCE.remove, self._hear)
-            exits.push(self._finish)
             self._block = exits.enter_context(Block(Door(policy=self, on_backward=self._on_backward)))
             exits.enter_context(replacing(warnings, "showwarning", _at_users_line(warnings.showwarning)))
             self._exits = exits.pop_all()
@@ -83,15 +79,6 @@ class run(Policy):
         assert self._exits is not None
         exits, self._exits = self._exits, None
         exits.__exit__(kind, error, traceback)
-
-    def _finish(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Nothing may have read the last update's weights yet."""
-        if self._block is not None and (error is None or (isinstance(error, SystemExit) and not error.code)):
-            with paused():
-                UPDATES.judge()
-                weights = [weight for history in self._histories for weight in history.first_finite()]
-                if (event := UPDATES.fault_among(weights)) is not None:
-                    respond(diagnosed(event, trial := Trial(self._block.journal), weights), trial, self)
 
     @property
     def _has_seen_anything(self) -> bool:
@@ -108,7 +95,6 @@ class run(Policy):
             names = self._histories.setdefault(history, {})
             names |= {id(weight): name_of(weight) for weight in weights}
             self._histories = dict(list(self._histories.items())[-_MOST_HISTORIES:])
-            UPDATES.claim([weight for weight in weights if id(weight) not in UPDATES.guarded], names, self)
         if vitals.has_noted and not journal.stretch.is_spoiled:
             self._look_ahead(history, lambda: Batch(trial_of(journal, roots)))
 

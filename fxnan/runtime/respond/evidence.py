@@ -22,6 +22,7 @@ from fxnan.runtime.respond.ranks import Replicas
 from fxnan.runtime.respond.skips import SKIPS, Weights
 from fxnan.runtime.state.finite import FiniteCheck
 
+SAFE_SCALE = 256.0  # a healthy run hardly overflows under a loss scale as low as this
 _LARGEST_LOSS = 2**16  # a scaled loss is taken to have overflowed if one of this size would
 
 
