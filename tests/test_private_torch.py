@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxnan
 from fxnan._torch import autograd, control, frames, modules, provenance
-from fxnan._torch.boundary import count_backends
+from fxnan._torch.boundary import start_wrapping
 
 FILES = sorted(Path(fxnan.__file__).parent.glob("_torch/[a-z]*.py"))
 
@@ -59,10 +59,9 @@ class Spy:
         return compiled(*args, **kwargs)
 
 
-def test_a_backend_stands_around_each_call_of_its_function(request):
+def test_a_backend_stands_around_each_call_of_its_function():
     model, x, spy = torch.nn.BatchNorm1d(2), torch.rand(3, 2), Spy()
-    count_backends(1)
-    request.addfinalizer(lambda: count_backends(-1))
+    start_wrapping(spy)
     compiled = torch.compile(model, backend=spy)
     compiled(input=x)
     assert spy.call == (model, (), {"input": x})

@@ -1,9 +1,8 @@
 """Stand around each call of a compiled function, whether or not Dynamo finds a graph in it."""
 
-import contextlib
 import functools
 import sys
-import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -13,47 +12,50 @@ from torch.compiler import is_dynamo_compiling
 
 from fxnan._torch.autograd import passed_through
 from fxnan._torch.interception import Arguments, Keywords, listener
-from fxnan._torch.patches import replacing
+from fxnan._torch.patches import Shared, replacing
 
 Around = Callable[[Any, Arguments, Keywords], Any]
 """It is given a compiled function and the arguments, and makes the call."""
 
 
-class _Wrapping:
-    """The patch of Dynamo that wraps each function as it is compiled. It does not import Dynamo, but waits for it."""
+@Shared
+def _wrapping() -> Iterator[None]:
+    context = sys.modules["torch._dynamo.eval_frame"].OptimizeContext
+    original = context.__call__
 
-    def __init__(self) -> None:
-        self.users = {"backends": 0, "listeners": 0}
-        self._lock, self._is_imported = threading.RLock(), False
-        self._patch: contextlib.ExitStack | None = None
+    def compile_function(optimizer: Any, function: Any) -> Any:
+        compiled, backend = original(optimizer, function), _backend_of(optimizer)
+        has_own = isinstance(compiled, FunctionType) and hasattr(type(backend), "_fxnan_boundary")
+        return as_unit(compiled, backend._fxnan_boundary(compiled) if has_own else _heard)
 
-    def count(self, kind: str, change: int) -> None:
-        with self._lock:
-            self.users[kind] += change
-            if self._patch is not None and not any(self.users.values()):
-                self._patch.close()
-                self._patch = None
-            elif self._patch is None and any(self.users.values()) and self._is_imported:
-                context = sys.modules["torch._dynamo.eval_frame"].OptimizeContext
-                self._patch = contextlib.ExitStack()
-                self._patch.enter_context(replacing(context, "__call__", self._compiling_with(context.__call__)))
-
-    def hear_of_import(self, dynamo: object) -> None:
-        self._is_imported = True
-        self.count("backends", 0)
-
-    def _compiling_with(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def compile_function(context: Any, function: Any) -> Any:
-            compiled, backend = original(context, function), _backend_of(context)
-            if isinstance(compiled, FunctionType) and hasattr(type(backend), "_fxnan_boundary"):
-                return as_unit(compiled, backend._fxnan_boundary(compiled))
-            return as_unit(compiled) if self.users["listeners"] else compiled
-
-        return compile_function
+    with replacing(context, "__call__", compile_function):
+        yield
 
 
-_WRAPPING = _Wrapping()
-wrapt.register_post_import_hook(_WRAPPING.hear_of_import, "torch._dynamo")
+_waiting: weakref.WeakSet[object] | None = weakref.WeakSet()
+"""These users came before Dynamo, which fxnan does not import."""
+
+
+def _hear_of_import(dynamo: object) -> None:
+    global _waiting
+    users, _waiting = list(_waiting or ()), None
+    for user in users:
+        _wrapping.attach(user)
+
+
+wrapt.register_post_import_hook(_hear_of_import, "torch._dynamo")
+
+
+def start_wrapping(user: object) -> None:
+    """Have listeners hear of each function that is compiled while the user lives, or until it stops this.
+
+    A backend that has a `_fxnan_boundary` method gives its own `Around` for each of its functions.
+    """
+    _wrapping.attach(user) if _waiting is None else _waiting.add(user)
+
+
+def stop_wrapping(user: object) -> None:
+    _wrapping.detach(user) if _waiting is None else _waiting.discard(user)
 
 
 def _backend_of(context: Any) -> Any:
@@ -61,21 +63,6 @@ def _backend_of(context: Any) -> Any:
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     return getattr(backend, "compiler_fn", backend)
-
-
-def count_backends(change: int) -> None:
-    """While there is a backend with a `_fxnan_boundary`, that method gives an `Around` for each of its functions."""
-    _WRAPPING.count("backends", change)
-
-
-@contextlib.contextmanager
-def compiling_units() -> Iterator[None]:
-    """Have listeners hear of each function that is compiled meanwhile."""
-    _WRAPPING.count("listeners", 1)
-    try:
-        yield
-    finally:
-        _WRAPPING.count("listeners", -1)
 
 
 @passed_through

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,31 @@ def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, old)
         else:
             delattr(owner, name)
+
+
+class Shared:
+    """Keeps a context open from its first user to its last, in any thread. A user that is collected counts no more."""
+
+    def __init__(self, install: Callable[[], Iterator[Any]]) -> None:
+        self._context, self._lock = contextlib.contextmanager(install), threading.RLock()
+        self._open: contextlib.ExitStack | None = None
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        self.handle: Any = None
+        """The context gave this as it was entered."""
+
+    def attach(self, user: object) -> None:
+        with self._lock:
+            self.users.add(user)
+            if self._open is None:
+                self._open = contextlib.ExitStack()
+                self.handle = self._open.enter_context(self._context())
+
+    def detach(self, user: object, *, lingers: bool = False) -> None:
+        with self._lock:
+            self.users.discard(user)
+            if self._open is not None and not (self.users or lingers):
+                self._open.close()
+                self._open = None
 
 
 class _Patch:

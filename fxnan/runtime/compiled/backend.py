@@ -1,13 +1,12 @@
 """`fxnan.Guard` is the backend for `torch.compile`."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import fx
 
-from fxnan._torch.boundary import count_backends
+from fxnan._torch.boundary import start_wrapping
 from fxnan.errors import InputError
 from fxnan.findings import Check
 from fxnan.runtime.compiled.boundary import Boundary
@@ -43,8 +42,7 @@ class Guard(Policy):
         if self.compiler not in _COMPILERS:
             raise InputError(f"compiler must be {' or '.join(map(repr, _COMPILERS))}, not {self.compiler!r}")
         super().__post_init__()
-        count_backends(1)
-        weakref.finalize(self, count_backends, -1).atexit = False
+        start_wrapping(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A `Guard` that comes from a pickle needs its boundaries too."""

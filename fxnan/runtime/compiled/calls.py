@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,12 +13,11 @@ from torch.autograd.graph import Node
 from fxnan._torch.autograd import base_of
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.frames import Stack
-from fxnan._torch.modules import unwrapped, users_path
+from fxnan._torch.modules import users_path
 from fxnan._torch.tensors import are_surely_finite
 from fxnan.findings import Frame
 from fxnan.graph.joint import InputNames
 from fxnan.graph.later import Later
-from fxnan.graph.program import Program, argument_names
 from fxnan.graph.sites import caller_among
 from fxnan.graph.step import SinkRole
 from fxnan.runtime.compiled.flags import ExitCheck, FlagLayout, Flags
@@ -27,7 +26,7 @@ from fxnan.runtime.compiled.stand_ins import Gone, Outline, is_too_large
 from fxnan.runtime.journal.entries import Call
 from fxnan.runtime.journal.models import facts_of
 from fxnan.runtime.respond.policy import Policy
-from fxnan.runtime.state.finite import FiniteCheck
+from fxnan.runtime.state.finite import FiniteCheck, largest_of
 from fxnan.runtime.state.snapshot import CLOCK, Snapshot
 
 NOTE = "fxnan_note"  # the autograd nodes of compiled graphs and checkpoints are Python objects, and can have this
@@ -84,10 +83,13 @@ class FunctionCall:
     made: dict[str, tuple[Later, SinkRole]] = field(default_factory=dict)
     """Each part of its result that uncompiled code made stands here, with its largest value."""
 
-    @property
-    def inputs(self) -> Mapping[str, torch.Tensor]:
-        function = unwrapped(self.compiled)
-        return Program(function, self.args, self.kwargs, argument_names(function, self.args)).inputs
+    def note_result(self, calls: Sequence["GraphCall"], result: dict[str, torch.Tensor]) -> None:
+        """Sort its result into the outputs of its graphs, and what uncompiled code made."""
+        outputs = {id(alive()): (call.time, f"output.{at}") for call in calls for at, alive in call.outputs.items()}
+        self.returned = {outputs[id(tensor)] for tensor in result.values() if id(tensor) in outputs} if result else None
+        for name, tensor in result.items():
+            if id(tensor) not in outputs and (largest := largest_of(tensor)) is not None:
+                self.made[name] = largest, "output" if tensor.dim() else "loss"
 
     def spoiled_results(self) -> Iterator[tuple[SinkRole, str]]:
         for name, (largest, role) in self.made.items():
@@ -122,7 +124,7 @@ class GraphCall:
         self.saved: Snapshot | None = None
         """It holds what the graph has overwritten."""
         self.readings: dict[Half, Readings] = {}
-        self.outputs: list[weakref.ref[torch.Tensor] | None] = []
+        self.outputs: dict[int, weakref.ref[torch.Tensor]] = {}
         self.raised: list[ExitCheck] = []
         """The host has found these flags set."""
         self.node: weakref.ref[Node] | None = None

@@ -3,30 +3,32 @@
 from dataclasses import replace
 
 from fxnan._torch.modules import uncompiled
-from fxnan.findings import Event, Frame, Phase, Site
+from fxnan.findings import Event, Frame, Site
 from fxnan.graph.program import positional_names
 from fxnan.graph.step import Source
 from fxnan.hazards.faults import Fault
 from fxnan.runtime.compiled.calls import GraphCall, half_of
 from fxnan.runtime.compiled.flags import ExitCheck
 from fxnan.runtime.compiled.stand_ins import Outline
-from fxnan.runtime.diagnosis.events import event_of, unexplained
+from fxnan.runtime.diagnosis import events
 
 _OUTLINED = "; the replay knew only the largest magnitude in each row of the incoming gradient"
+_BETWEEN = "; it came with the batch, or was made by uncompiled code before this line"
 
 
 def event_in(call: GraphCall, fault: Fault) -> Event:
     if fault.source is not None:
         fault = replace(fault, source=replace(fault.source, name=_full_name(call, fault.source)))
-    event = event_of(fault)
-    if (
-        event.replayed
-        and call.has(Outline)
-        and (event.phase == "backward" or (fault.source and fault.source.role == "gradient"))
-    ):
+    event = events.event_of(fault)
+    role = None if fault.source is None else fault.source.role
+    if event.replayed and call.has(Outline) and (event.phase == "backward" or role == "gradient"):
         event = replace(event, cause=event.cause + _OUTLINED)
-    if fault.source is not None and fault.source.role == "gradient":
+    if role == "gradient":
         return replace(event, stack=call.caller, module="", phase="backward")
+    if role == "input" and call.is_part:  # Dynamo's name for it would mean nothing to the user
+        event = replace(
+            event, cause=event.cause + _BETWEEN, fix=events.WATCH_IT, source=None, replayed=False, arrived_in=None
+        )
     return replace(event, stack=_whole_stack(call, event), module=_joined(call.prefix, event.module))
 
 
@@ -43,21 +45,8 @@ def event_from_flags(call: GraphCall, alarms: list[ExitCheck], excuse: str) -> E
     first = alarms[0]
     cause = "Inf or NaN leaves the graph at this line, and may have been born before it"
     cause = ("an operand is outside the domain of the op on this line" if first.test == "domain" else cause) + excuse
-    event = unexplained(_whole_stack(call, first.site), half_of(first), cause, "run fxnan.analyze on this batch")
+    event = events.unexplained(_whole_stack(call, first.site), half_of(first), cause, "run fxnan.analyze on this batch")
     return replace(event, module=_joined(call.prefix, first.site.module))
-
-
-def born_outside(stack: tuple[Frame, ...], phase: Phase) -> Event:
-    cause = "every compiled graph is clear: the value was born in uncompiled code that leads to this line"
-    return unexplained(stack, phase, cause, "compile that code too, or run the step under fxnan.watch()")
-
-
-def from_between_graphs(event: Event) -> Event:
-    """The value entered a graph, but not as one of the user's arguments."""
-    cause = (
-        f"{event.cause}; it is no argument of the compiled function, but was made by uncompiled code before this line"
-    )
-    return replace(event, cause=cause, fix="run the step under fxnan.watch()", source=None)
 
 
 def _full_name(call: GraphCall, source: Source) -> str:

@@ -131,7 +131,7 @@ class GuardedGraph:
             if call.upstream:
                 call.let_go_of_results()
             if call.is_part:
-                call.outputs = [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in outputs]
+                call.outputs = {at: weakref.ref(output) for at, output in enumerate(outputs) if torch.is_tensor(output)}
             steps.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
             return outputs
 

@@ -19,7 +19,6 @@ from fxnan.findings import Event
 from fxnan.graph.nested import named_tensors
 from fxnan.runtime.compiled.calls import NOTE, FunctionCall, GraphCall
 from fxnan.runtime.compiled.evidence import CompiledEvidence
-from fxnan.runtime.compiled.outside import is_all_guarded, note_result
 from fxnan.runtime.history.history import HISTORIES
 from fxnan.runtime.journal.journal import THIS_THREAD
 from fxnan.runtime.monitor.follower import supervisor_of
@@ -110,9 +109,7 @@ def after_function(function: FunctionCall, uncompiled: GraphCall | None, result:
         function.args, function.kwargs = (), {}
     if uncompiled is not None:
         after_forward(uncompiled, None)
-        note_result(function, calls, results := named_tensors(result, "output"))
-        if not results:
-            function.returned = None
+        function.note_result(calls, results := named_tensors(result, "output"))
         uncompiled.awaits_gradient = _hear_backward(results.values(), uncompiled.graph.policy, call=uncompiled)
         calls = [] if uncompiled.awaits_gradient else [uncompiled, *calls]
     if not any(call.has_node for call in calls):
@@ -130,13 +127,13 @@ def _judge_unless_backward_follows(calls: Sequence[GraphCall], thread: ThreadSta
     for call in calls:
         thread.kept.pop(call.key, None)
     if sum(call.read() for call in calls) or (calls[0].function and any(calls[0].function.spoiled_results())):
-        conclude(CompiledEvidence(thread.journal, calls[0].graph.policy, _NO_BACKWARD, calls, calls))
+        conclude(CompiledEvidence(thread.journal, calls[0].graph.policy, _NO_BACKWARD, calls))
 
 
 @autograd.untraced
 def stop_at(event: Event | None, call: GraphCall) -> None:
     """Raise for an op that PyTorch refused. Without the graph's own event, a second run has to find the fault."""
-    evidence = CompiledEvidence(this_thread.state.journal, call.graph.policy, _NO_BACKWARD, [call], [call])
+    evidence = CompiledEvidence(this_thread.state.journal, call.graph.policy, _NO_BACKWARD, [call])
     if event := event or evidence.trial.birth:
         respond(event, evidence.trial, evidence.policy, "raise")
 
@@ -213,24 +210,21 @@ class _BackwardPass:
     def finish(self) -> None:
         self.has_ended, journal = True, self.thread.journal
         is_sketched = journal.sketched is not None
-        calls = counted = self.thread.take()
-        if calls != self.calls:
-            reached = set(self.calls)
-            calls = sorted(reached.union(calls), key=lambda call: call.time)
-            counted = [call for call in calls if call in reached or not call.awaits_gradient]
+        if (calls := self.thread.take()) != self.calls:
+            calls = sorted({*self.calls, *(call for call in calls if not call.awaits_gradient)}, key=lambda c: c.time)
         try:
-            self._judge(calls, counted)
+            self._judge(calls)
         finally:
-            for call in counted if not self.is_retained else ():
+            for call in calls if not self.is_retained else ():
                 call.release()
             self.calls, journal.sketched = [], None
             if is_sketched and journal.stretch.calls:  # it has caught up for a fault, and is not listening
                 journal.forget()
 
-    def _judge(self, calls: Sequence[GraphCall], counted: Sequence[GraphCall]) -> None:
+    def _judge(self, calls: Sequence[GraphCall]) -> None:
         journal, start = self.thread.journal, frames.backward_start(self.thread.number)
-        is_due = SKIPS.has_pending_fault() or not is_all_guarded(counted, start)
-        for call in counted:
+        is_due = SKIPS.has_pending_fault() or not _is_all_guarded(calls, start)
+        for call in calls:
             if (snapshots := call.snapshots) and (weight := call.first_weight) is not None:
                 SKIPS.note_start(weight, snapshots, is_fresh=id(weight) in self._fresh)
                 self._fresh.discard(id(weight))
@@ -238,13 +232,13 @@ class _BackwardPass:
                 self.replicas.append(call.replicas)
             is_due |= call.read()
         if not (is_due or self.replicas):
-            return self._vouch(counted, ())
-        evidence = CompiledEvidence(journal, self.policy, start, calls, counted)
+            return self._vouch(calls, ())
+        evidence = CompiledEvidence(journal, self.policy, start, calls)
         if supervisor_of(journal) is not None:
             self.replicas += replicas_among(journal.replicas, evidence.weights)
         evidence.replicas, journal.stretch.is_judged = self.replicas if start.accumulates else (), True
         sharded = (weight for module, _ in evidence.replicas for weight in module.parameters() if weight.requires_grad)
-        return self._vouch(counted, [*evidence.weights, *sharded]) if conclude(evidence) and start.roots else None
+        return self._vouch(calls, [*evidence.weights, *sharded]) if conclude(evidence) and start.roots else None
 
     def _vouch(self, calls: Sequence[GraphCall], others: Sequence[torch.Tensor]) -> None:
         for call in calls:
@@ -252,3 +246,10 @@ class _BackwardPass:
                 weights = (each for part in calls for each in part.weights)
                 history = HISTORIES.find([weight]) or HISTORIES.take_in(list(dict.fromkeys((*weights, *others))))[0]
                 UPDATES.vouch(history, supervisor_of(self.thread.journal) or call.graph.policy)
+
+
+def _is_all_guarded(calls: Sequence[GraphCall], start: frames.BackwardStart) -> bool:
+    """Tell whether one graph is the whole step, from its leaves to the loss. Then there is nothing outside to check."""
+    if len(calls) != 1 or len(start.roots) != 1 or (call := calls[0]).is_part or call.upstream:
+        return False
+    return call.node is not None and call.node() is start.roots[0].grad_fn

@@ -14,6 +14,7 @@ from fxnan.hazards.causes import reach, seen_cause
 from fxnan.hazards.faults import Fault
 
 NOT_REPLAYED = "; a replay did not fail, as happens when a fault depends on random numbers or on fused rounding"
+WATCH_IT = "run the whole step under fxnan.watch()"
 _SPOILED: dict[SinkRole, Spoiled] = {
     "loss": "loss",
     "output": "outputs",

@@ -135,7 +135,8 @@ class Follower:
             weights=weights,
             losses=() if is_clear else [root for root in roots if root.numel() == 1],
             leaves=() if is_clear else weights,
-            buffers=() if is_clear else self.passes.spoiled_buffers(),
+            buffers=() if is_clear else journal.stretch.buffers(),
+            masks=self.vitals.masks,
             models=list(journal.stretch.models),
             replicas=replicas,
             was_refused=was_refused,
@@ -143,6 +144,8 @@ class Follower:
             is_inherited=self.backwards == 1 and not self._is_fresh,
             highest_scale=math.inf if is_watchful else SAFE_SCALE,
         )
+        if not is_clear:
+            self.passes.spoiled_buffers()  # which learns of the masks among them
         return conclude(evidence)
 
     def before_update(self, optimizer: Optimizer) -> None:

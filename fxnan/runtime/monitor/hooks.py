@@ -6,8 +6,6 @@ They are global, because nothing leads from a weight to its optimizer or from a 
 import contextlib
 import functools
 import sys
-import threading
-import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -18,12 +16,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fxnan._torch import autograd
-from fxnan._torch.boundary import compiling_units
+from fxnan._torch.boundary import start_wrapping, stop_wrapping
 from fxnan._torch.frames import step_around
 from fxnan._torch.interception import Arguments, Keywords, intercepting, is_paused, listener
 from fxnan._torch.loaders import noting_batches
 from fxnan._torch.ops import Op, before_kernels
-from fxnan._torch.patches import replacing
+from fxnan._torch.patches import Shared, replacing
 from fxnan.graph.aliases import tensors_in
 from fxnan.graph.checks import confine_values, spoiled_if
 from fxnan.graph.refusals import demanding_ops, demands_of
@@ -36,46 +34,24 @@ from fxnan.runtime.respond.updates import UPDATES
 _MOST_UNREAD = 1024  # refusals
 
 
-class _Patches:
-    """Keeps a context open from its first user to its last. A user that is collected counts no more."""
-
-    def __init__(self, install: Callable[[], Iterator[Any]]) -> None:
-        self._context, self._lock = contextlib.contextmanager(install), threading.RLock()
-        self._open: contextlib.ExitStack | None = None
-        self.users: weakref.WeakSet[object] = weakref.WeakSet()
-        self.handle: Any = None
-
-    def attach(self, user: object) -> None:
-        with self._lock:
-            self.users.add(user)
-            if self._open is None:
-                self._open = contextlib.ExitStack()
-                self.handle = self._open.enter_context(self._context())
-
-    def detach(self, user: object, *, lingers: bool = False) -> None:
-        with self._lock:
-            self.users.discard(user)
-            if self._open is not None and not (self.users or lingers):
-                self._open.close()
-                self._open = None
-
-
 def attach(user: object, *, confines: bool = False) -> None:
     """Have the hooks in place until the user detaches or is collected. One that `confines` also guards kernels."""
     for patches in (_gates, _wrappers, _kernels) if confines else (_gates, _wrappers):
         patches.attach(user)
+    start_wrapping(user)
 
 
 def detach(user: object) -> None:
     """The optimizers' hooks stay until a faulty step has been skipped."""
+    stop_wrapping(user)
     _kernels.detach(user)
     _wrappers.detach(user)
     _gates.detach(user, lingers=SKIPS.needs_optimizers())
 
 
-@_Patches
+@Shared
 def _wrappers() -> Iterator[None]:
-    with intercepting(), compiling_units(), noting_batches(BATCHES.note_batch), contextlib.ExitStack() as undo:
+    with intercepting(), noting_batches(BATCHES.note_batch), contextlib.ExitStack() as undo:
         for kind in (kinds := [GradScaler]):
             kinds += kind.__subclasses__()
             if "scale" in vars(kind):
@@ -97,7 +73,7 @@ def _noting_scaler(original: Callable[..., Any]) -> Callable[..., Any]:
     return scale
 
 
-@_Patches
+@Shared
 def _gates() -> Iterator[Any]:
     with register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step) as last:
         yield last
@@ -160,7 +136,7 @@ def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None
         detach(optimizer)
 
 
-@_Patches
+@Shared
 def _kernels() -> Iterator[None]:
     with before_kernels(demanding_ops(), confined):
         yield

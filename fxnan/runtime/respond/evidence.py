@@ -1,7 +1,7 @@
 """Gather what a step has left behind, and find the line behind whatever of it is spoiled."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -39,6 +39,8 @@ class StepEvidence:
     leaves: Weights = ()
     buffers: Sequence[torch.Tensor] = ()
     """These, the `losses` and the gradients of the `leaves` have yet to be checked."""
+    masks: Container[int] = ()
+    """The buffers with these ids held Inf or NaN before the step."""
     models: Sequence[nn.Module] = ()
     replicas: Replicas = ()
     was_refused: bool = False
@@ -65,7 +67,7 @@ class StepEvidence:
             for at, loss in enumerate(self.losses)
             if scale > 1 and peaks.get(at) == math.inf and scale * _LARGEST_LOSS >= torch.finfo(loss.dtype).max
         ]
-        return [checked[at] for at in sorted(peaks) if at not in overflows]
+        return [checked[at] for at in sorted(peaks) if at not in overflows and id(checked[at][1]) not in self.masks]
 
     def is_suspect(self) -> bool:
         """Tell whether Inf or NaN has escaped. It may still turn out to be a mask, or an overflow of the loss scale."""
@@ -88,7 +90,7 @@ class StepEvidence:
         return event if self.start.roots or self.trial.noted.units else replace(event, phase="update")
 
     def _unexplained(self, phase: Phase) -> Event:
-        cause, fix = "Inf or NaN escaped from the step that ends here", "run the whole step under fxnan.watch()"
+        cause, fix = "Inf or NaN escaped from the step that ends here", events.WATCH_IT
         if not self.start.roots:
             cause = "the gradients hold Inf or NaN as the optimizer steps, and no backward() was seen to leave it there"
             fix = "look at the code that makes, clips or changes the gradients before this line"
@@ -113,6 +115,3 @@ class StepEvidence:
     def modules_to_replay(self) -> Sequence[nn.Module]:
         """Give those whose weights FSDP has to gather for the explanation."""
         return ()
-
-    def weights_read(self) -> Weights:
-        return self.weights

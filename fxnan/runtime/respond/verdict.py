@@ -92,7 +92,9 @@ class _Judge:
         if event is None:
             return Judgement(is_overflow=self._scale > 1)
         damage = list(evidence.damage(self._scale))
-        by_optimizer = UPDATES.fault_among(list(dict.fromkeys((*evidence.weights_read(), *self._weights))))
+        by_optimizer = UPDATES.fault_among(
+            list(dict.fromkeys((*self._weights, *evidence.trial.noted.root.parameters())))
+        )
         event = by_optimizer or (events.with_damage(event, damage) if damage else event)
         return Judgement(diagnosed(event, evidence.trial, self._weights))
 
