@@ -53,7 +53,7 @@ def has_users_modes() -> bool:
 
 
 class Listener(TorchFunctionMode, abc.ABC):
-    """Hears of one thread. As a mode it also sees each tensor function that is called outside all else that it hears."""
+    """Hears of one thread. As a mode it also sees each tensor function that is called outside all the rest."""
 
     def __init__(self) -> None:
         self.is_inside = True

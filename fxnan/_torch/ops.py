@@ -132,7 +132,7 @@ def is_collective(target: Any) -> bool:
 
 
 class NoCollectives(DispatchMode):
-    """A collective raises under this mode, where it would wait for ever for ranks that are not running the same code."""
+    """A collective raises under this mode, where it would wait for ever for ranks that run other code."""
 
     supports_higher_order_operators = True
 

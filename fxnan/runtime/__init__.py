@@ -1,1 +1,1 @@
-"""Check training as it runs. Each package imports only those before it, in the order that docs/how-it-works.md gives."""
+"""Check training as it runs. Each package imports only those before it, in the order of docs/how-it-works.md."""

@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-import torch
-
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_distributed
 from fxnan._torch.interception import Arguments, Keywords, has_users_modes, is_paused, listener
@@ -44,7 +42,7 @@ class Boundary:
                 return journal.call(compiled, run, args, kwargs)
             journal.sketch(compiled, modules_near(self._function, args, kwargs), args, kwargs)
             result = run(*args, **kwargs)
-            journal.start() if torch.is_grad_enabled() else journal.stop()
+            journal.start() if thread.calls else journal.stop()
             return result
         finally:  # the journal goes on to the `backward()`, so that a loss outside the function can be run again
             if is_distributed() or has_users_modes() or journal.is_inside:

@@ -60,10 +60,6 @@ class Readings:
     """By these, the outputs that were handed on are recognised among another call's inputs."""
     check: FiniteCheck | None = None
 
-    @property
-    def is_ready(self) -> bool:
-        return self.flags.is_ready and (self.check is None or self.check.is_ready)
-
 
 @dataclass(slots=True, eq=False)
 class FunctionCall:
@@ -138,10 +134,6 @@ class GraphCall:
         return self.graph.plan
 
     @property
-    def models(self) -> Sequence[nn.Module]:
-        return self.function.unit.models if self.function and self.function.unit else ()
-
-    @property
     def snapshots(self) -> Sequence[Snapshot]:
         noted = self.function.unit.snapshots if self.function and self.function.unit else ()
         return noted if self.saved is None else (*noted, self.saved)
@@ -167,10 +159,9 @@ class GraphCall:
     def inputs(self) -> dict[str, Any]:
         """Give the inputs and incoming gradients that were kept, by placeholder name, as before the graph ran."""
         old = {id(buffer): value for buffer, value in self.saved.pairs()} if self.saved else {}
-        pairs = (
-            pair for given in self.given.values() for pair in zip(*given, strict=True) if type(pair[1]) is not Gone
-        )
-        return {name: value.rebuilt() if type(value) is Outline else old.get(id(value), value) for name, value in pairs}
+        kept = ((name, value) for given in self.given.values() for name, value in zip(*given, strict=True))
+        inputs = {name: old.get(id(value), value) for name, value in kept if type(value) is not Gone}
+        return {name: value.rebuilt() if type(value) is Outline else value for name, value in inputs.items()}
 
     def has(self, kind: type[Gone]) -> bool:
         """Tell whether such a stand-in has taken the place of an input or an incoming gradient."""
@@ -178,11 +169,11 @@ class GraphCall:
 
     @property
     def is_on_cpu(self) -> bool:
-        return all(each.flags.is_on_cpu for each in self.readings.values())
+        return all(half.flags.is_on_cpu and (not half.check or half.check.is_ready) for half in self.readings.values())
 
     @property
     def alarms(self) -> list[ExitCheck]:
-        return [each for each in self.raised if self.is_alarm(each)]
+        return [check for check in self.raised if self.is_alarm(check)]
 
     def is_alarm(self, exit_check: ExitCheck) -> bool:
         return exit_check.role == "gradient" or (exit_check.name, exit_check.test) not in self.plan.masks
@@ -215,26 +206,22 @@ class GraphCall:
             self._replace(lambda value: gone.get(id(value), value))
 
     def _replace(self, stand_in: Callable[[Any], Any]) -> None:
-        self.args = [
-            stand_in(arg) if role == "input" else arg
-            for (role, _), arg in zip(self.graph.names, self.args, strict=True)
-        ]
+        roles = (role for role, _ in self.graph.names)
+        self.args = [stand_in(arg) if role == "input" else arg for role, arg in zip(roles, self.args, strict=True)]
         self.given = {half: (names, list(map(stand_in, values))) for half, (names, values) in self.given.items()}
 
     def takes(self, other: "GraphCall", alarm: ExitCheck) -> bool:
-        """Tell whether the value on which `other` raised the alarm is one of this call's inputs or incoming gradients."""
+        """Tell whether the value on which `other` raised the alarm is among this call's inputs or gradients."""
         half = half_of(alarm)
         storage = None if alarm.position is None else other.readings[half].storages.get(alarm.position)
-        if other is self or storage is None or half not in self.given:
+        if other is self or storage is None or half not in self.given or (half == "forward" and self.time < other.time):
             return False
         given = (Gone(value) if isinstance(value, torch.Tensor) else value for value in self.given[half][1])
-        return (half == "backward" or self.time > other.time) and any(
-            getattr(each, "storage", 0) is storage for each in given
-        )
+        return any(isinstance(value, Gone) and value.storage is storage for value in given)
 
     def let_go(self) -> None:
         """Free the inputs and incoming gradients while backward goes on, if it is known already that all is well."""
-        if all(readings.is_ready for readings in self.readings.values()) and not self.read():
+        if self.is_on_cpu and not self.read():
             self._replace(lambda value: Gone(value) if isinstance(value, torch.Tensor) else value)
 
     def read(self) -> bool:
@@ -251,7 +238,7 @@ class GraphCall:
     @property
     def fired(self) -> list[GuardedOp]:
         """Give the suspects that made or passed on Inf or NaN, in the order in which they ran."""
-        return [suspect for each in self.readings.values() for suspect in each.flags.fired()]
+        return [suspect for half in self.readings.values() for suspect in half.flags.fired()]
 
     def release(self) -> None:
         """A user who keeps the loss keeps this call, and must not keep the batch with it."""

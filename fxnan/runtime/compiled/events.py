@@ -26,9 +26,8 @@ def event_in(call: GraphCall, fault: Fault) -> Event:
     if role == "gradient":
         return replace(event, stack=call.caller, module="", phase="backward")
     if role == "input" and call.is_part:  # Dynamo's name for it would mean nothing to the user
-        event = replace(
-            event, cause=event.cause + _BETWEEN, fix=events.WATCH_IT, source=None, replayed=False, arrived_in=None
-        )
+        event = replace(event, cause=event.cause + _BETWEEN, fix=events.WATCH_IT)
+        event = replace(event, source=None, replayed=False, arrived_in=None)
     return replace(event, stack=_whole_stack(call, event), module=_joined(call.prefix, event.module))
 
 

@@ -30,6 +30,8 @@ class CompiledEvidence(StepEvidence):
     def __init__(self, journal: Journal, policy: Policy, start: BackwardStart, calls: Sequence[GraphCall]) -> None:
         """The flags of the `calls` have been read."""
         self._calls, leaves = calls, _leaves_beyond(start)
+        self.dropped: Sequence[GraphCall] = ()
+        """No `backward()` ran through these calls, but the value may have come from them."""
         self._functions = list(dict.fromkeys(filter(None, (call.function for call in calls))))
         self._sees_every_leaf = bool(start.roots) and start.accumulates and all(w.grad is not None for w in leaves)
         escapes = {call: [alarm for alarm in call.alarms if self._has_escaped(call, alarm)] for call in calls}
@@ -44,7 +46,7 @@ class CompiledEvidence(StepEvidence):
             weights=[weight for weight in dict.fromkeys((*own, *leaves)) if weight.requires_grad and weight.is_leaf],
             losses=_losses_beyond(start),
             leaves=leaves,
-            models=[model for call in calls for model in call.stack.modules[-1:] or call.models],
+            models=[model for call in calls for model in call.stack.modules[-1:]],
             highest_scale=SAFE_SCALE if supervisor_of(journal) is None else math.inf,
         )
 
@@ -52,6 +54,7 @@ class CompiledEvidence(StepEvidence):
         return bool(self._escapes or self.spoiled() or self._spoiled_results())
 
     def fault(self, scale: float) -> Event | None:
+        self._calls = sorted({*self._calls, *filter(GraphCall.read, self.dropped)}, key=lambda call: call.time)
         if (event := trail.explain(self._escapes, self._calls, "forward", self.trial)) is not None:
             return event
         if (has_loss := "loss" in dict(self.spoiled(scale))) or self._spoiled_results():
@@ -86,7 +89,7 @@ class CompiledEvidence(StepEvidence):
         for call in self._calls:
             if call.function is not None and (unit := call.function.unit) is not None and not unit.positions:
                 unit.positions = list(call.stack.positions[call.stack.depth :])
-        trial = trial_of(self.journal, self.start.roots, list(filter(None, (each.unit for each in self._functions))))
+        trial = trial_of(self.journal, self.start.roots, list(filter(None, (part.unit for part in self._functions))))
         trial.snapshots += (snapshot for call in self._calls for snapshot in call.snapshots)
         if (function := self._first[0].function if self._first else None) and (function.args or function.kwargs):
             trial.failed_call = {"model": function.compiled, "args": function.args, "kwargs": function.kwargs}
@@ -96,11 +99,8 @@ class CompiledEvidence(StepEvidence):
 
     def modules_to_replay(self) -> list[nn.Module]:
         alarms = {call: call.alarms for call in self._calls}
-        first = [
-            *list(trail.in_time(alarms, "forward"))[:_MOST_LENT],
-            *list(trail.in_time(alarms, "backward"))[:_MOST_LENT],
-        ]
-        return [module for call in first for module in call.stack.modules]
+        halves = trail.in_time(alarms, "forward"), trail.in_time(alarms, "backward")
+        return [module for half in halves for call in list(half)[:_MOST_LENT] for module in call.stack.modules]
 
     def _spoiled_results(self) -> list[tuple[SinkRole, str]]:
         return [result for function in self._functions for result in function.spoiled_results()]

@@ -79,31 +79,27 @@ class Flags:
         for meanings in layout.rows:
             own, start = outputs[start : start + len(meanings)], start + len(meanings)
             # It is a copy even of one, since a CUDA graph writes to the same memory when it runs again.
-            self._rows.append((Later(torch.cat(list(own))), [each.numel() for each in own]))
+            self._rows.append((Later(torch.cat(list(own))), [flags.numel() for flags in own]))
 
     @property
     def is_on_cpu(self) -> bool:
         return not self._rows
 
-    @property
-    def is_ready(self) -> bool:
-        return all(later.is_ready for later, _ in self._rows)
-
     def raised(self) -> list[ExitCheck]:
         exit_checks = self._layout.exit_checks
         found = list(itertools.compress(exit_checks, self._on_cpu[0].tolist())) if exit_checks else []
-        return [*found, *(each for each in self._set() if isinstance(each, ExitCheck))] if self._rows else found
+        return [*found, *(flag for flag in self._set() if isinstance(flag, ExitCheck))] if self._rows else found
 
     def fired(self) -> list[GuardedOp]:
         """Give the suspects whose flags are set, in the order in which they ran."""
         found = itertools.compress(self._layout.suspects, self._on_cpu[bool(self._layout.exit_checks) :])
-        return [*found, *(each for each in self._set() if isinstance(each, GuardedOp))]
+        return [*found, *(flag for flag in self._set() if isinstance(flag, GuardedOp))]
 
     def _set(self) -> Iterator[ExitCheck | GuardedOp]:
         for (later, sizes), meanings in zip(self._rows, self._layout.rows, strict=True):
             if (data := later.on_host()).any():
                 for rows, bits in zip(data.split(sizes), meanings, strict=True):
-                    yield from (each for bit, each in enumerate(bits) if (rows & 2**bit).any())
+                    yield from (flag for bit, flag in enumerate(bits) if (rows & 2**bit).any())
 
 
 def add_flags(module: fx.GraphModule, plan: Plan, names: InputNames, done: set[str]) -> FlagLayout:
@@ -119,13 +115,13 @@ def add_flags(module: fx.GraphModule, plan: Plan, names: InputNames, done: set[s
     for flag, exit_check in list(_confine(graph)):
         rows[example_of(flag).device][flag] = [exit_check]
     on_cpu = []
-    for node, each in exit_checks:
-        tests = [exit_check.test for exit_check in each]
+    for node, checks in exit_checks:
+        tests = [exit_check.test for exit_check in checks]
         if _is_on_cpu(node):
             on_cpu += whole_flags(node, tests)
-            layout.exit_checks += each
+            layout.exit_checks += checks
         else:
-            rows[example_of(node).device][row_flags(node, tests)] = each
+            rows[example_of(node).device][row_flags(node, tests)] = checks
     outputs = [gathered(on_cpu)] if on_cpu else []
     for node, suspect in suspects:
         if not _is_on_cpu(node):
@@ -156,7 +152,7 @@ def _suspects(graph: fx.Graph, plan: Plan, done: set[str]) -> Iterator[tuple[fx.
         if node.op == "call_function" and name in plan.suspects and name not in done:
             done.add(name)
             parts = (user for user in node.users if user.target is operator.getitem)
-            results = [node, *(each for each in parts if each.args[1] not in scratch_of(node.target))]
+            results = [node, *(part for part in parts if part.args[1] not in scratch_of(node.target))]
             yield from ((result, plan.suspects[name]) for result in results if _holds_floats(result))
 
 

@@ -51,13 +51,9 @@ class GuardedGraph:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], policy: Policy) -> None:
         names = provenance.input_names(module, inputs)
         learning = [at for at, value in enumerate(inputs) if getattr(value, "requires_grad", False)]
-        self.info = GraphInfo(
-            policy,
-            names,
-            trained=[at for at in learning if names[at][0] == "weight"],
-            differentiated=[at for at in learning if names[at][0] != "weight"],
-            anchor=next((at for at, (role, _) in enumerate(names) if role != "input"), None),
-        )
+        trained = [at for at in learning if names[at][0] == "weight"]
+        anchor = next((at for at, (role, _) in enumerate(names) if role != "input"), None)
+        self.info = GraphInfo(policy, names, trained, [at for at in learning if names[at][0] != "weight"], anchor)
         self._stacks = frames.StackReader(more_may_follow=provenance.ends_in_graph_break(module))
         self._trains = torch.is_grad_enabled()
         self._guarded: set[str] = set()

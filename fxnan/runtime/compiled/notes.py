@@ -25,7 +25,7 @@ class Notes:
     """A frame is written as its number among those of the Dynamo graph, so a note still holds when lines have moved."""
 
     def __init__(self, module: fx.GraphModule, names: InputNames) -> None:
-        graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+        graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
         numbers: dict[Frame, int] = {}
         places = [
             (
@@ -36,7 +36,7 @@ class Notes:
             for graph in graphs
             for node in graph.nodes
         ]
-        owners = [(each.function, each.in_torch and each.file, is_plumbing(each.file)) for each in numbers]
+        owners = [(frame.function, frame.in_torch and frame.file, is_plumbing(frame.file)) for frame in numbers]
         registered = sorted((name, rule.assumes) for name, rule in RULES.items() if not rule.family)
         self.key = hashlib.sha256(repr((_own_code(), registered, names, places, owners)).encode()).hexdigest()[:16]
         """It covers all that a plan depends on and that PyTorch's own key leaves out."""
@@ -75,7 +75,7 @@ class _NoteWriter(pickle.Pickler):
     def __init__(self, file: io.BytesIO, graph: fx.Graph, nodes: Sequence[fx.Node], frames: Sequence[Frame]) -> None:
         super().__init__(file)
         self._graph = graph
-        self._nodes, self._frames = ({each: at for at, each in enumerate(items)} for items in (nodes, frames))
+        self._nodes, self._frames = ({item: at for at, item in enumerate(items)} for items in (nodes, frames))
 
     def persistent_id(self, thing: Any) -> Any:
         if isinstance(thing, fx.Node):
@@ -112,4 +112,4 @@ class _NoteReader(pickle.Unpickler):
 @cache
 def _own_code() -> str:
     files = sorted(Path(__file__).parents[2].rglob("*.py"))
-    return hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

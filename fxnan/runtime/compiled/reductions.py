@@ -61,7 +61,7 @@ def _row_dims(example: torch.Tensor) -> list[int]:
     if all(isinstance(size, int) for size in example.shape) and math.prod(sizes) <= _SMALL:
         return []
     for dim in sorted(range(example.dim()), key=lambda dim: (size_hint(example.stride(dim)), -dim)):
-        if math.prod(sizes[each] for each in dims) < _SHORTEST_ROW and is_surely_positive(example.shape[dim]):
+        if math.prod(sizes[chosen] for chosen in dims) < _SHORTEST_ROW and is_surely_positive(example.shape[dim]):
             dims.append(dim)
     return sorted(dims)
 

@@ -31,7 +31,7 @@ def replay(step: Step, inputs: Mapping[str, Any], *, draws: int = 0) -> Tracer:
             given[node] = value
         elif getattr(info(node).result, "shape", None) == (0,):  # a token, which the compiler makes itself
             given[node] = torch.empty(0)
-    devices = {each.device for each in given.values() if isinstance(each, torch.Tensor)}
+    devices = {tensor.device for tensor in given.values() if isinstance(tensor, torch.Tensor)}
     with torch.no_grad(), without_autocast(), drawing_from(random_state()):
         for device in devices | {torch.device("cpu")} if draws else ():
             torch.rand(draws, device=device)

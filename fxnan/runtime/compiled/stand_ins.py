@@ -25,7 +25,7 @@ class Gone:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.storage = weakref.ref(local(tensor).untyped_storage())
-        """Python gives the same object for the same memory, so this still tells two tensors apart when both are gone."""
+        """Python gives the same object for the same memory, so this tells two tensors apart when both are gone."""
 
 
 class Outline(Gone):

@@ -210,10 +210,11 @@ class _BackwardPass:
     def finish(self) -> None:
         self.has_ended, journal = True, self.thread.journal
         is_sketched = journal.sketched is not None
-        if (calls := self.thread.take()) != self.calls:
-            calls = sorted({*self.calls, *(call for call in calls if not call.awaits_gradient)}, key=lambda c: c.time)
+        calls = waiting = self.thread.take()
+        if waiting != self.calls:
+            calls = sorted({*self.calls, *(call for call in waiting if not call.awaits_gradient)}, key=lambda c: c.time)
         try:
-            self._judge(calls)
+            self._judge(calls, waiting)
         finally:
             for call in calls if not self.is_retained else ():
                 call.release()
@@ -221,7 +222,7 @@ class _BackwardPass:
             if is_sketched and journal.stretch.calls:  # it has caught up for a fault, and is not listening
                 journal.forget()
 
-    def _judge(self, calls: Sequence[GraphCall]) -> None:
+    def _judge(self, calls: Sequence[GraphCall], waiting: Sequence[GraphCall]) -> None:
         journal, start = self.thread.journal, frames.backward_start(self.thread.number)
         is_due = SKIPS.has_pending_fault() or not _is_all_guarded(calls, start)
         for call in calls:
@@ -234,6 +235,7 @@ class _BackwardPass:
         if not (is_due or self.replicas):
             return self._vouch(calls, ())
         evidence = CompiledEvidence(journal, self.policy, start, calls)
+        evidence.dropped = [call for call in waiting if call not in calls] if evidence.is_suspect() else ()
         if supervisor_of(journal) is not None:
             self.replicas += replicas_among(journal.replicas, evidence.weights)
         evidence.replicas, journal.stretch.is_judged = self.replicas if start.accumulates else (), True
@@ -243,7 +245,7 @@ class _BackwardPass:
     def _vouch(self, calls: Sequence[GraphCall], others: Sequence[torch.Tensor]) -> None:
         for call in calls:
             if (weight := call.first_weight) is not None:
-                weights = (each for part in calls for each in part.weights)
+                weights = (weight for part in calls for weight in part.weights)
                 history = HISTORIES.find([weight]) or HISTORIES.take_in(list(dict.fromkeys((*weights, *others))))[0]
                 UPDATES.vouch(history, supervisor_of(self.thread.journal) or call.graph.policy)
 

@@ -31,9 +31,10 @@ def update_event(
         cause += ", from a gradient that was finite when backward() ended, and is not now"
         fix = "look at the code that changes the gradients between backward() and this line"
     else:
-        group = next(group for group in optimizer.param_groups if any(each is weight for each in group["params"]))
-        state = {key: local(each) for key, each in optimizer.state.get(weight, {}).items() if torch.is_tensor(each)}
-        facts = [f"{key}={each[index].item():.3g}" for key, each in state.items() if each.shape == values.shape]
+        group = next(group for group in optimizer.param_groups if any(own is weight for own in group["params"]))
+        state = {key: local(kept) for key, kept in optimizer.state.get(weight, {}).items() if torch.is_tensor(kept)}
+        moments = {key: tensor[index] for key, tensor in state.items() if tensor.shape == values.shape}
+        facts = [f"{key}={moment.item():.3g}" for key, moment in moments.items()]
         facts += [f"{key}={float(group[key]):.3g}" for key in ("lr", "eps") if _is_number(group.get(key))]
         cause += ", although backward() left finite gradients" + (f" ({', '.join(facts)})" if facts else "")
         eps = group.get("eps")
@@ -43,9 +44,7 @@ def update_event(
         elif _is_number(rate := group.get("lr", 0.0)) and not math.isfinite(rate):
             cause += f"; the learning rate is {number_text(float(rate))}"
             fix = "mend the schedule that sets the learning rate, which may have run past its end or divided by 0"
-        elif (
-            is_first and eps != 0 and any(each.shape == values.shape and each[index].isnan() for each in state.values())
-        ):
+        elif is_first and eps != 0 and any(moment.isnan() for moment in moments.values()):
             cause += "; its state held NaN before its first step in this run"
             arrived_in = "optimizer"
             fix = "mend the optimizer's state in the checkpoint, or resume with a fresh optimizer"

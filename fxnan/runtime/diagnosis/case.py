@@ -112,7 +112,7 @@ class Case:
         return experiments.fails_on_earlier_batch(self.trial)
 
     def is_cured_without(self, suspects: Suspects) -> tuple[bool | None, list[str]]:
-        """Run the step without the suspects, and give the evidence. If no row would be left, an earlier batch stands in."""
+        """Run the step without the suspects, or on an earlier batch if no row would be left, and give the evidence."""
         fails = experiments.fails_without(self.trial, suspects.rows, self.batch.size) if suspects.rows else None
         if fails is not None:
             rows = "that row" if len(suspects.rows) == 1 else "those rows"

@@ -6,7 +6,6 @@ given, and plainer evidence has a lower rank.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from fxnan import kinds
 from fxnan.findings import Cause
@@ -23,21 +22,14 @@ _OUT_OF_RANGE = (kinds.LOG_DOMAIN, kinds.NEGATIVE_ROOT, kinds.BCE_DOMAIN, kinds.
 _NOTHING_COUNTS = (kinds.EMPTY_MEAN, kinds.ZERO_DENOMINATOR)
 _FINITE_AGAIN = "from the same batch, weights and random state, a second run is finite"
 Test = Callable[[Case], Verdict]
-
-
-class Hypothesis(NamedTuple):
-    rank: int
-    cause: Cause
-    test: Test
-
-
-CAUSES: list[Hypothesis] = []
+CAUSES: dict[int, tuple[Cause, Test]] = {}
+"""The key is the rank."""
 
 
 def cause(name: Cause, *, rank: int) -> Callable[[Test], Test]:
     def enter(test: Test) -> Test:
-        assert all(rank != other.rank for other in CAUSES), f"two causes have rank {rank}"
-        CAUSES.append(Hypothesis(rank, name, test))
+        assert rank not in CAUSES, f"two causes have rank {rank}"
+        CAUSES[rank] = name, test
         return test
 
     return enter
@@ -107,12 +99,11 @@ def transient(case: Case) -> Verdict:
         return NotShown()
     if case.doubt:
         return NotShown(evidence=[f"a second run is finite, but that proves nothing, because {case.doubt}"])
-    seen = None if case.comparison is None or case.event.op else case.comparison.sighting()
     return Shown(
         "the step failed once, and does not when it is run again",
         "suspect a race or unwritten memory in a custom kernel, and then the hardware; a skipped step loses nothing",
         [_FINITE_AGAIN],
-        place={} if seen is None else {"stack": seen.site.stack, "module": seen.site.module, "cause": seen.words},
+        place={} if case.comparison is None or case.event.op else case.comparison.sighting(),
         rules_out={"code": "the same ops on the same operands are finite", "data": "the batch is the same"},
     )
 
@@ -312,11 +303,9 @@ def _blame_samples(
     value, comma, remark = suspects.holding.partition(",")
     summary = f"{lead}{samples} {verb} {value}{place}{comma}{remark}" if value else f"{samples} cannot be used"
     subject = f"`{suspects.field}`" if suspects.field else "the value"
-    fix = (
-        f"mend or drop {samples}"
-        if indices
-        else f"mend the code, the file or the environment that {subject} comes from"
-    )
+    fix = f"mend the code, the file or the environment that {subject} comes from"
+    if indices:
+        fix = f"mend or drop {samples}"
     if len(suspects.rows) == (batch or case.batch).size > 1 and suspects.field:
         fix = f"every row has it, so mend the code or the file that makes the values{place_of(suspects)}"
     details = {"dataset_indices": tuple(indices), "field": suspects.field, "columns": tuple(suspects.columns)}

@@ -38,7 +38,7 @@ def _concluded(case: Case) -> Event:
     evidence: list[str] = []
     reasons: dict[Cause, str] = {}
     with progress("diagnosing a fault", len(CAUSES)) as show:
-        for count, (_, cause, test) in enumerate(sorted(CAUSES)):
+        for count, (_, (cause, test)) in enumerate(sorted(CAUSES.items())):
             show(count, "")
             evidence += (verdict := test(case)).evidence
             if isinstance(verdict, Shown):

@@ -44,11 +44,11 @@ def fails_on_earlier_batch(trial: Trial) -> bool | None:
 def fails_in_float32(trial: Trial) -> bool | None:
     if trial.program is None or not trial.again.fails or trial.noted.strays:
         return None
-    return _fails_with_weights(trial, lambda each: each.float() if each.dtype in NARROW else None, around=_Wide)
+    return _fails_with_weights(trial, lambda weight: weight.float() if weight.dtype in NARROW else None, around=_Wide)
 
 
 def fails_with_smaller_weights(trial: Trial, factor: float) -> bool | None:
-    return _fails_with_weights(trial, lambda each: each / factor if each.is_floating_point() else None)
+    return _fails_with_weights(trial, lambda weight: weight / factor if weight.is_floating_point() else None)
 
 
 def _fails_with_weights(trial: Trial, change: Callable[[torch.Tensor], Any], **changes: Any) -> bool | None:
@@ -56,7 +56,7 @@ def _fails_with_weights(trial: Trial, change: Callable[[torch.Tensor], Any], **c
         return None
     with trial.conditions():
         weights = {} if program.owner is None else dict(program.owner.named_parameters())
-        state = {name: new for name, each in weights.items() if (new := change(each.detach())) is not None}
+        state = {name: new for name, weight in weights.items() if (new := change(weight.detach())) is not None}
     return trial.run(replace(program, state=state, **changes)).fails
 
 
@@ -87,10 +87,10 @@ def fails_compiled(trial: Trial, *, reseeds: bool = True) -> bool | None:
     trains = not trial.program.forward_only
     with trial.conditions(compiles=True), drawing_from(random_state()), torch.set_grad_enabled(trains):
         program = trial.noted.as_program(reseeds=reseeds)
-        program = program.with_inputs(lambda _, each: each.detach().clone().requires_grad_(each.requires_grad))
+        program = program.with_inputs(lambda _, weight: weight.detach().clone().requires_grad_(weight.requires_grad))
         try:
             results = list(named_tensors(program.forward()).values())
-            if losses := [each for each in results if each.requires_grad and each.numel() == 1]:
+            if losses := [tensor for tensor in results if tensor.requires_grad and tensor.numel() == 1]:
                 results += torch.autograd.grad(losses, leaves_behind(losses), allow_unused=True)
         except Exception:  # the user's code need not be fit to run twice
             return None

@@ -58,17 +58,15 @@ def birth_of(trial: Trial) -> Event | None:
         unnoted = next(iter(failed_among([note for note in notes if note.call is None])), None)
         return event if unnoted is None else replace(event, stack=caller_among(unnoted.positions))
     maker = next((note for note in notes if note.memory and is_plain(tensor) and note.holds(tensor)), None)
-    if maker is not None and qualified_name(maker.op) in UNINITIALISED:
+    if maker is not None and _is_blank(maker):
         cause = "the tensor that is allocated here holds Inf or NaN when first read, and no op has written to it"
         fix = "look at the kernel outside PyTorch that fills it; if there is none, use zeros instead of empty"
-        return replace(
-            events.unexplained(caller_among(maker.positions), "forward", cause, fix), op=short_name(maker.op)
-        )
+        event = events.unexplained(caller_among(maker.positions), "forward", cause, fix)
+        return replace(event, op=short_name(maker.op))
     if maker is None and journal.earlier is not None:  # it may have been carried over from the step before
         stretch = journal.earlier[1]
-        calls = set(
-            calls_behind([old for old in (*stretch.results, *stretch.data) if old.reference() is tensor], stretch)
-        )
+        olds = [old for old in (*stretch.results, *stretch.data) if old.reference() is tensor]
+        calls = set(calls_behind(olds, stretch))
         notes = [note for note in stretch.notes if note.call in calls]
     else:
         notes = [note for note in notes if maker is not None and note.call is None]
@@ -88,20 +86,19 @@ def _event_at(note: OpNote, worst: float, notes: Sequence[OpNote], trial: Trial)
     """A backward op has the place of its forward op."""
     makers = (other for other in notes if note.is_backward and note.nodes[0] in other.nodes and not other.is_backward)
     forward = next(makers, note)
-    cause, phase = f"{short_name(note.op)} gave {number_text(worst)}{_BY_CHECKS}", _phase_of(note)
+    cause = f"{short_name(note.op)} gave {number_text(worst)}{_BY_CHECKS}"
+    phase: Phase = "backward" if note.is_backward else "forward"
     event = events.unexplained(caller_among(forward.positions), phase, cause, kinds.UNEXPLAINED.fix)
     module = "" if forward.module is None else names_in_running_code(trial.noted.root)(forward.module)
     return replace(event, op=short_name(forward.op), module=module)
 
 
-def _phase_of(note: OpNote) -> Phase:
-    return "backward" if note.is_backward else "forward"
+def _is_blank(note: OpNote) -> bool:
+    return qualified_name(note.op) in UNINITIALISED
 
 
 def results_held_unseen(notes: Sequence[OpNote]) -> list[torch.Tensor]:
     """Give the results that are still alive of the ops that no noted call ran, as inside `torch.func`."""
-    made = (
-        note.memory for note in notes if note.memory and not (note.is_write or qualified_name(note.op) in UNINITIALISED)
-    )
+    made = filter(None, (note.memory for note in notes if not (note.is_write or _is_blank(note))))
     alive = ((storage, dtype) for reference, dtype in made if (storage := reference()) is not None)
     return [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in alive]

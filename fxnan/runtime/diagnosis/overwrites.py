@@ -48,6 +48,7 @@ def _conflict_in(trial: Trial, program: Program) -> Event | None:
         return None
     writer, reader, name = recorded[0].conflicts[0]
     tensor = f"`{name}`" if name else "a tensor"
+    link = Link(stack=reader.site.stack, module=reader.site.module, text=f"{reader.op} saved it for its gradient")
     return Event(
         stack=writer.site.stack,
         module=writer.site.module,
@@ -57,7 +58,5 @@ def _conflict_in(trial: Trial, program: Program) -> Event | None:
         cause=f"{tensor} is {OVERWRITTEN} on this line, and backward still needs its old value",
         fix=kinds.INPLACE_WRITE.fix,
         source=name or None,
-        chain=(
-            Link(stack=reader.site.stack, module=reader.site.module, text=f"{reader.op} saved it for its gradient"),
-        ),
+        chain=(link,),
     )

@@ -14,6 +14,7 @@ from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.journal.batches import Origin, samples_behind
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.models import variable_for
+from fxnan.runtime.state.snapshot import is_plain
 
 _ABSURD_FACTOR, _ABSURD_SIZE, _LEAST_ABSURD = 100.0, 1e15, 50.0
 _LEAST_PEERS = 12  # values that keep a bound, before one that breaks it is suspect
@@ -34,9 +35,7 @@ class Batch:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self.size = trial, trial.batch_size or 0
-        if len(trial.inputs) == 1 and all(
-            each.dim() == 1 and not trial.source_of(name) for name, each in trial.inputs.items()
-        ):
+        if [tensor.dim() for tensor in trial.inputs.values()] == [1] and not trial.source_of(*trial.inputs):
             self.size = 0  # it is one observation
 
     @cached_property
@@ -68,7 +67,7 @@ class Batch:
                 usual = usual or (rest.max().item() if rest.numel() else 0)
                 words = number_text(worst) + (f", where the usual size is {usual:.3g}" if usual else "")
                 found.append((abs(worst) / limit, self._at(name, bad, words)))
-        return max(found, key=lambda each: each[0], default=(0, None))[1]
+        return max(found, key=lambda pair: pair[0], default=(0, None))[1]
 
     def out_of_bounds(self) -> Iterator[Suspects]:
         """Find the few values below 0 or above 1, in a field whose others are not."""
@@ -101,13 +100,13 @@ class Batch:
     def typical_size(self) -> tuple[float, str]:
         """Give the median of the rows' largest values, for the field in which that is greatest."""
         rows = (
-            (values.abs().reshape(len(values), -1).amax(1), name) for name, values in self._floats() if values.max() > 0
+            (field.abs().reshape(len(field), -1).amax(1), name) for name, field in self._floats() if field.max() > 0
         )
         return max(((peaks.median().item(), name) for peaks, name in rows), default=(0.0, ""))
 
     def samples(self, suspects: Suspects) -> tuple[list[int], str]:
         """Give the suspects' indices in the data set, and words for them."""
-        names = [name for name, each in self._trial.inputs.items() if each.shape[:1] == (self.size,)]
+        names = [name for name, tensor in self._trial.inputs.items() if tensor.shape[:1] == (self.size,)]
         for name in [*filter(None, [suspects.field]), *names] if suspects.rows or self.size == 1 else ():
             if name in self._trial.inputs and isinstance(source := self._trial.source_of(name), Origin):
                 if indices := samples_behind(source, self._trial.inputs[name], suspects.rows):
@@ -118,7 +117,7 @@ class Batch:
         return [], f"{_counted('row', suspects.rows)} of the batch" if suspects.rows else "the batch"
 
     def _floats(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, each.double()) for name, each in self.fields.items() if each.is_floating_point() and each.dim())
+        return ((name, data.double()) for name, data in self.fields.items() if data.is_floating_point() and data.dim())
 
     def _at(self, name: str, bad: torch.Tensor, holding: str) -> Suspects:
         if self.size not in bad.shape[:2]:
@@ -131,15 +130,12 @@ class Batch:
 
 def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Fetch them all with one wait."""
-    dense = {name: each for name, each in tensors.items() if each.layout is torch.strided and not each.is_nested}
-    fit = {
-        name: each.detach() for name, each in dense.items() if 0 < each.numel() <= _MOST_ELEMENTS and not each.is_meta
-    }
-    pending = {
-        name: Later(each.float() if each.is_floating_point() and each.itemsize < 4 else each)
-        for name, each in fit.items()
-    }
-    return {name: each.on_host() for name, each in pending.items()}
+    pending = {}
+    for name, tensor in tensors.items():
+        if is_plain(tensor) and 0 < tensor.numel() <= _MOST_ELEMENTS:
+            is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
+            pending[name] = Later(tensor.detach().float() if is_narrow else tensor.detach())
+    return {name: later.on_host() for name, later in pending.items()}
 
 
 def _counted(noun: str, numbers: Sequence[int]) -> str:

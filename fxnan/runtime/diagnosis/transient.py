@@ -1,7 +1,7 @@
 """Place a fault that does not happen again. All that is left of it is the autograd graph of its step."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node
@@ -16,10 +16,7 @@ from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.state.finite import spoiled_gradients
 from fxnan.runtime.state.snapshot import holds_plain_floats
 
-
-class Placement(NamedTuple):
-    site: Site
-    words: str
+_UNSTEADY = ("ToCopyBackward0", "_DDPSinkBackward")  # autocast's cache decides on casts, and DDP adds a node
 
 
 def first_spoiled(roots: Sequence[torch.Tensor]) -> int | None:
@@ -44,39 +41,32 @@ class Comparison:
         self.is_same = bool(second) and names[0][: len(second)] == names[1] and len(names[0]) - len(second) <= 1
         """Both ran the same ops, but for a loss scale."""
 
-    def sighting(self) -> Placement | None:
-        """A kernel from outside PyTorch is the first suspect."""
+    def sighting(self) -> dict[str, Any]:
+        """Give the fields that place the event, if any do. A kernel from outside PyTorch is the first suspect."""
         sites = dict(zip(self._first, self._sites, strict=False)) if self.is_same else {}
         foreign = [node for node in sites if autograd.is_foreign(node)]
         seen = next((node for node in sites if autograd.sequence_number(node) == self._trial.first_spoiled), None)
-        if seen is not None:
-            before = _behind(seen)
-            if near := [node for node in foreign if node in before]:
-                words = "this is the last kernel from outside PyTorch before the first saved NaN"
-                return Placement(sites[near[-1]], words)
+        is_only = len({sites[node].frame for node in foreign}) == 1
+        if seen is not None and (near := [node for node in foreign if node in _behind(seen)]):
+            seen, words = near[-1], "this is the last kernel from outside PyTorch before the first saved NaN"
+        elif seen is not None:
             words = "this is the first op that saved a NaN for its gradient, and it came from here or just before"
-            return Placement(sites[seen], words)
-        guilty = [node for node in foreign if _has_spoiled_all(node)]
-        if len(lines := {sites[node].frame for node in foreign}) == 1 or guilty:
-            which = "the step's only" if len(lines) == 1 else "a"
-            reason = ", and every gradient behind it is spoiled" if guilty else ""
-            return Placement(sites[(guilty or foreign)[-1]], f"this is {which} kernel from outside PyTorch{reason}")
-        return None
+        elif (guilty := [node for node in foreign if _has_spoiled_all(node)]) or is_only:
+            which, reason = "the step's only" if is_only else "a", ", and every gradient behind it is spoiled"
+            seen = (guilty or foreign)[-1]
+            words = f"this is {which} kernel from outside PyTorch{reason if guilty else ''}"
+        return {} if seen is None else {"stack": sites[seen].stack, "module": sites[seen].module, "cause": words}
 
 
 def _in_order(roots: Iterable[torch.Tensor]) -> list[Node]:
-    """Autocast's cache decides how many casts there are, and DDP adds a node of its own."""
     nodes = (node for node in autograd.walk_graph(roots) if autograd.leaf_of(node) is None)
-    return sorted(
-        (node for node in nodes if node.name() not in ("ToCopyBackward0", "_DDPSinkBackward")),
-        key=autograd.sequence_number,
-    )
+    return sorted((node for node in nodes if node.name() not in _UNSTEADY), key=autograd.sequence_number)
 
 
 def _behind(start: Node) -> set[Node]:
     pending, seen = [start], {start}
     for node in pending:
-        pending += (following := {each for each, _ in node.next_functions if each is not None} - seen)
+        pending += (following := {after for after, _ in node.next_functions if after is not None} - seen)
         seen |= following
     return seen
 
@@ -96,11 +86,8 @@ class _Sites(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if numbers := range(self._next, autograd.next_sequence_number()):
-            site = Site(
-                stack=self._run.program.caller + stack_inside(Comparison.__init__.__code__),
-                module=self._run.modules.current,
-            )
-            self._sites |= dict.fromkeys(numbers, site)
+            stack = self._run.program.caller + stack_inside(Comparison.__init__.__code__)
+            self._sites |= dict.fromkeys(numbers, Site(stack=stack, module=self._run.modules.current))
             self._next = numbers.stop
         return result
 

@@ -52,7 +52,7 @@ class Trial:
         program = replace(self.noted.program, forward_only=True) if forward_only else self.noted.program
         self.program = None if self.obstacle else program
         self.inputs: Mapping[str, torch.Tensor] = program.inputs
-        self.batch_size = batch_size(each for name, each in self.inputs.items() if name not in self.noted.time_first)
+        self.batch_size = batch_size(part for name, part in self.inputs.items() if name not in self.noted.time_first)
         own = (snapshot for call in self.noted.units for snapshot in call.snapshots)
         self.snapshots: list[Snapshot] = list(dict.fromkeys((*journal.stretch.snapshots, *own)))
         self.roots: Sequence[torch.Tensor] = ()

@@ -36,8 +36,8 @@ def _pace(history: History, measure: Measure, series: Series) -> float | None:
         return pace
     before, last = series.recent[-2].total if series.count > 1 else 0.0, series.recent[-1].total
     is_thrown = last > 1e4 * series.start and last > 1e4 * series.usual() and last > 10 * before
-    signs = ((each, factor) for name, factor in (("loss", 1e3), ("gradients", 1e4)) for each in history.of(name))  # type: ignore[arg-type]
-    if last > 1.2 * before > 0 and (is_thrown or any(_is_running_away(*each) for each in signs)):
+    signs = ((series, factor) for name, factor in (("loss", 1e3), ("gradients", 1e4)) for series in history.of(name))  # type: ignore[arg-type]
+    if last > 1.2 * before > 0 and (is_thrown or any(_is_running_away(*sign) for sign in signs)):
         return math.log(min(last, _LIMIT) / before) or 1.0
     return None
 
@@ -46,7 +46,7 @@ def _is_running_away(series: Series, factor: float) -> bool:
     """Tell whether the series has leapt to a new height from a sample that was high already."""
     if series.count < 3 or not abs(series.recent[-1].total) > factor * series.start:
         return False
-    *earlier, before, last = (abs(each.total) for each in series.recent)
+    *earlier, before, last = (abs(sample.total) for sample in series.recent)
     usual = series.usual()
     return last > factor * usual and last > 3 * max(before, *earlier) and before > 3 * usual
 
@@ -65,24 +65,21 @@ def _of_growth(
 
 def _of_float16(history: History, series: Series, name_of: NameOf) -> Forecast | None:
     """The peak may rise to the limit, or stay so near that the scatter between batches reaches it."""
-    samples = [each for each in list(series.recent)[-_WINDOW:] if 0 < each.total < math.inf]
-    steps, levels = [each.step for each in samples], [math.log(each.total) for each in samples]
+    samples = [sample for sample in list(series.recent)[-_WINDOW:] if 0 < sample.total < math.inf]
+    steps, levels = [sample.step for sample in samples], [math.log(sample.total) for sample in samples]
     if len(set(steps)) < 3:
         return None
     slope, intercept = statistics.linear_regression(steps, levels)
     scatter = statistics.stdev(level - slope * step for step, level in zip(steps, levels, strict=True))
     rise, room = slope * (steps[-1] - steps[0]), math.log(HALF_LIMIT) - (intercept + slope * steps[-1])
+    distance = (math.log(HALF_LIMIT) - statistics.mean(levels)) / (statistics.stdev(levels) or 1.0)
     if rise > max(4 * scatter, 0.05) and (left := (room - 2 * scatter) / slope) <= max(history.step / 2, _WINDOW):
         how = "at this pace it"
-    elif (
-        scatter
-        and (distance := (math.log(HALF_LIMIT) - statistics.mean(levels)) / statistics.stdev(levels)) < 3.5
-        and max(levels) > math.log(HALF_LIMIT / 2)
-    ):
+    elif scatter and distance < 3.5 and max(levels) > math.log(HALF_LIMIT / 2):
         left, how = 1 / statistics.NormalDist().cdf(-distance), "as it varies from batch to batch, it"
     else:
         return None
-    top, count = max(samples, key=lambda each: each.total), max(math.ceil(left), 1)
+    top, count = max(samples, key=lambda sample: sample.total), max(math.ceil(left), 1)
     module = module_of(history, max(zip(top.parts, top.owners, strict=True))[1], name_of)
     where = f" at `{module}`" if module else ""
     text = f"a float16 value{where} has reached {top.total:,.0f} of 65,504; {how} overflows "

@@ -25,19 +25,18 @@ class Rise(NamedTuple):
 
     @property
     def peak(self) -> float:
-        return max(abs(each.total) for each in self.samples)
+        return max(abs(sample.total) for sample in self.samples)
 
     def leader(self) -> int | None:
         """Give the id of the part that was first to grow. One that was all but 0 does not lead just for that."""
         calm = self.samples[0]
-        later = [each for each in self.samples[1:] if each.owners == calm.owners]
+        later = [sample for sample in self.samples[1:] if sample.owners == calm.owners]
         if not (calm.parts and later):
             return None
-        grown = next((each for each in later if each.total > 10 * calm.total), later[-1])
+        grown = next((sample for sample in later if sample.total > 10 * calm.total), later[-1])
         floor = calm.total / math.sqrt(len(calm.parts)) or 1.0
-        return max(
-            zip((b / (a + floor) for a, b in zip(calm.parts, grown.parts, strict=True)), calm.owners, strict=True)
-        )[1]
+        gains = (after / (before + floor) for before, after in zip(calm.parts, grown.parts, strict=True))
+        return max(zip(gains, calm.owners, strict=True))[1]
 
 
 def rise_of(series: Series, *, is_finite: bool = False) -> Rise | None:
@@ -45,13 +44,13 @@ def rise_of(series: Series, *, is_finite: bool = False) -> Rise | None:
     samples, usual = series.samples, series.usual()
     if not samples or not usual:
         return None
-    sizes = [abs(each.total) for each in samples]
+    sizes = [abs(sample.total) for sample in samples]
     calm = min(usual, max(sizes[0] if len(sizes) < 8 else 0.0, sorted(sizes)[len(sizes) // 2]) or usual)
     first = max((at for at, size in enumerate(sizes[:-1]) if size <= _STIRRED * calm), default=0)
     factor = max(filter(math.isfinite, sizes[first:]), default=usual) / usual
-    return Rise(
-        samples[first:], factor if math.isfinite(sizes[-1]) else math.inf if is_finite else min(factor, 1e19) ** 2
-    )
+    if not math.isfinite(sizes[-1]):
+        factor = math.inf if is_finite else min(factor, 1e19) ** 2
+    return Rise(samples[first:], factor)
 
 
 def pace_of(series: Series, *, least_factor: float, least_gain: float) -> float | None:
@@ -59,18 +58,16 @@ def pace_of(series: Series, *, least_factor: float, least_gain: float) -> float 
 
     It is looked at in blocks of 1, 4 and 16 samples, and as a whole. Each block must gain on the one before.
     """
-    if (
-        not (last := abs(series.recent[-1].total)) > least_factor * series.start
-        or last <= least_factor * series.usual()
-    ):
+    last = abs(series.recent[-1].total)
+    if not last > least_factor * series.start or last <= least_factor * series.usual():
         return None
-    recent, spread = [each for each in series.recent if not math.isnan(each.total)], series.spread
+    recent, spread = [sample for sample in series.recent if not math.isnan(sample.total)], series.spread
     for samples, width in ((recent, 1), (recent, 4), (recent, 16), (spread, len(spread) // 6)):
         count = 3 if width == 1 else 4
         if width and len(samples) >= count * width:
             ends = range(len(samples) - (count - 1) * width, len(samples) + 1, width)
             blocks = [samples[end - width : end] for end in ends]
-            levels = [statistics.median(_logarithm(each.total) for each in block) for block in blocks]
+            levels = [statistics.median(_logarithm(sample.total) for sample in block) for block in blocks]
             gains = [b - a for a, b in itertools.pairwise(levels)]
             is_high = levels[-1] > math.log(least_factor * series.usual())
             if is_high and min(gains) >= math.log(least_gain) and (width == 1 or gains[-1] >= 0.75 * gains[0]):

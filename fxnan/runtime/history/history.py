@@ -31,9 +31,9 @@ class Norms:
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         if is_distributed():  # FSDP may have taken a tensor's memory away
-            tensors = [torch.zeros((), device=each.device) if is_freed(local(each)) else each for each in tensors]
+            tensors = [torch.zeros((), device=part.device) if is_freed(local(part)) else part for part in tensors]
         self._sizes: list[float] | None = None
-        if False not in [each.is_cpu for each in tensors]:
+        if False not in [tensor.is_cpu for tensor in tensors]:
             self._sizes = norms(tensors).tolist() if tensors else []
             return
         groups: dict[torch.device, list[int]] = {}
@@ -44,11 +44,11 @@ class Norms:
 
     @property
     def is_ready(self) -> bool:
-        return self._sizes is not None or all(each.is_ready for each in self._pending)
+        return self._sizes is not None or all(later.is_ready for later in self._pending)
 
     def read(self) -> list[float]:
         if self._sizes is None:
-            sizes = (size for each in self._pending for size in each.read())
+            sizes = (size for later in self._pending for size in later.read())
             self._sizes = [size for _, size in sorted(zip(self._order, sizes, strict=True))]
         return self._sizes
 
@@ -137,15 +137,13 @@ class History:
 
         def note(sizes: list[float]) -> None:
             # A weight that came with a mask or a NaN would hide the growth of the others.
-            sizes = [
-                size if math.isfinite(self.first_sizes.get(at, 0.0)) else 0.0
-                for at, size in zip(owners, sizes, strict=True)
-            ]
+            firsts = [self.first_sizes.get(owner, 0.0) for owner in owners]
+            sizes = [size if math.isfinite(first) else 0.0 for size, first in zip(sizes, firsts, strict=True)]
             total, known = math.hypot(*sizes), self.series.get(("weights", key))
             self.has_spoiled_weights = not math.isfinite(total)
             if optimizer is not None:
                 if known is None:
-                    first = [size if math.isfinite(size := self.first_sizes.get(at, 0.0)) else 0.0 for at in owners]
+                    first = [size if math.isfinite(size) else 0.0 for size in firsts]
                     self.add("weights", key, Sample(step - 1, math.hypot(*first), first, owners))
                 self.add("weights", key, Sample(step, total, sizes, owners))
             elif known is None or known.recent[-1].total != total:
@@ -163,21 +161,13 @@ class History:
             self.cleared.setdefault(key, step)
             self.when_read(Norms([weight.grad]), lambda sizes: None if sizes[0] else self.cleared.update({key: step}))
 
-    def note_first_sizes(self, weights: Sequence[torch.Tensor]) -> None:
-        owners = tuple(map(id, weights))
-        self.when_read(Norms(list(weights)), lambda sizes: self.first_sizes.update(zip(owners, sizes, strict=True)))
-
 
 class Histories:
     """Finds the history of a weight. Each history ends with the last of its weights."""
 
     def __init__(self) -> None:
         self._of: dict[int, tuple[weakref.ref[torch.Tensor], History]] = {}
-        self._latest: Callable[[], History | None] = lambda: None
-
-    @property
-    def latest(self) -> History | None:
-        return self._latest()
+        self.latest: Callable[[], History | None] = lambda: None
 
     def find(self, weights: Iterable[torch.Tensor]) -> History | None:
         for weight in weights:
@@ -187,20 +177,16 @@ class Histories:
 
     def take_in(self, weights: Sequence[torch.Tensor]) -> tuple[History, list[torch.Tensor]]:
         """Give the weights' history, and those that are new to it. An input that wants a gradient is left out."""
-        if self._of.keys() >= set(map(id, weights)):
-            history = self._of[id(weights[0])][1]
-            self._latest = weakref.ref(history)
-            return history, []
         history = self.find(weights) or History()
-        new = [each for each in weights if id(each) not in self._of]
+        new = [weight for weight in weights if id(weight) not in self._of]
         if new and history.first_sizes:
-            new = [each for each in new if isinstance(each, nn.Parameter)]
+            new = [weight for weight in new if isinstance(weight, nn.Parameter)]
         for weight in new:
             history.subjects[id(weight)] = weakref.ref(weight, functools.partial(self._forget, id(weight)))
             self._of[id(weight)] = history.subjects[id(weight)], history
-        if new:
-            history.note_first_sizes(new)
-        self._latest = weakref.ref(history)
+        if owners := tuple(map(id, new)):
+            history.when_read(Norms(new), lambda sizes: history.first_sizes.update(zip(owners, sizes, strict=True)))
+        self.latest = weakref.ref(history)
         return history, new
 
     def note_update(self, history: History, optimizer: Optimizer, *, is_due: bool) -> list[torch.Tensor]:

@@ -45,17 +45,17 @@ class Series:
 
     @property
     def spread(self) -> list[Sample]:
-        return [each for each in self._spread if not math.isnan(each.total)]
+        return [sample for sample in self._spread if not math.isnan(sample.total)]
 
     @property
     def samples(self) -> list[Sample]:
         """These are all that are known and are not NaN, and the oldest comes first."""
         older = self._spread[: max(math.ceil((self.count - len(self.recent)) / self._stride), 0)]
-        return [each for each in (*older, *self.recent) if not math.isnan(each.total)]
+        return [sample for sample in (*older, *self.recent) if not math.isnan(sample.total)]
 
     def usual(self) -> float:
         """Give the size that a healthy run hardly exceeds, which is that at the start or one that it has long kept."""
-        sizes = sorted(abs(each.total) for each in self.spread)
+        sizes = sorted(abs(sample.total) for sample in self.spread)
         return max(self.start, sizes[len(sizes) // 4] if sizes else 0.0)
 
     def has_leapt(self, step: int, factor: float) -> bool:
@@ -63,4 +63,4 @@ class Series:
         recent = self.recent
         if len(recent) < 2 or recent[-1].step != step or not abs(recent[-1].total) > factor * abs(recent[-2].total):
             return False
-        return abs(recent[-1].total) > factor * statistics.median(abs(each.total) for each in list(recent)[:-1])
+        return abs(recent[-1].total) > factor * statistics.median(abs(sample.total) for sample in list(recent)[:-1])

@@ -1,5 +1,6 @@
 """Choose the curves of a run's report from its history."""
 
+import heapq
 import math
 from collections.abc import Iterator, Mapping
 
@@ -21,12 +22,11 @@ def curves_of(history: History, names: Mapping[int, str]) -> Iterator[Curve]:
     for measure, panel in _PANELS.items():
         found = sorted(history.of(measure), key=lambda series: -series.count)[:_MOST_CURVES]
         for number, series in enumerate(found, 1):
-            points = [(each.step, each.total) for each in series.samples if math.isfinite(each.total)]
+            points = [(sample.step, sample.total) for sample in series.samples if math.isfinite(sample.total)]
             yield Curve(panel, str(number) if len(found) > 1 else "", points)
     modules = {name: points for series in history.of("weights") for name, points in _by_module(series, names).items()}
-    for name in sorted(modules, key=lambda name: -modules[name][-1][1] / (modules[name][0][1] or math.inf))[
-        :_MOST_CURVES
-    ]:
+    growth = {name: points[-1][1] / (points[0][1] or math.inf) for name, points in modules.items()}
+    for name in heapq.nlargest(_MOST_CURVES, growth, growth.__getitem__):
         yield Curve("weight norm of the modules that grew most", name, modules[name])
 
 

@@ -1,7 +1,7 @@
 """Tell from a run's history whether it diverged, where that began, and the likely reason."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fxnan.runtime.history.growth import Rise, rise_of
@@ -29,17 +29,11 @@ class Trends:
     def __init__(self, history: History, *, has_finite_weights: bool = True) -> None:
         history.settle(waits=True)
         self._history = history
-        rises = {
-            measure: [
-                rise
-                for each in history.of(measure)
-                if (rise := rise_of(each, is_finite=has_finite_weights and measure == "weights"))
-            ]
-            for measure in WORDS
-        }
-        self.rises: Mapping[Measure, Rise] = {
-            measure: max(found, key=lambda rise: rise.factor) for measure, found in rises.items() if found
-        }
+        self.rises: dict[Measure, Rise] = {}
+        for measure in WORDS:
+            is_finite = has_finite_weights and measure == "weights"
+            if found := [rise for series in history.of(measure) if (rise := rise_of(series, is_finite=is_finite))]:
+                self.rises[measure] = max(found, key=lambda rise: rise.factor)
 
     def factor(self, measure: Measure) -> float:
         return self.rises[measure].factor if measure in self.rises else 1.0
@@ -58,7 +52,7 @@ class Trends:
     @property
     def grown(self) -> dict[Measure, Rise]:
         found = {measure: rise for measure, rise in self.rises.items() if rise.factor >= 5}
-        return found or dict(sorted(self.rises.items(), key=lambda each: -each[1].factor)[:1])
+        return found or dict(sorted(self.rises.items(), key=lambda pair: -pair[1].factor)[:1])
 
     @property
     def onset(self) -> int:
@@ -79,42 +73,38 @@ class Trends:
         ]
 
     def reason(self, typical_input: tuple[float, str] = (0.0, "")) -> Reason:
-        history, (size, field) = self._history, typical_input
+        history, rate, (size, field) = self._history, self._rate(), typical_input
         trained = {owner for series in history.of("weights") for owner in series.recent[-1].owners}
         since = min((step for weight, step in history.cleared.items() if weight in trained), default=history.step)
         if history.shock is not None and abs(history.shock[0] - self.onset) <= 1:
-            return Reason(
-                f"an absurd value in the batch of step {history.shock[0]} threw the run off", "mend that sample"
-            )
+            words = f"an absurd value in the batch of step {history.shock[0]} threw the run off"
+            return Reason(words, "mend that sample")
         if history.step - since >= _UNCLEARED_STEPS:
-            words = (
-                f"the gradients have not been zeroed since step {since}, so each update adds all the earlier ones again"
-            )
+            words = f"the gradients have not been zeroed since step {since}"
+            words += ", so each update adds all the earlier ones again"
             return Reason(words, "call optimizer.zero_grad() once in each step, before backward()")
         for name in ("momentum", "weight_decay"):
             if (value := history.settings.get(name, 0.0)) < 0 or (name == "momentum" and value >= 1):
                 right = "below 1, such as 0.9" if name == "momentum" else "of 0 or more"
                 return Reason(f"the optimizer's {name} is {value:g}", f"give the optimizer a {name} {right}")
-        if "loss" in self.grown and all(each.total < 0 for each in self.grown["loss"].samples[1:]):
+        if "loss" in self.grown and all(sample.total < 0 for sample in self.grown["loss"].samples[1:]):
             words = "the loss falls without bound, so the optimizer gains from ever larger weights"
             return Reason(words, "check the sign of each term of the loss, and bound the one that can fall for ever")
         if size >= _UNSCALED:
-            words = (
-                f"the inputs are unscaled: a typical row of `{field}` reaches {size:.3g}, too much for {self._rate()}"
-            )
+            words = f"the inputs are unscaled: a typical row of `{field}` reaches {size:.3g}, too much for {rate}"
             return Reason(words, f"standardise `{field}` to a mean of 0 and a variance of 1, and the targets too")
         if "weights" in self.rises and self.factor("weights") < 1.2 and self.factor("gradients") < 1e3:
             words = "the weights hardly moved, so the growth is in state that passes from step to step"
             return Reason(words, "reset or normalise the state that the model keeps between steps")
         advice = "lower the learning rate, or clip the gradients with torch.nn.utils.clip_grad_norm_"
-        return Reason(f"{self._rate()} is too high", advice)
+        return Reason(f"{rate} is too high", advice)
 
     def _rate(self) -> str:
-        samples = [each for series in self._history.of("learning rate") for each in series.samples]
-        if not (before := [each for each in samples if each.step <= self.onset] or samples[:1]):
+        samples = [sample for series in self._history.of("learning rate") for sample in series.samples]
+        if not (before := [sample for sample in samples if sample.step <= self.onset] or samples[:1]):
             return "the learning rate"
-        latest = max(each.step for each in before)
-        return f"the learning rate of {max(each.total for each in before if each.step == latest):.3g}"
+        latest = max(sample.step for sample in before)
+        return f"the learning rate of {max(sample.total for sample in before if sample.step == latest):.3g}"
 
 
 def module_of(history: History, owner: int, name_of: Callable[[object], str]) -> str:

@@ -79,7 +79,7 @@ class Vitals:
             self.history.backwards += 1
             if not self._is_sharded:
                 self.history.note_gradient(weights[0])
-            own = [] if self.history.has_optimizer else [each for each in weights if id(each) in self.history.subjects]
+            own = [] if self.history.has_optimizer else [own for own in weights if id(own) in self.history.subjects]
             if own:
                 self.history.note_weights(own)
 
@@ -92,13 +92,9 @@ class Vitals:
         if (history := self.history) is None:
             return None
         journal, step = self._journal, history.step
-        gradients = {id(each): gradient for each in self.weights if (gradient := each.grad) is not None}
-        buffers = (
-            [each for each in journal.stretch.buffers() if id(each) not in self.masks]
-            if journal.stretch.snapshots
-            else []
-        )
-        losses = [each for each in roots if each.numel() == 1]
+        gradients = {id(weight): gradient for weight in self.weights if (gradient := weight.grad) is not None}
+        buffers = [buffer for buffer in journal.stretch.buffers() if id(buffer) not in self.masks]
+        losses = [tensor for tensor in roots if tensor.numel() == 1]
         scale = [] if journal.scaler is None else [scale_of(journal.scaler)]
         loss = Later(losses[0].detach().reshape(())) if losses and self.loss is None else self.loss
         measured = Norms([*gradients.values(), *buffers, *(losses if self.loss is None else ()), *scale])
@@ -122,7 +118,7 @@ class Vitals:
                 history.add("loss", key, Sample(step, number))
 
         history.when_read(measured, note)
-        for measure in {each[0] for each in peaks} if peaks else ():
+        for measure in {peak[0] for peak in peaks} if peaks else ():
             self.has_noted = True
             _note_peaks(history, measure, [(module, peak) for its, module, peak in peaks if its == measure])
             self._is_tight = any(map(_is_tight, history.of("float16")))

@@ -37,7 +37,7 @@ class Batches:
     @untraced
     def note_batch(self, batch: Any, draw: Draw, iterator: object) -> None:
         try:
-            is_flat = type(batch) is list and {type(each) for each in batch} == {torch.Tensor}
+            is_flat = type(batch) is list and {type(tensor) for tensor in batch} == {torch.Tensor}
             for field, tensor in enumerate(batch) if is_flat else named_tensors(batch).items():
                 self.note(tensor, Origin(draw, str(field)))
             (self._recent.get(iterator) or self._recent.setdefault(iterator, deque(maxlen=_MOST_RECENT))).append(draw)
@@ -53,13 +53,12 @@ class Batches:
 
     def search_for(self, tensor: torch.Tensor) -> Origin | None:
         """Load the last batches again to find the origin of a copy that was made unseen, as on a device."""
-        draws = [
-            draw for each in list(self._recent.values()) for draw in reversed(each) if draw.collate and draw.indices
-        ]
+        recent = (draw for draws in list(self._recent.values()) for draw in reversed(draws))
+        draws = [draw for draw in recent if draw.collate and draw.indices]
         values = tensor.detach().cpu() if draws else tensor
         for draw in draws:
-            for field, each in _loaded(draw, draw.indices).items():
-                if each.shape == values.shape and _is_start_of(each, values):
+            for field, loaded in _loaded(draw, draw.indices).items():
+                if loaded.shape == values.shape and _is_start_of(loaded, values):
                     return Origin(draw, field)
         return None
 
@@ -78,7 +77,7 @@ def samples_behind(origin: Origin, tensor: torch.Tensor, rows: Sequence[int]) ->
     chosen = [indices[row] for row in rows] if is_in_order else []
     if draw.collate not in (None, default_collate) and len(indices) > 1:  # it may sort, drop or join the samples
         chosen = _matching(origin, indices, tensor.detach().cpu(), rows, chosen)
-    return sorted({_unwrapped_index(draw.dataset, each) for each in (indices if len(indices) == 1 else chosen)})
+    return sorted({_unwrapped_index(draw.dataset, index) for index in (indices if len(indices) == 1 else chosen)})
 
 
 def _matching(
@@ -86,20 +85,20 @@ def _matching(
 ) -> list[int]:
     """Find the samples that give these rows when collated alone or, if augmentation hides that, that hold a NaN."""
     alone = {index: _loaded(origin.draw, [index]).get(origin.field) for index in indices}
-    known = {index: each for index, each in alone.items() if each is not None and each.dim() == tensor.dim()}
+    known = {index: part for index, part in alone.items() if part is not None and part.dim() == tensor.dim()}
     found = []
     for at, row in enumerate(rows):
-        fitting = [index for index, each in known.items() if len(each) == 1 and _is_start_of(each[0], tensor[row])]
+        fitting = [index for index, part in known.items() if len(part) == 1 and _is_start_of(part[0], tensor[row])]
         found += guess[at : at + 1] if guess and guess[at] in fitting else fitting[:1]
     if len(found) == len(rows):
         return found
-    return [index for index, each in known.items() if not (each.isfinite().all() or tensor.isfinite().all())] or guess
+    return [index for index, part in known.items() if not (part.isfinite().all() or tensor.isfinite().all())] or guess
 
 
 def _loaded(draw: Draw, indices: Sequence[int]) -> Mapping[str, torch.Tensor]:
     assert draw.collate is not None
     with drawing_from(random_state()), contextlib.suppress(Exception):  # the data set may work only in its workers
-        return named_tensors(draw.collate([draw.dataset[each] for each in indices]))
+        return named_tensors(draw.collate([draw.dataset[index] for index in indices]))
     return {}
 
 

@@ -126,8 +126,8 @@ class Stretch:
 
     def buffers(self) -> list[torch.Tensor]:
         """Give the buffers of floats that the calls may have changed."""
-        found = (buffer for snapshot in self.snapshots for buffer in snapshot.buffers())
-        return list({id(buffer): buffer for buffer in found if buffer.is_floating_point()}.values())
+        found = {id(buffer): buffer for snapshot in self.snapshots for buffer in snapshot.buffers()}
+        return [buffer for buffer in found.values() if buffer.is_floating_point()]
 
 
 class Trait(enum.Enum):
@@ -140,24 +140,16 @@ class Trait(enum.Enum):
     WRITES = enum.auto()
 
 
-_IGNORED = """backward size dim numel stride is_floating_point is_contiguous is_complex data_ptr element_size __len__
-register_hook retain_grad untyped_storage storage __deepcopy__ __reduce_ex__ __setstate__ __hash__
-tensor as_tensor asarray empty empty_like empty_strided new_empty device share_memory_"""
-_READS = "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__ __repr__"
-_MOVES = "to cuda cpu pin_memory contiguous clone float half bfloat16 double long type type_as"
-_WRITES = (
-    "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __ipow__ __iand__ __ior__ __ixor__"
-)
-_TRAITS = {
-    name: trait
-    for names, trait in (
-        (_IGNORED, Trait.IGNORED),
-        (_READS, Trait.READS),
-        (_MOVES, Trait.MOVES),
-        (_WRITES, Trait.WRITES),
-    )
-    for name in names.split()
+_NAMES = {
+    Trait.IGNORED: """backward size dim numel stride is_floating_point is_contiguous is_complex data_ptr element_size
+        __len__ register_hook retain_grad untyped_storage storage __deepcopy__ __reduce_ex__ __setstate__ __hash__
+        tensor as_tensor asarray empty empty_like empty_strided new_empty device share_memory_""",
+    Trait.READS: "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__ __repr__",
+    Trait.MOVES: "to cuda cpu pin_memory contiguous clone float half bfloat16 double long type type_as",
+    Trait.WRITES: """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __ipow__
+        __iand__ __ior__ __ixor__""",
 }
+_TRAITS = {name: trait for trait, names in _NAMES.items() for name in names.split()}
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag", "data"}
 
 
@@ -181,8 +173,8 @@ def traits_of(function: Any) -> tuple[Trait, bool]:
     if getattr(function, "__module__", "") == "torch.nn.functional":
         return trait, re.search("dropout|gumbel|rrelu|fractional|attention", name) is not None
     op: Any = getattr(torch.ops.aten, name, None) if name and not hasattr(function, "__code__") else None
-    overloads = [getattr(op, each) for each in op.overloads()] if hasattr(op, "overloads") else []
-    return trait, not overloads or any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+    overloads = [getattr(op, overload) for overload in op.overloads()] if hasattr(op, "overloads") else []
+    return trait, not overloads or any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
 def calls_behind(values: Iterable[NotedTensor], stretch: Stretch, *, stop_at: Iterable[NotedTensor] = ()) -> list[Call]:
@@ -204,14 +196,9 @@ def calls_behind(values: Iterable[NotedTensor], stretch: Stretch, *, stop_at: It
 def comes_from_floats(value: NotedTensor) -> bool:
     """Tell a model's number from a metric of counts, such as the precision of a class that was never predicted."""
     pending, seen = [value], {value}
-    for each in pending:
-        if each.call is not None and (
-            each.call.is_unit or any(operand.call is None and operand.is_derived for operand in each.call.operands)
-        ):
+    for call in filter(None, (result.call for result in pending)):
+        if call.is_unit or any(operand.call is None and operand.is_derived for operand in call.operands):
             return True
-        new = {
-            operand for operand in (each.call.operands if each.call else ()) if operand.is_float and operand.is_derived
-        } - seen
-        pending += new
+        pending += (new := {operand for operand in call.operands if operand.is_float and operand.is_derived} - seen)
         seen |= new
     return False

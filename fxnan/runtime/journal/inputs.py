@@ -1,7 +1,7 @@
 """Decide where a second run starts: at the tensors that reach the model, or further back in the data's preparation."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -12,6 +12,7 @@ from fxnan.graph.run import NARROW
 from fxnan.runtime.journal.batches import Origin
 from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, calls_behind, name_of
 from fxnan.runtime.journal.rerun import results_of
+from fxnan.runtime.state.snapshot import is_plain
 
 _LONGEST_PREPARATION = 200  # calls
 _SELECTIONS = ("__getitem__", "index_select")
@@ -53,11 +54,11 @@ class Preparation:
         size = None if value.kept is None else value.kept.shape[:1]
         lineage = [value]
         while lineage[-1].origin is None and (call := lineage[-1].call) and call.operands:
-            lineage.append(next((each for each in call.operands if each.origin), call.operands[0]))
+            lineage.append(next((value for value in call.operands if value.origin), call.operands[0]))
         if (origin := lineage[-1].origin) is not None:
             return origin
         selections = map(self.selection_of, lineage if len(lineage) <= _LONGEST_PREPARATION else [])
-        return next((each for each in selections if each is not None and size in (None, (len(each.rows),))), None)
+        return next((found for found in selections if found is not None and size in (None, (len(found.rows),))), None)
 
     def selection_of(self, value: NotedTensor) -> Selection | None:
         if value.call is None or name_of(value.call.function) in ("split", "chunk", "tensor_split"):
@@ -88,62 +89,52 @@ class Preparation:
         every = calls_behind([value], self._stretch)
         if any(call.is_derived or not call.has_ended for call in every):
             return None
-        values = {value, *(each for call in every for each in call.operands)}
-        cuts = {each for each in values if each.call is None or self._is_batch(each, value) or _is_a_copy(each)}
-        varying = {each for each in values if each.origin or (each in cuts and self._is_batch(each, value))}
+        values = {value, *(value for call in every for value in call.operands)}
+        cuts = {noted for noted in values if noted.call is None or self._is_batch(noted, value) or _is_a_copy(noted)}
+        varying = {noted for noted in values if noted.origin or (noted in cuts and self._is_batch(noted, value))}
         if only_batches and not varying and self._is_made_up(value, values):
-            varying = {each for each in values if each.call is not None}
+            varying = {value for value in values if value.call is not None}
         for call in every:
             if varying.intersection(call.operands):
-                varying.update(each for each in values if each.call is call)
-        cuts |= {each for each in values if (only_batches and each not in varying) or not self._can_be_made(each)}
+                varying.update(value for value in values if value.call is call)
+        cuts |= {value for value in values if (only_batches and value not in varying) or not self._can_be_made(value)}
         calls = calls_behind([value], self._stretch, stop_at=cuts)
-        starts = list(dict.fromkeys(each for call in calls for each in call.operands if each in cuts))
+        starts = list(dict.fromkeys(value for call in calls for value in call.operands if value in cuts))
         return (calls, starts) if calls and self._gives(value, calls, starts) else None
 
     def _is_batch(self, value: NotedTensor, end: NotedTensor) -> bool:
         selection, source = self.selection_of(value), self.source_of(end)
-        return (
-            selection is not None
-            and not isinstance(source, Origin)
-            and (source is None or source.rows == selection.rows)
-        )
+        return bool(selection and not isinstance(source, Origin) and (source is None or source.rows == selection.rows))
 
     def _is_made_up(self, value: NotedTensor, lineage: set[NotedTensor]) -> bool:
         """Tell whether it is drawn at random, row by row, as a batch is and the statistics of a data set are not."""
-        drawn = {each for each in lineage if any(call.random for call in calls_behind([each], self._stretch))}
-        shapes = {None if (tensor := self.tensor_of(each)) is None else tensor.shape[:1] for each in drawn}
-        return value in drawn and len(shapes) == 1 and all(each.call is not None for each in lineage)
+        drawn = {value for value in lineage if any(call.random for call in calls_behind([value], self._stretch))}
+        shapes = {None if (tensor := self.tensor_of(value)) is None else tensor.shape[:1] for value in drawn}
+        return value in drawn and len(shapes) == 1 and all(value.call is not None for value in lineage)
 
     def _can_be_made(self, value: NotedTensor) -> bool:
-        return value.call is not None and all(self.tensor_of(each) is not None for each in value.call.operands)
+        return value.call is not None and all(self.tensor_of(noted) is not None for noted in value.call.operands)
 
     def _made_again(self, value: NotedTensor, call: Call) -> torch.Tensor | None:
-        given = {each: self.tensor_of(each) for each in call.operands}
+        given = {value: self.tensor_of(value) for value in call.operands}
         return self._outcome(value, [call], given)
 
     def _gives(self, value: NotedTensor, calls: Sequence[Call], starts: Iterable[NotedTensor]) -> bool:
         """Try whether the calls give the value again, since the journal does not see every write."""
-        made, kept = (
-            self._outcome(value, calls, {each: self.tensor_of(each) for each in starts}),
-            self.tensor_of(value) if value.kept is None else value.kept,
-        )
-        if (
-            made is None
-            or kept is None
-            or (made.shape, made.device, made.layout) != (kept.shape, kept.device, torch.strided)
-        ):
+        made = self._outcome(value, calls, {start: self.tensor_of(start) for start in starts})
+        kept = self.tensor_of(value) if value.kept is None else value.kept
+        if made is None or kept is None or (made.shape, made.device) != (kept.shape, kept.device) or not is_plain(made):
             return False
         return bool(((made == kept) | (made.isnan() & kept.isnan())).all())
 
     def _outcome(self, value: NotedTensor, calls: Sequence[Call], given: dict[NotedTensor, Any]) -> torch.Tensor | None:
-        if any(each is None for each in given.values()):
+        if any(tensor is None for tensor in given.values()):
             return None
-        written = {each for call in calls for each in call.written}
-        copies = {key: each.clone() if key in written else each for key, each in given.items()}
+        written = {value for call in calls for value in call.written}
+        copies = {key: tensor.clone() if key in written else tensor for key, tensor in given.items()}
         try:
             with NoCollectives():
-                return results_of(calls, copies, [value])[0]
+                return cast(torch.Tensor, results_of(calls, copies, [value])[0])
         except INTERNAL_ERRORS:
             return None
 

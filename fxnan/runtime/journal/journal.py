@@ -6,13 +6,11 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.optim import Optimizer
 
 from fxnan._torch import autograd, interception
 from fxnan._torch.distributed import reduces_next_backward
@@ -41,14 +39,11 @@ Result = TypeVar("Result")
 class Reader(Protocol):
     """Acts on what the journal notes. The journal does not see what these methods do."""
 
-    def wants_measures(self, call: Call) -> bool:
-        """Say whether to measure the modules inside a unit that is about to run."""
-
-    def measure(self, module: nn.Module, args: Arguments, result: Any) -> None: ...
-
-    def after_unit(self, call: Call, results: Sequence[torch.Tensor]) -> None: ...
-
-    def after_read(self, call: Call) -> None: ...
+    wants_measures: Callable[..., bool]
+    """It says whether to measure the modules inside a unit that is about to run."""
+    measure: Callable[..., None]
+    after_unit: Callable[..., None]
+    after_read: Callable[..., None]
 
     def after_pass(self) -> None:
         """Hear that the stretch is ending without a `backward()`."""
@@ -58,8 +53,6 @@ class Reader(Protocol):
 
     def after_backward(self, roots: list[torch.Tensor]) -> None:
         """This is called even after the journal has stepped aside, since other ranks may be waiting."""
-
-    def after_update(self, optimizer: Optimizer, frame: FrameType) -> None: ...
 
 
 def _safely(
@@ -237,9 +230,7 @@ class Journal(Listener):
                 self.do(reader.before_backward, tensors, is_nested=is_nested)
             result = run()
             if reader is not None and not is_nested:
-                if self.has_failed:
-                    reader.after_backward(tensors)
-                self._after_backward(reader, tensors)
+                reader.after_backward(tensors) if self.has_failed else self.do(reader.after_backward, tensors)
             return result
         finally:
             if not is_nested:
@@ -248,20 +239,6 @@ class Journal(Listener):
                 if not is_overwritten(sys.exception()):  # the stretch will explain that error
                     self.turn_over()
             self.resume(outside)
-
-    @_safely
-    def _after_backward(self, reader: Reader, roots: list[torch.Tensor]) -> None:
-        reader.after_backward(roots)
-        if not self.stretch.is_spoiled and (values := self.results_among(roots)):
-            self.earlier = values, self.stretch
-
-    @_safely
-    def after_update(self, reader: Reader, optimizer: Optimizer, frame: FrameType) -> None:
-        try:
-            reader.after_update(optimizer, frame)
-        finally:  # clipping has put the gradients among the sources
-            if self.stretch.calls and not self.stretch.results and self.unit is None and not self.is_in_backward:
-                self.turn_over()
 
     @_safely
     def note_scaled(self, scaler: torch.amp.GradScaler, outputs: Any, scaled: Any) -> None:
@@ -294,14 +271,8 @@ class Journal(Listener):
     def turn_over(self) -> None:
         """A value with a gradient may still reach a later `backward()`, as a generator's result does."""
         since = self._backwards - _MOST_BACKWARDS
-        self._known = {
-            key: value
-            for key, value in self._known.items()
-            if value.is_float
-            and value.call
-            and value.call.oldest >= since
-            and getattr(value.reference(), "requires_grad", False)
-        }
+        recent = ((key, value) for key, value in self._known.items() if value.call and value.call.oldest >= since)
+        self._known = {key: value for key, value in recent if getattr(value.reference(), "requires_grad", False)}
         self.stretch = Stretch()
 
     @_safely
@@ -375,7 +346,7 @@ class Journal(Listener):
         """The data that has been prepared for this call belongs to the next stretch."""
         stretch = self.stretch
         last = max((call.time for call in reversed(stretch.calls) if call.is_derived), default=-1)
-        data = {key: each for key, each in self._known.items() if each.call and each.call.time > last}
+        data = {key: value for key, value in self._known.items() if value.call and value.call.time > last}
         self.end_pass() if self.reader else self.turn_over()
         self._known |= data
         self.stretch.calls += (call for call in stretch.calls if call.time > last)
@@ -398,7 +369,7 @@ class Journal(Listener):
     def _new_call(self, function: Any, args: Any, kwargs: Any, *, is_unit: bool) -> Call:
         operands: list[NotedTensor] = []
         noted = self._noted(args, operands)
-        named = {key: each if type(each) in _SCALARS else self._noted(each, operands) for key, each in kwargs.items()}
+        named = {key: arg if type(arg) in _SCALARS else self._noted(arg, operands) for key, arg in kwargs.items()}
         is_derived, oldest, has_gradients = is_unit, self._backwards, torch.is_grad_enabled()
         for value in operands:
             if value.is_derived and (has_gradients or value.call is not None):
@@ -408,10 +379,8 @@ class Journal(Listener):
         for value in operands if is_derived else ():
             if value.kept is None and (value.call is None or not value.is_derived):
                 self._keep(value)
-        positions = positions_to_caller(sys._getframe(4))
-        call = Call(
-            function, noted, named, operands, positions, next(CLOCK), oldest, is_derived, has_gradients, is_unit
-        )
+        positions, time = positions_to_caller(sys._getframe(4)), next(CLOCK)
+        call = Call(function, noted, named, operands, positions, time, oldest, is_derived, has_gradients, is_unit)
         if interception.has_autocast():
             call.autocast = current_autocast()
         self.stretch.calls.append(call)
@@ -427,10 +396,10 @@ class Journal(Listener):
         if (kind := type(argument)) in _SCALARS:
             return argument
         if kind is tuple or kind is list:
-            return kind([each if type(each) in _SCALARS else self._noted(each, operands) for each in argument])
+            return kind([value if type(value) in _SCALARS else self._noted(value, operands) for value in argument])
         if not (tensors := named_tensors(argument)):
             return argument
-        values = {name: self._noted(each, operands) for name, each in tensors.items()}
+        values = {name: self._noted(tensor, operands) for name, tensor in tensors.items()}
         return Nested(map_tensors(lambda _, tensor: tensor, argument), values)
 
     def _add_source(self, tensor: torch.Tensor) -> NotedTensor:

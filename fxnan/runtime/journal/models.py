@@ -38,10 +38,10 @@ class ModelFacts:
         self.innocent_alarms = 0
         """So often did its result hold an Inf or NaN that did no harm."""
         self._calls, self._draws_outside_torch = 0, False
-        frames = list(outward(sys._getframe(2)))
-        owners = (_locals_of(each).get("self") for each in reversed(frames) if not is_plumbing(each.f_code.co_filename))
-        owner = next((each for each in owners if isinstance(each, nn.Module) and inner in each.modules()), inner)
-        self.owner = weakref.ref(unwrapped(owner))
+        frames = [frame for frame in outward(sys._getframe(2)) if not is_plumbing(frame.f_code.co_filename)]
+        owners = (_locals_of(frame).get("self") for frame in reversed(frames))
+        owner = next((owner for owner in owners if isinstance(owner, nn.Module) and inner in owner.modules()), inner)
+        self.owner: weakref.ref[nn.Module] = weakref.ref(unwrapped(owner))
         """This is the outermost module that holds it, among those whose methods were running."""
         self.name = variable_for(module if owner is inner else owner) or type(owner).__name__
 
@@ -58,11 +58,11 @@ class ModelFacts:
 def _replicas_in(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, DistributedDataParallel) or is_sharded(module):
         return [module]
-    return [each for child in module.children() for each in _replicas_in(child)]
+    return [replica for child in module.children() for replica in _replicas_in(child)]
 
 
 def _has_drawn_outside_torch(before: RandomState) -> bool:
-    return any(random_state(each)[each] != before[each] for each in ("python", "numpy") if each in before)
+    return any(random_state(kind)[kind] != before[kind] for kind in ("python", "numpy") if kind in before)
 
 
 FACTS: weakref.WeakKeyDictionary[nn.Module, ModelFacts] = weakref.WeakKeyDictionary()
@@ -83,24 +83,18 @@ def variable_for(thing: object) -> str:
     """Find the thing's name in the user's running code, or in that which an error has just ended. It may be empty."""
     ended = [frame for frame, _ in traceback.walk_tb(getattr(sys.exception(), "__traceback__", None))]
     frames = [*reversed(ended), *outward(sys._getframe(1))]
-    places = [(each, Frame(each.f_code.co_filename, 0, "")) for each in frames]
-    places = [(each, place) for each, place in places if not (is_plumbing(place.file) or place.in_torch)]
-    variables = (
-        pair
-        for frame, place in sorted(places, key=lambda each: each[1].in_library)
-        for pair in _variables(frame, place)
-    )
-    return next((name for name, each in variables if each is thing and name != "self" and not name.startswith("_")), "")
+    places = [(frame, Frame(frame.f_code.co_filename, 0, "")) for frame in frames]
+    places = [(frame, place) for frame, place in places if not (is_plumbing(place.file) or place.in_torch)]
+    places.sort(key=lambda pair: pair[1].in_library)
+    variables = (pair for frame, place in places for pair in _variables(frame, place))
+    return next((name for name, arg in variables if arg is thing and name != "self" and not name.startswith("_")), "")
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13 a function keeps the dict that it gives, and that would keep a step's tensors to the end."""
     variables = dict(snapshot := frame.f_locals)
-    if (
-        isinstance(snapshot, dict)
-        and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-        and sys.getrefcount(snapshot) <= _OWN_REFERENCES
-    ):
+    is_kept = isinstance(snapshot, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_kept and sys.getrefcount(snapshot) <= _OWN_REFERENCES:
         snapshot.clear()
     return variables
 
@@ -111,9 +105,11 @@ def _variables(frame: FrameType, place: Frame) -> Iterator[tuple[str, Any]]:
     yield from variables.items()
     yield from getattr(variables.get("self"), "__dict__", {}).items()
     yield from [] if place.in_library else list(frame.f_globals.items())
-    for name, each in variables.items():
-        if isinstance(each, tuple):
-            yield from ((f"{name}.{key}", item) for key, item in zip(getattr(each, "_fields", ()), each, strict=False))
+    for name, value in variables.items():
+        if isinstance(value, tuple):
+            yield from (
+                (f"{name}.{key}", item) for key, item in zip(getattr(value, "_fields", ()), value, strict=False)
+            )
 
 
 def names_in_running_code(model: nn.Module | None) -> Callable[[object], str]:
@@ -121,11 +117,10 @@ def names_in_running_code(model: nn.Module | None) -> Callable[[object], str]:
     names: dict[int, str] = {}
 
     def name_of(thing: object) -> str:
-        for root in () if names else (model, *(each.owner() for each in list(FACTS.values()))):
-            for name, each in (
-                () if root is None else (*root.named_modules(), *root.named_parameters(), *root.named_buffers())
-            ):
-                names.setdefault(id(each), users_path(name))
+        roots = () if names else (model, *(facts.owner() for facts in list(FACTS.values())))
+        for root in (root for root in roots if root is not None):
+            for name, part in (*root.named_modules(), *root.named_parameters(), *root.named_buffers()):
+                names.setdefault(id(part), users_path(name))
         return names[id(thing)] if id(thing) in names else variable_for(thing)
 
     return name_of
@@ -133,16 +128,13 @@ def names_in_running_code(model: nn.Module | None) -> Callable[[object], str]:
 
 def root_of(modules: Iterable[nn.Module]) -> nn.Module:
     """Give a module under which these have the paths that the user knows. Several models keep their variables."""
-    owners: dict[nn.Module, str] = {
-        owner: facts.name for facts in map(facts_of, modules) if (owner := facts.owner()) is not None
-    }
-    stateful = [each for each in owners if next(each.parameters(), None) is not None]
-    outermost = [
-        each for each in stateful if not any(each is not other and each in other.modules() for other in stateful)
-    ]
+    owners = {owner: facts.name for facts in map(facts_of, modules) if (owner := facts.owner()) is not None}
+    stateful = [owner for owner in owners if next(owner.parameters(), None) is not None] or list(owners)
+    inner = {module for owner in stateful for module in owner.modules() if module is not owner}
+    outermost = [owner for owner in stateful if owner not in inner]
     if len(outermost) == 1:
         return outermost[0]
     root = nn.Module()
-    for number, each in enumerate(outermost):
-        root.add_module(f"{owners[each]}_{number}" if hasattr(root, owners[each]) else owners[each], each)
+    for number, owner in enumerate(outermost):
+        root.add_module(f"{owners[owner]}_{number}" if hasattr(root, owners[owner]) else owners[owner], owner)
     return root

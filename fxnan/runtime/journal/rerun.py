@@ -1,7 +1,7 @@
 """Make the calls of a journal again."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from fxnan.graph.nested import map_tensors, named_tensors
 from fxnan.graph.sites import called_from, caller_among
 from fxnan.runtime.journal.entries import Call, Nested, NotedTensor
 
+Values = dict[NotedTensor, torch.Tensor]
+
 
 class OtherPath(RuntimeError):
     """Python read another value than it did at first, so the script need not go on as the journal does."""
@@ -28,18 +30,12 @@ class _Updating(Exception):
     """Ends a unit that is a whole step, before its optimizer moves a weight."""
 
 
-def results_of(
-    calls: Sequence[Call],
-    given: Mapping[NotedTensor, torch.Tensor],
-    wanted: Sequence[NotedTensor],
-    *,
-    reseeds: bool = True,
-) -> list[torch.Tensor]:
+def results_of(calls: Sequence[Call], given: Values, wanted: Sequence[NotedTensor], reseeds: bool = True) -> Any:
     """The `given` values stand in for every result that none of the calls makes."""
     results: dict[Call, list[torch.Tensor]] = {}
-    given, last_use = dict(given), {each.call: call for call in calls for each in call.operands}
+    given, last_use = dict(given), {value.call: call for call in calls for value in call.operands}
     strays = {value: tensor for value in given if (tensor := value.kept) is not None and tensor.grad_fn is not None}
-    kept = {each.call for each in wanted}
+    kept = {value.call for value in wanted}
 
     def resolved(value: NotedTensor) -> torch.Tensor:
         return given[value] if value in given or value.call is None else results[value.call][value.position]
@@ -52,7 +48,7 @@ def results_of(
         if call.read is not None and (isinstance(call.read, bool) or not call.is_derived) and result != call.read:
             raise OtherPath("the script has read a value here, and would now get another")
         results[call] = [*named_tensors(result).values(), *map(resolved, call.written[:1])]
-        for maker in {each.call for each in call.operands} - kept:
+        for maker in {value.call for value in call.operands} - kept:
             if maker is not None and last_use[maker] is call and not call.written:
                 results.pop(maker, None)
     return list(map(resolved, wanted))
@@ -101,9 +97,7 @@ def _stop(*_: Any) -> None:
 class _Strays(TorchFunctionMode):
     """Finds again each tensor that a unit made and did not return, by the place of its autograd node."""
 
-    def __init__(
-        self, call: Call, strays: Mapping[NotedTensor, torch.Tensor], found: dict[NotedTensor, torch.Tensor]
-    ) -> None:
+    def __init__(self, call: Call, strays: Values, found: Values) -> None:
         super().__init__()
         self._wanted = {_place(tensor, call.numbers.start): value for value, tensor in strays.items()}
         self._first, self._found = autograd.next_sequence_number(), found

@@ -120,11 +120,8 @@ def can_fail(op: Any, args: Any, kwargs: Any, result: Any) -> bool:
     Only float16 is taken to overflow, as in the analysis. An op without a rule can always fail.
     """
     name, results = qualified_name(op), list(tensors_in(result))
-    if (
-        is_view(op)
-        or name in UNINITIALISED
-        or not any(each.is_floating_point() or each.is_complex() for each in results)
-    ):
+    has_floats = any(tensor.is_floating_point() or tensor.is_complex() for tensor in results)
+    if is_view(op) or name in UNINITIALISED or not has_floats:
         return False
     if (rule := RULES.get(name)) is None or rule.unbounded:
         return True
@@ -161,7 +158,7 @@ def _has_hazard(op: Any, args: Any, kwargs: Any, result: Any, *, numbers_vary: b
         return node
 
     several = isinstance(result, list | tuple)
-    specs = tuple(Spec.of(each) if torch.is_tensor(each) else None for each in (result if several else [result]))
+    specs = tuple(Spec.of(tensor) if torch.is_tensor(tensor) else None for tensor in (result if several else [result]))
     described(graph.call_function(op, tuple(operand(args)), kwargs), specs if several else specs[0])
     return any(not (hazard.deliberate or hazard.kind.magnitude) for hazard in interpret(graph, sources).hazards)
 
@@ -169,10 +166,10 @@ def _has_hazard(op: Any, args: Any, kwargs: Any, result: Any, *, numbers_vary: b
 def extremes_of(result: Any, scratch: Container[int] = ()) -> tuple[torch.Tensor, ...]:
     """Give the least and the greatest element of each dense result but the `scratch`. They are NaN if any is."""
     found: list[torch.Tensor] = []
-    for each in tensors_in([each for at, each in enumerate(result) if at not in scratch] if scratch else result):
-        if each.layout is torch.strided and not (each.is_nested or each.is_meta) and each.numel():
-            if each.is_complex():
-                found += each.abs().aminmax()
-            elif each.is_floating_point() and (values := each if each.itemsize > 1 else dense(each)).itemsize > 1:
+    for part in tensors_in([tensor for at, tensor in enumerate(result) if at not in scratch] if scratch else result):
+        if part.layout is torch.strided and not (part.is_nested or part.is_meta) and part.numel():
+            if part.is_complex():
+                found += part.abs().aminmax()
+            elif part.is_floating_point() and (values := part if part.itemsize > 1 else dense(part)).itemsize > 1:
                 found += values.aminmax() if values.is_contiguous() else (values.amin(), values.amax())
     return tuple(found)

@@ -56,27 +56,26 @@ class NotedStep:
         """
         self._roots, self._stretch, self._preparation = roots, stretch, Preparation(stretch)
         derived = {call for call in self._calls_for(roots, also) if call.is_derived or call in also}
-        operands = (each for call in sorted(derived, key=lambda call: call.time) for each in call.operands)
-        met = [each for each in dict.fromkeys(operands) if each.call not in derived]
-        data = [each for each in met if not each.is_derived]
+        operands = (value for call in sorted(derived, key=lambda call: call.time) for value in call.operands)
+        met = [value for value in dict.fromkeys(operands) if value.call not in derived]
+        data = [value for value in met if not value.is_derived]
         self.prepared: set[Call] = set()
         """These calls touch only data, and are run again."""
-        for value in data if from_batches else [data[at] for at in FiniteCheck([each.kept for each in data]).read()]:
+        for value in data if from_batches else [data[at] for at in FiniteCheck([value.kept for value in data]).read()]:
             if (start := self._preparation.start_of(value, only_batches=from_batches)) is not None:
                 self.prepared.update(start[0])
-                met = [each for each in dict.fromkeys((*met, *start[1])) if each is not value]
+                met = [noted for noted in dict.fromkeys((*met, *start[1])) if noted is not value]
         self.calls = sorted(derived | self.prepared, key=lambda call: call.time)
         self.units = [call for call in self.calls if call.is_unit]
         self.models = [model for call in self.units for model in call.models]
-        self._given = {each: self._preparation.tensor_of(each) if each.kept is None else each.kept for each in met}
+        self._given = {value: self._preparation.tensor_of(value) if value.kept is None else value.kept for value in met}
 
     def _calls_for(self, roots: Sequence[NotedTensor], also: Sequence[Call]) -> list[Call]:
         """The units that made a tensor without returning it count too."""
-        calls = calls_behind([*roots, *(each for call in also for each in call.operands)], self._stretch)
-        strays = [each.kept for call in (*calls, *also) for each in call.operands if each.call is None]
-        makers = [
-            call for call in self._stretch.calls if any(made_by(call, each) for each in strays if each is not None)
-        ]
+        calls = calls_behind([*roots, *(value for call in also for value in call.operands)], self._stretch)
+        operands = (operand for call in (*calls, *also) for operand in call.operands)
+        strays = [operand.kept for operand in operands if operand.call is None and operand.kept is not None]
+        makers = [call for call in self._stretch.calls if any(made_by(call, stray) for stray in strays)]
         new = [call for call in makers if call not in also]
         return self._calls_for(roots, [*also, *new]) if new else sorted({*calls, *also}, key=lambda call: call.time)
 
@@ -85,7 +84,7 @@ class NotedStep:
         """Say why the step cannot be run again, if it cannot."""
         if not self.calls:
             return "fxnan did not see its forward pass"
-        if any(each is None for each in self._given.values()):
+        if any(tensor is None for tensor in self._given.values()):
             return "one of its tensors is gone"
         if any(is_sharded(module) for model in self.models for module in model.modules()):
             return "its weights are sharded"
@@ -120,16 +119,13 @@ class NotedStep:
     @cached_property
     def sources(self) -> dict[NotedTensor, Origin | Selection | None]:
         """Define the batch, and say where each of its tensors has its rows from. All else is a weight or a constant."""
-        data = {
-            key: each
-            for key, each in self._given.items()
-            if each is not None and not _is_learned(key, each, self.units)
-        }
+        given = {value: tensor for value, tensor in self._given.items() if tensor is not None}
+        data = {value: tensor for value, tensor in given.items() if not _is_learned(value, tensor, self.units)}
         found = {value: self._preparation.source_of(value) for value in data}
-        first = [each for call in self.units[:1] for each in call.operands if each in data]
-        size = batch_size([data[each] for each in [each for each in data if found[each]] or first or data])
+        first = [value for call in self.units[:1] for value in call.operands if value in data]
+        size = batch_size([data[noted] for noted in [value for value in data if found[value]] or first or data])
         fitting = (value for value in data if value in first or data[value].shape[:1] == (size,))
-        batch = {*(each for each in fitting if not _is_constant(each, self._stretch)), *filter(found.get, data)}
+        batch = {*(value for value in fitting if not _is_constant(value, self._stretch)), *filter(found.get, data)}
         return {value: found[value] for value in data if value in batch}
 
     @cached_property
@@ -163,7 +159,7 @@ class NotedStep:
     def _argument_for(self, value: NotedTensor) -> str:
         for call in self.units:
             named = dict(zip(positional_names(unwrapped(call.function)), call.args, strict=False)) | call.kwargs
-            if name := next((name for name, each in named.items() if each is value), ""):
+            if name := next((name for name, item in named.items() if item is value), ""):
                 return name
         return ""
 
@@ -174,8 +170,8 @@ class NotedStep:
     def as_program(self, *, reseeds: bool) -> Program:
         """If it `reseeds`, each call draws the random numbers that it drew at first."""
         calls, roots = self.calls, self._roots
-        given = {key: each for key, each in self._given.items() if each is not None}
-        constants = {key: each if each.is_leaf else each.detach() for key, each in given.items()}
+        given = {key: tensor for key, tensor in self._given.items() if tensor is not None}
+        constants = {key: tensor if tensor.is_leaf else tensor.detach() for key, tensor in given.items()}
         names, trains = self.names, any(call.has_gradients for call in self.calls)
 
         def step(root: nn.Module, /, **batch: torch.Tensor) -> Any:
@@ -197,11 +193,10 @@ class NotedStep:
         tests = (call for call in self._stretch.calls if name_of(call.function) in ("isnan", "isfinite"))
         if not any(value in call.operands for call in tests):
             return None
-        tainted = {each.call for each in [value] if each} | self.prepared
+        tainted = {value and value.call, *self.prepared} - {None}
         reads = (call for call in self.calls if call.is_derived)
         first = next(
-            (call for call in reads if any(each is value or each.call in tainted - {None} for each in call.operands)),
-            None,
+            (call for call in reads if any(used is value or used.call in tainted for used in call.operands)), None
         )
         is_masked = any(name_of(call.function) in ("isnan", "isfinite") for call in self._calls_for(self._roots, ()))
         return sites.caller_among(first.positions) if first is not None and is_masked and not first.is_unit else None
@@ -237,6 +232,5 @@ def _is_learned(value: NotedTensor, tensor: torch.Tensor, units: Sequence[Call])
 def _is_constant(value: NotedTensor, stretch: Stretch) -> bool:
     """Tell whether it was made from nothing but numbers, as a causal mask is."""
     calls = calls_behind([value], stretch)
-    return (
-        bool(calls) and all(each.call for call in calls for each in call.operands) and not any(c.random for c in calls)
-    )
+    has_source = any(call.random or not all(operand.call for operand in call.operands) for call in calls)
+    return bool(calls) and not has_source

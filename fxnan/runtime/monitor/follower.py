@@ -2,23 +2,20 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_sharded
-from fxnan._torch.interception import Arguments
 from fxnan.runtime.diagnosis.overwrites import Update
 from fxnan.runtime.diagnosis.transient import first_spoiled
 from fxnan.runtime.history.history import HISTORIES, trained_by
 from fxnan.runtime.history.vitals import Vitals
-from fxnan.runtime.journal.entries import Call
-from fxnan.runtime.journal.journal import Journal
+from fxnan.runtime.journal.journal import Journal, Reader
 from fxnan.runtime.monitor.passes import Passes
 from fxnan.runtime.respond.evidence import SAFE_SCALE, StepEvidence
 from fxnan.runtime.respond.policy import Policy
@@ -46,13 +43,15 @@ class Door:
     on_update: Callable[[Optimizer], None] | None = None
 
 
-class Follower:
+class Follower(Reader):
     """Reads the journal for all the doors that are open in a thread. The innermost door judges."""
 
     def __init__(self, journal: Journal) -> None:
         self.journal, self.doors = journal, list[Door]()
         self.vitals, self._presence = Vitals(journal), Presence()
         self.passes = Passes(journal, self.vitals.masks)
+        self.wants_measures, self.measure = self.vitals.wants_measures, self.vitals.measure
+        self.after_unit, self.after_read = self.passes.note_results, self.passes.note_read
         self.backwards = self.updates = 0
         self.last_update: Update | None = None
         self._first_spoiled: int | None = None
@@ -65,18 +64,6 @@ class Follower:
     @property
     def has_gate(self) -> bool:
         return self.doors[-1].is_watchful or self.doors[0].on_update is not None
-
-    def wants_measures(self, call: Call) -> bool:
-        return self.vitals.wants_measures(call)
-
-    def measure(self, module: nn.Module, args: Arguments, result: object) -> None:
-        self.vitals.measure(module, args, result)
-
-    def after_unit(self, call: Call, results: Sequence[torch.Tensor]) -> None:
-        self.passes.note_results(call, results)
-
-    def after_read(self, call: Call) -> None:
-        self.passes.note_read(call)
 
     def after_pass(self) -> None:
         self.passes.judge(self.door.policy, with_numbers=not self.door.is_watchful)
@@ -114,6 +101,8 @@ class Follower:
                 if door.on_backward is not None:
                     door.on_backward(roots)
             vitals.weights = vitals.new_weights = []
+        if not journal.stretch.is_spoiled and (values := journal.results_among(roots)):
+            journal.earlier = values, journal.stretch
 
     def _judge(self, policy: Policy, roots: list[torch.Tensor], weights: Weights, *, is_clear: bool) -> bool:
         journal, is_watchful = self.journal, self.door.is_watchful
@@ -165,17 +154,17 @@ class Follower:
             return not journal.is_in_backward
         if all(weight.is_cpu for weight in weights):
             return bool(journal.stretch.calls or journal.stretch.notes)
-        makers = (value.call for value in journal.results_among(gradients))
-        return any(
-            call and not frames.is_clipping(call.positions) for call in (*journal.writers_of(gradients), *makers)
-        )
+        calls = (*journal.writers_of(gradients), *(value.call for value in journal.results_among(gradients)))
+        return any(call and not frames.is_clipping(call.positions) for call in calls)
 
     def after_update(self, optimizer: Optimizer, frame: FrameType) -> None:
-        self.updates += 1
+        journal, self.updates = self.journal, self.updates + 1
         history = HISTORIES.find(optimizer.param_groups[0]["params"]) or HISTORIES.take_in(trained_by(optimizer))[0]
         UPDATES.after_step(optimizer, history, frame)
         if history.has_spoiled_weights and not (self.backwards or self.door.is_watchful) and self.door.policy:
             self.passes.judge_unfinished(self.door.policy)  # the gradients came by `autograd.grad`, or went unseen
+        if journal.stretch.calls and not (journal.stretch.results or journal.unit or journal.is_in_backward):
+            journal.turn_over()  # clipping has put the gradients among its sources
 
 
 def supervisor_of(journal: Journal) -> Policy | None:
@@ -186,10 +175,7 @@ def supervisor_of(journal: Journal) -> Policy | None:
 
 def open_gate(optimizer: Optimizer, policy: Policy, journal: Journal, is_due: Callable[[Weights], bool]) -> None:
     """Check the final gradients if that `is_due`, and have the weights checked after the update."""
-    UPDATES.judge()
     weights, start = UPDATES.unchecked_gradients(optimizer), frames.BackwardStart([], True, sys._getframe(1))
     leaves = weights if weights and is_due(weights) else ()
-    if not leaves or conclude(
-        StepEvidence(journal=journal, policy=policy, start=start, weights=weights, leaves=leaves)
-    ):
+    if conclude(StepEvidence(journal=journal, policy=policy, start=start, weights=leaves, leaves=leaves)):
         UPDATES.vouch(HISTORIES.take_in(trained_by(optimizer))[0], policy, checks_each=True)

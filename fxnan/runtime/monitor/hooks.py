@@ -126,7 +126,7 @@ def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None
     frame, journal = sys._getframe(1), listener()
     try:
         if journal is not None and journal.reader is not None and not journal.has_failed:
-            journal.after_update(journal.reader, optimizer, frame)
+            journal.do(journal.reader.after_update, optimizer, frame)
         else:
             UPDATES.after_step(optimizer, HISTORIES.find(optimizer.param_groups[0]["params"]), frame)
     finally:

@@ -70,7 +70,7 @@ class Passes:
             self._reads += [] if is_training else [call]
 
     def judge(self, policy: Policy | None, *, with_numbers: bool, with_survivors: bool = False) -> None:
-        """Besides outputs and buffers, it may count the numbers that were read or kept, or every result that is kept."""
+        """Besides outputs and buffers, it may count the numbers that were read or kept, or all results that are."""
         largest, reads, stretch = self._largest, self._reads if with_numbers else [], self._journal.stretch
         self.forget()
         self.count += 1
@@ -97,11 +97,7 @@ class Passes:
     def _spoiled_ends(self, values: Sequence[NotedTensor]) -> list[Call]:
         """Find the calls whose spoiled result is still held, and was not computed with. A mask's -inf is left out."""
         stretch, tensors = self._journal.stretch, [value.reference() for value in values]
-        tops = (
-            (values[at], largest_of(tensor))
-            for at in FiniteCheck(tensors).read()
-            if (tensor := tensors[at]) is not None
-        )
+        tops = ((values[at], largest_of(tensors[at])) for at in FiniteCheck(tensors).read())
         spoiled = [value for value, top in tops if top is None or not top.read()[0] < math.inf]
         later = (result.call for result in (*stretch.results, *stretch.data) if spoiled and result.call)
         used = {operand for call in later for operand in call.operands}
@@ -131,9 +127,8 @@ class Passes:
 def _is_a_loss(value: NotedTensor) -> bool:
     """Recognise a single number that was computed from a model's floats, and that a trainer may log."""
     tensor, call = value.reference(), value.call
-    return (
-        tensor is not None and not tensor.dim() and call is not None and not call.is_unit and comes_from_floats(value)
-    )
+    is_number = tensor is not None and not tensor.dim()
+    return is_number and call is not None and not call.is_unit and comes_from_floats(value)
 
 
 def _with_buffers(event: Event, trial: Trial, buffers: Sequence[torch.Tensor]) -> Event:

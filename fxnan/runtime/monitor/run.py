@@ -113,7 +113,7 @@ class run(Policy):
             warn(GrowthWarning(render_forecast(forecast)))
 
     def _placed(self, event: Event) -> Event:
-        if event.step is not None or (history := HISTORIES.latest) is None:
+        if event.step is not None or (history := HISTORIES.latest()) is None:
             return event
         return replace(event, step=max(history.step - (event.phase == "update"), 0))
 

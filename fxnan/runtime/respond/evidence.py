@@ -62,11 +62,8 @@ class StepEvidence:
             return []
         groups: dict[SinkRole, Weights] = {"loss": self.losses, "gradient": self.leaves, "buffer": self.buffers}
         checked = [(role, tensor) for role, tensors in groups.items() for tensor in tensors]
-        overflows = [
-            at
-            for at, loss in enumerate(self.losses)
-            if scale > 1 and peaks.get(at) == math.inf and scale * _LARGEST_LOSS >= torch.finfo(loss.dtype).max
-        ]
+        narrow = (at for at, loss in enumerate(self.losses) if scale * _LARGEST_LOSS >= torch.finfo(loss.dtype).max)
+        overflows = [at for at in narrow if scale > 1 and peaks.get(at) == math.inf]
         return [checked[at] for at in sorted(peaks) if at not in overflows and id(checked[at][1]) not in self.masks]
 
     def is_suspect(self) -> bool:

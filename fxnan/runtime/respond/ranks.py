@@ -56,7 +56,7 @@ def replicas_among(called: dict[nn.Module, bool], weights: Sequence[torch.Tensor
 
 
 class Presence:
-    """Finds out whether every rank runs under fxnan. A launcher in the script may have started the others without it."""
+    """Finds out whether every rank runs under fxnan. A launcher in the script may have started some without it."""
 
     def __init__(self) -> None:
         self._has_announced = False
@@ -113,7 +113,7 @@ class Ranks:
         for group in self._groups:
             lists: list[Any] = [None] * group.size()
             dist.all_gather_object(lists, values, group)
-            values = [value for each in lists for value in each]
+            values = [value for part in lists for value in part]
         return values
 
     @contextlib.contextmanager
@@ -121,7 +121,7 @@ class Ranks:
         """Gather the sharded weights of the modules that any rank wants for a replay."""
         sharded: list[Any] = [m for root in self.modules for m in root.modules() if distributed.is_sharded(m)]
         own = [position for position, module in enumerate(sharded) if module in wanted]
-        lent = [sharded[at] for at in sorted({at for each in self.gather(own) for at in each})] if sharded else []
+        lent = [sharded[at] for at in sorted({at for wish in self.gather(own) for at in wish})] if sharded else []
         try:
             for module in lent:
                 module.unshard()

@@ -150,7 +150,7 @@ class Skips:
         return len(self.untainted(weights)) < len(weights) or self.is_being_skipped(weights)
 
     def settle(self, weights: Weights) -> list[Taint]:
-        """Give "skip" if the step that an optimizer is about to take is skipped, and the taints of its bad gradients."""
+        """Give "skip" if the step that an optimizer is about to take is skipped, and its gradients' taints."""
         with self._lock:
             are_unseen = not any(weight in self._tainted or weight in self._counts for weight in weights)
             taints = list(self._take_taints(weights).values())
@@ -206,9 +206,8 @@ class Skips:
         step.backward, clear = autograd.running_backward(), set(_clear(weights))
         step.hooks += (weight.register_hook(before_gradient) for weight in weights if weight not in step.gradients)
         for weight in weights:
-            step.gradients[weight] = (
-                None if weight.grad is None else (weight in clear, autograd.version_of(weight.grad))
-            )
+            version = None if weight.grad is None else autograd.version_of(weight.grad)
+            step.gradients[weight] = None if version is None else (weight in clear, version)
 
     def _close(self, step: _SkippedStep) -> None:
         self._steps.remove(step)

@@ -101,10 +101,8 @@ class Updates:
         if history is None:
             return
         time, reference, checks_each = self._vouched.get(history) or (last.vouched_at, None, False)
-        policy, last.vouched_at = (
-            reference() if reference and time != last.vouched_at and not is_excused else None,
-            time,
-        )
+        is_vouched, last.vouched_at = time != last.vouched_at and not is_excused, time
+        policy = reference() if reference and is_vouched else None
         weights = HISTORIES.note_update(history, optimizer, is_due=checks_each and policy is not None)
         if policy is not None:
             last.versions, last.positions = versions_of(optimizer), frames.positions_to_user(frame)
@@ -132,9 +130,7 @@ class Updates:
         trained = set(map(id, history.first_finite())) if (history := HISTORIES.find(weights)) else set[int]()
         for optimizer, last in list(self._lasts.items()):
             versions = {key: last.versions[key] for key in (last.versions.keys() & trained) - last.reported}
-            if spoiled := spoiled_among(
-                [weight for weight in weights if versions.get(id(weight)) == version_of(weight)]
-            ):
+            if spoiled := spoiled_among([own for own in weights if versions.get(id(own)) == version_of(own)]):
                 last.reported.update(map(id, spoiled))
                 names, stack = list(map(names_in_running_code(None), spoiled)), sites.caller_among(last.positions)
                 event = update_event(optimizer, spoiled[0], names[0], sites.users(stack), is_prompt, last.steps <= 1)

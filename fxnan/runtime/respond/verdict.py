@@ -35,7 +35,7 @@ def conclude(evidence: StepEvidence) -> bool:
     """Act on the evidence, and say whether the step was healthy."""
     is_suspect = evidence.is_suspect()
     UPDATES.judge()
-    if not (is_suspect or evidence.replicas or SKIPS.has_pending_fault()):
+    if not (is_suspect or evidence.replicas or (evidence.weights and SKIPS.has_pending_fault())):
         return True
     with paused():
         return _Judge(evidence, is_suspect).conclude() == Judgement()
@@ -92,10 +92,8 @@ class _Judge:
         if event is None:
             return Judgement(is_overflow=self._scale > 1)
         damage = list(evidence.damage(self._scale))
-        by_optimizer = UPDATES.fault_among(
-            list(dict.fromkeys((*self._weights, *evidence.trial.noted.root.parameters())))
-        )
-        event = by_optimizer or (events.with_damage(event, damage) if damage else event)
+        read = list(dict.fromkeys((*self._weights, *evidence.trial.noted.root.parameters())))
+        event = UPDATES.fault_among(read) or (events.with_damage(event, damage) if damage else event)
         return Judgement(diagnosed(event, evidence.trial, self._weights))
 
     def _agreed(self) -> Judgement:
@@ -110,9 +108,7 @@ class _Judge:
             own = Judgement(self._held[0]) if self._held else self._diagnosed()
         judgements = ranks.gather(own if own.event is None else Judgement(replace(own.event, rank=ranks.own)))
         found = [judgement.event for judgement in judgements if judgement.event is not None]
-        return Judgement(
-            min(found, key=_vagueness, default=None), any(judgement.is_overflow for judgement in judgements)
-        )
+        return Judgement(min(found, key=_vagueness, default=None), any(other.is_overflow for other in judgements))
 
     def _heard_through_gradients(self) -> Judgement:
         if self._scale > 1:
@@ -133,10 +129,8 @@ class _Judge:
             if ranks.are_uneven and not spoiled_gradients(ranks.weights):
                 action = "warn"  # the other ranks have seen nothing, and will take the step
             skipped = self._protect(action)
-        obstacle = self._obstacle() if action == "skip" else ""
-        announce(
-            event, action, policy, skipped, self._call(), is_own=event.rank in (None, ranks.own), obstacle=obstacle
-        )
+        obstacle, is_own = self._obstacle() if action == "skip" else "", event.rank in (None, ranks.own)
+        announce(event, action, policy, skipped, self._call(), is_own=is_own, obstacle=obstacle)
 
     def _call(self) -> ModelCall | None:
         return self._held[1] if self._held else call_to_capture(self._policy, self._evidence.trial)
@@ -165,7 +159,7 @@ class _Judge:
             return CANNOT_SKIP
         if SKIPS.were_updated_inside_backward(self._weights):
             return "the step cannot be skipped: an optimizer inside backward() has already updated some weights"
-        for name in still_spoiled(dict.fromkeys(self._evidence.models), self._snapshots):
+        for name in still_spoiled({*self._evidence.models, *self._evidence.trial.noted.models}, self._snapshots):
             return f"skipping cannot mend `{name}`, which holds NaN and of which there is no copy: load a checkpoint"
         return self._policy._obstacle()
 

@@ -1,4 +1,4 @@
-"""Find the state that a model's own code keeps: each tensor in a buffer, a frozen weight, an attribute or a container."""
+"""Find the state that a model's own code keeps: the tensors in its buffers, frozen weights and attributes."""
 
 import itertools
 import math
@@ -77,11 +77,8 @@ def still_spoiled(roots: Collection[nn.Module], snapshots: Collection[Snapshot])
         modules = (pair for root in roots for pair in root.named_modules())
         held = ((f"{path}.{name}".lstrip("."), thing) for path, module in modules for name, thing in holdings(module))
         named += (pair for pair in held if id(pair[1]) in lost)
-    state = {
-        users_path(name): tensor
-        for name, tensor in named
-        if not tensor.requires_grad and id(tensor) not in copied and holds_plain_floats(tensor)
-    }
+    uncopied = ((name, tensor) for name, tensor in named if not tensor.requires_grad and id(tensor) not in copied)
+    state = {users_path(name): tensor for name, tensor in uncopied if holds_plain_floats(tensor)}
     return [name for name, peak in zip(state, peaks_of(list(state.values())), strict=True) if math.isnan(peak)]
 
 

@@ -75,7 +75,7 @@ def spoiled_gradients(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [weights[position] for position in FiniteCheck([weight.grad for weight in weights]).read()]
 
 
-def largest_of(result: torch.Tensor) -> Later | None:
+def largest_of(result: Any) -> Later | None:
     """Start to read the largest element of a result, which is NaN if any is. Of several, -inf is taken for a mask."""
     if type(result) is not torch.Tensor or not holds_plain_floats(result) or not result.numel():
         return None

@@ -54,7 +54,7 @@ def pack(value: Any, name: str, keep: Callable[[torch.Tensor], str | None], omit
             return {"tensor": key}
     elif depth < _DEEPEST:
         if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
-            return {"list" if isinstance(value, list) else "tuple": [inner(*each) for each in enumerate(value)]}
+            return {"list" if isinstance(value, list) else "tuple": [inner(*pair) for pair in enumerate(value)]}
         if isinstance(value, tuple):
             return {"fields": {key: inner(key, item) for key, item in value._asdict().items()}}  # type: ignore[attr-defined]
         if isinstance(value, Mapping):

@@ -32,7 +32,7 @@ class Capture:
     others: tuple[torch.Tensor, ...] = field(repr=False)
     """The step also used these parts of the batch, such as the loss's target."""
     state: dict[str, torch.Tensor] = field(repr=False)
-    """This is the model's state dict. If that did not fit, it lacks the frozen weights or is empty, as `omitted` says."""
+    """This is the model's state dict. It lacks what `omitted` names, which did not fit."""
     omitted: tuple[str, ...]
     """These parts were too large, or of a type that cannot be stored."""
     _names: tuple[str, ...] = field(repr=False)
@@ -117,7 +117,5 @@ def _folder_of(path: str | os.PathLike[str]) -> Path:
 def _check_version(document: Any, folder: Path) -> None:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f"{folder / EVENT_FILE} is not the file of an fxnan capture")
-    if document["version"] > VERSION:
-        raise InputError(
-            f"{folder} has format version {document['version']}, and this fxnan reads {VERSION}: upgrade it"
-        )
+    if (version := document["version"]) > VERSION:
+        raise InputError(f"{folder} has format version {version}, and this fxnan reads {VERSION}: upgrade it")

@@ -39,7 +39,7 @@ _SALT = secrets.randbits(24)
 
 def captures_in(directory: Path) -> list[Path]:
     """List the captures, of which the oldest comes first."""
-    return sorted(each for each in directory.iterdir() if _NAME.fullmatch(each.name) and each.is_dir())
+    return sorted(folder for folder in directory.iterdir() if _NAME.fullmatch(folder.name) and folder.is_dir())
 
 
 def write_capture(
@@ -72,10 +72,10 @@ def _own_mark() -> str:
 
 def _prune(directory: Path, newest: Path, most: int) -> None:
     """This process's first capture stays, since later faults are often its consequences. Another rank may prune too."""
-    first = next((each for each in captures_in(directory) if each.name.endswith(_own_mark())), None)
-    older = sorted((each for each in captures_in(directory) if each != newest), key=lambda each: each == first)
-    for each in older[: max(len(older) + 1 - most, 0)]:
-        shutil.rmtree(each, ignore_errors=True)
+    first = next((folder for folder in captures_in(directory) if folder.name.endswith(_own_mark())), None)
+    older = sorted((path for path in captures_in(directory) if path != newest), key=lambda folder: folder == first)
+    for folder in older[: max(len(older) + 1 - most, 0)]:
+        shutil.rmtree(folder, ignore_errors=True)
     for draft in directory.glob(".fault-*.part"):  # left by a process that was killed
         with contextlib.suppress(OSError):
             if _NAME.fullmatch(draft.stem[1:]) and time.time() - draft.stat().st_mtime > _LONGEST_WRITE:
@@ -110,7 +110,7 @@ class _Tensors:
     def have_room_for(self, tensors: list[torch.Tensor], *, beside: int) -> bool:
         if not all(map(_is_storable, tensors)):
             return False
-        return sum({_identity(each): _size(each) for each in tensors}.values()) + beside <= self.room
+        return sum({_identity(tensor): _size(tensor) for tensor in tensors}.values()) + beside <= self.room
 
 
 def _text_size(name: str, value: Any) -> int:
@@ -121,9 +121,8 @@ def _text_size(name: str, value: Any) -> int:
 
 def _is_storable(tensor: torch.Tensor) -> bool:
     """A subclass such as a sharded tensor is not, since its class would have to be loaded with it."""
-    return not (
-        is_wrapper(type(tensor)) or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized
-    )
+    is_special = tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized
+    return not (is_special or is_wrapper(type(tensor)))
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
@@ -159,11 +158,8 @@ def _contents(event: Event, call: ModelCall | None, most_bytes: int) -> tuple[di
         add(name, getattr(call, name))
     if call.module is not None:
         state = {users_path(key): value for key, value in call.module.state_dict().items() if torch.is_tensor(value)}
-        frozen = {
-            users_path(key)
-            for key, each in call.module.named_parameters(remove_duplicate=False)
-            if not each.requires_grad
-        }
+        weights = call.module.named_parameters(remove_duplicate=False)
+        frozen = {users_path(key) for key, weight in weights if not weight.requires_grad}
         changing = {key: value for key, value in state.items() if key not in frozen}
         if tensors.have_room_for(list(state.values()), beside=_text_size("state", state)):
             add("state", state)
