@@ -24,8 +24,8 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 _CHECKPOINT = CheckpointFunction.forward.__code__
 ENGINE = _engine_run_backward.__code__
 _DYNAMO = os.path.join(TORCH_FOLDER, "_dynamo", "")
-_FXNAN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_FORWARDERS = (_DYNAMO, _MODULE_CALL.co_filename, _FXNAN)
+FXNAN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FORWARDERS = (_DYNAMO, _MODULE_CALL.co_filename, FXNAN_FOLDER)
 _OPTIMIZER = os.path.join(TORCH_FOLDER, "optim", "optimizer.py")
 
 
@@ -102,7 +102,7 @@ def _is_entry(code: CodeType) -> bool:
 
 def _is_torch(code: CodeType) -> bool:
     """Or one of fxnan's wrappers around it."""
-    return code.co_filename.startswith((TORCH_FOLDER, _FXNAN))
+    return code.co_filename.startswith((TORCH_FOLDER, FXNAN_FOLDER))
 
 
 @dataclass(slots=True)

@@ -20,7 +20,6 @@ from torch.autograd.function import Function, _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 
 from fxnan._torch.autograd import passed_through
 from fxnan._torch.patches import replacing
@@ -48,8 +47,12 @@ def is_tracing() -> bool:
 
 
 def has_users_modes() -> bool:
-    """Whether a function mode is active that would, as it ends, pop a newer mode in place of itself."""
-    return (count := _count_modes()) > 0 and any(not isinstance(_mode_at(at), DeviceContext) for at in range(count))
+    """Tell whether a function mode is active that would, as it ends, pop a newer mode in place of itself.
+
+    That of `with torch.device(...)` would, and that of `set_default_device` would not.
+    """
+    count = _count_modes()
+    return count > 1 or (count == 1 and _mode_at(0) is not getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", 0))
 
 
 class Listener(TorchFunctionMode, abc.ABC):

@@ -221,6 +221,8 @@ class _BackwardPass:
             self.calls, journal.sketched = [], None
             if is_sketched and journal.stretch.calls:  # it has caught up for a fault, and is not listening
                 journal.forget()
+            if journal.reader is None and not self.is_retained:  # it need not have heard of this `backward()`
+                journal.stretch.has_gradients = False
 
     def _judge(self, calls: Sequence[GraphCall], waiting: Sequence[GraphCall]) -> None:
         journal, start = self.thread.journal, frames.backward_start(self.thread.number)

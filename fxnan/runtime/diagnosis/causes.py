@@ -14,8 +14,10 @@ from fxnan.ranges.floats import dtype_name
 from fxnan.runtime.diagnosis import experiments
 from fxnan.runtime.diagnosis.blame import HAND_WRITTEN_FIX
 from fxnan.runtime.diagnosis.case import Case, NotShown, Shown, Verdict
+from fxnan.runtime.diagnosis.events import WATCH_IT
 from fxnan.runtime.diagnosis.suspects import Batch, Suspects, place_of
 from fxnan.runtime.journal.entries import name_of
+from fxnan.runtime.state.finite import spoiled_among
 
 _ABSURD_WEIGHT, _VAST_OPERAND = 1e8, 1e15
 _OUT_OF_RANGE = (kinds.LOG_DOMAIN, kinds.NEGATIVE_ROOT, kinds.BCE_DOMAIN, kinds.INVERSE_DOMAIN, kinds.FAILED_CHECK)
@@ -237,7 +239,7 @@ def blank_samples(case: Case) -> Verdict:
 @cause("code", rank=101)
 def code(case: Case) -> Verdict:
     """An op left its domain on ordinary data and weights."""
-    if not (case.lies_in_the_step and case.event.op) or _is_lone_overflow(case):
+    if not (case.lies_in_the_step and case.event.op) or case.kind is kinds.ARRIVED or _is_lone_overflow(case):
         return NotShown()
     suspects = _few_failing_rows(case)
     is_cured, evidence = (False, []) if suspects is None else case.is_cured_without(suspects)
@@ -258,6 +260,8 @@ def unknown(case: Case) -> Verdict:
     if case.did_not_recur:
         fix = "read what was ruled out above, and run the step under fxnan.watch(), which checks each op as it runs"
         return Shown("it did not happen again", fix)
+    if spoiled_among(case.trial.noted.strays):
+        return Shown("the value was computed from weights, by code that fxnan did not see", WATCH_IT)
     if _is_lone_overflow(case):
         return Shown("a value overflowed, and nothing is known of the steps before")
     return Shown("the evidence decides nothing")
@@ -275,7 +279,7 @@ def _arrived_with_the_batch(case: Case) -> Suspects | None:
     """The value was in an input, or a line that prepares the batch wrote it there."""
     event = case.event
     is_written = case.kind is kinds.CONSTANT and case.trial.noted.is_preparation(event.frame)
-    if not (is_written or event.arrived_in in ("input", "constant")):
+    if not (is_written or event.arrived_in in ("input", "constant")) or spoiled_among(case.trial.noted.strays):
         return None
     return case.batch.spoiled(event.source) or Suspects(event.source, event.samples, (), "Inf or NaN")
 

@@ -55,7 +55,7 @@ def birth_of(trial: Trial) -> Event | None:
         return event
     journal, notes = trial.journal, trial.journal.stretch.notes
     if isinstance(trial.noted.sources[value], Origin):  # a transform of the loader's may have made it
-        unnoted = next(iter(failed_among([note for note in notes if note.call is None])), None)
+        unnoted = next(iter(failed_among([note for note in notes if not (note.call or note.is_backward)])), None)
         return event if unnoted is None else replace(event, stack=caller_among(unnoted.positions))
     maker = next((note for note in notes if note.memory and is_plain(tensor) and note.holds(tensor)), None)
     if maker is not None and _is_blank(maker):

@@ -14,6 +14,7 @@ from fxnan._torch import autograd, flex, ops
 from fxnan._torch.frames import ENGINE
 from fxnan._torch.interception import is_paused
 from fxnan._torch.ops import is_view, outside_modes, qualified_name
+from fxnan._torch.tensors import fake_mode
 from fxnan.errors import INTERNAL_ERRORS
 from fxnan.findings import Site
 from fxnan.graph.aliases import tensors_in
@@ -71,7 +72,8 @@ class _RiskyOps(ops.DispatchMode):
     @autograd.untraced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and isinstance(op, ops.Op) and any(map(ops.is_wrapper, types)):
-            return NotImplemented  # a subclass, such as a sharded tensor, comes back with its plain tensors
+            # A subclass, such as a sharded tensor, comes back with its plain tensors. A tracer's has none.
+            return op(*args, **kwargs or {}) if fake_mode() is not None else NotImplemented
         facts, journal, kwargs = _OpFacts(op), self._journal, kwargs or {}
         if facts.is_ignored or is_paused():
             return facts.run(*args, **kwargs)

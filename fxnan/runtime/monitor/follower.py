@@ -63,7 +63,8 @@ class Follower(Reader):
 
     @property
     def has_gate(self) -> bool:
-        return self.doors[-1].is_watchful or self.doors[0].on_update is not None
+        """Gradients that came by no `backward()`, as from `autograd.grad`, can be checked only at the update."""
+        return self.doors[-1].is_watchful or not self.backwards or self.doors[0].on_update is not None
 
     def after_pass(self) -> None:
         self.passes.judge(self.door.policy, with_numbers=not self.door.is_watchful)
@@ -142,7 +143,7 @@ class Follower(Reader):
         for door in self.doors:
             if door.on_update is not None:
                 door.on_update(optimizer)
-        if self.door.is_watchful and self.door.policy is not None:
+        if (self.door.is_watchful or not self.backwards) and self.door.policy is not None:
             open_gate(optimizer, self.door.policy, self.journal, self._may_have_changed)
             stepped = [weight for weight in weights_of(optimizer) if weight.grad is not None]
             self.last_update = type(optimizer).__name__, frames.positions_to_user(sys._getframe(1)), stepped
@@ -161,8 +162,6 @@ class Follower(Reader):
         journal, self.updates = self.journal, self.updates + 1
         history = HISTORIES.find(optimizer.param_groups[0]["params"]) or HISTORIES.take_in(trained_by(optimizer))[0]
         UPDATES.after_step(optimizer, history, frame)
-        if history.has_spoiled_weights and not (self.backwards or self.door.is_watchful) and self.door.policy:
-            self.passes.judge_unfinished(self.door.policy)  # the gradients came by `autograd.grad`, or went unseen
         if journal.stretch.calls and not (journal.stretch.results or journal.unit or journal.is_in_backward):
             journal.turn_over()  # clipping has put the gradients among its sources
 

@@ -6,6 +6,7 @@ They are global, because nothing leads from a weight to its optimizer or from a 
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -17,14 +18,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from fxnan._torch import autograd
 from fxnan._torch.boundary import start_wrapping, stop_wrapping
-from fxnan._torch.frames import step_around
+from fxnan._torch.frames import FXNAN_FOLDER, step_around
 from fxnan._torch.interception import Arguments, Keywords, intercepting, is_paused, listener
 from fxnan._torch.loaders import noting_batches
 from fxnan._torch.ops import Op, before_kernels
 from fxnan._torch.patches import Shared, replacing
+from fxnan.errors import GuardWarning
+from fxnan.findings import TORCH_FOLDER
 from fxnan.graph.aliases import tensors_in
 from fxnan.graph.checks import confine_values, spoiled_if
 from fxnan.graph.refusals import demanding_ops, demands_of
+from fxnan.graph.sites import frames
 from fxnan.runtime.history.history import HISTORIES
 from fxnan.runtime.journal.batches import BATCHES
 from fxnan.runtime.respond.scaling import SCALER
@@ -32,6 +36,7 @@ from fxnan.runtime.respond.skips import SKIPS
 from fxnan.runtime.respond.updates import UPDATES
 
 _MOST_UNREAD = 1024  # refusals
+_SHOW = "_showwarnmsg"  # every warning passes through it, whoever shows or records it
 
 
 def attach(user: object, *, confines: bool = False) -> None:
@@ -52,11 +57,21 @@ def detach(user: object) -> None:
 @Shared
 def _wrappers() -> Iterator[None]:
     with intercepting(), noting_batches(BATCHES.note_batch), contextlib.ExitStack() as undo:
+        undo.enter_context(replacing(warnings, _SHOW, functools.partial(_show, getattr(warnings, _SHOW))))
         for kind in (kinds := [GradScaler]):
             kinds += kind.__subclasses__()
             if "scale" in vars(kind):
                 undo.enter_context(replacing(kind, "scale", _noting_scaler(kind.scale)))
         yield
+
+
+def _show(show: Callable[..., None], warning: warnings.WarningMessage) -> None:
+    """A warning names the frame that called PyTorch, which may now be one of fxnan's wrappers."""
+    if warning.filename.startswith(FXNAN_FOLDER) and warning.category is not GuardWarning:
+        running = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
+        users = (at for at in running if not at[0].startswith((FXNAN_FOLDER, TORCH_FOLDER, warnings.__file__)))
+        warning.filename, warning.lineno = next(users, (warning.filename, warning.lineno))
+    show(warning)
 
 
 def _noting_scaler(original: Callable[..., Any]) -> Callable[..., Any]:

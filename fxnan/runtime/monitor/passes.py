@@ -103,8 +103,8 @@ class Passes:
         used = {operand for call in later for operand in call.operands}
         return [value.call for value in spoiled if value.call and value not in used]
 
-    def judge_unfinished(self, policy: Policy, *, with_data: bool = False) -> None:
-        """Raise for what the stretch has spoiled, now that an error has ended it or its weights are lost."""
+    def judge_unfinished(self, policy: Policy, *, with_data: bool) -> None:
+        """Raise for what the stretch has spoiled, now that an error has ended it."""
         self.forget()
         if any(with_data or call.is_derived for call in self._journal.stretch.calls):
             trial = trial_unfinished(self._journal, with_data=with_data)

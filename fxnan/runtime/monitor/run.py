@@ -11,10 +11,8 @@ from typing import Any
 import torch
 
 from fxnan._torch.interception import paused
-from fxnan._torch.patches import replacing
 from fxnan.errors import GrowthWarning, GuardWarning, InputError
-from fxnan.findings import Event, Forecast, Frame
-from fxnan.graph.sites import frames, is_plumbing
+from fxnan.findings import Event, Forecast
 from fxnan.report.run import RunReport, check_output
 from fxnan.report.text import render_forecast
 from fxnan.runtime.diagnosis.suspects import Batch
@@ -71,7 +69,6 @@ class run(Policy):
             AUDIENCE.append(self._hear)
             exits.callback(AUDIENCE.remove, self._hear)
             self._block = exits.enter_context(Block(Door(policy=self, on_backward=self._on_backward)))
-            exits.enter_context(replacing(warnings, "showwarning", _at_users_line(warnings.showwarning)))
             self._exits = exits.pop_all()
         return self
 
@@ -150,16 +147,3 @@ class run(Policy):
 
 def _time_of(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.is_file() else None
-
-
-def _at_users_line(show: Callable[..., None]) -> Callable[..., None]:
-    """A warning names the frame that called PyTorch, which is now one of fxnan's wrappers."""
-
-    def show_moved(message: Any, category: Any, file: str, line: int, *rest: Any, **named: Any) -> None:
-        if is_plumbing(file) and not issubclass(category, GuardWarning) and not Frame(file, line, "").in_torch:
-            running = (Frame(frame.f_code.co_filename, frame.f_lineno, "") for frame in frames())
-            users = (at for at in running if not (is_plumbing(at.file) or at.in_torch or at.file == warnings.__file__))
-            file, line = next(((at.file, at.line) for at in users), (file, line))
-        show(message, category, file, line, *rest, **named)
-
-    return show_moved
