@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxnan
-from tests.guard.common import EAGER, Recording, assert_same, eager, event_of, snapshot
 from tests.lines import alarms, is_culprit
+from tests.runtime.common import EAGER, Recording, assert_same, caught, eager, event_of, snapshot
 from tests.soundness import check
-from tests.watching.common import caught
 
 aten = torch.ops.aten
 

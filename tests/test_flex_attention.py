@@ -7,7 +7,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fxnan
 from tests.lines import alarms, is_culprit
-from tests.watching.common import caught
+from tests.runtime.common import caught
 
 
 def capped(score, batch, head, query, key):

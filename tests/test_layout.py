@@ -1,6 +1,7 @@
 """The package's layers and names, and what importing it costs."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from collections import Counter
@@ -13,6 +14,7 @@ import fxnan
 PACKAGE = Path(fxnan.__file__).parent
 LAYERS = """findings errors guarantees kinds _util _torch graph ranges hazards trace witness fixes report analysis
 runtime audit integrations cli __init__ __main__""".split()
+RUNTIME = "state journal history diagnosis respond monitor compiled".split()
 FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 
@@ -36,8 +38,17 @@ def test_a_layer_imports_only_earlier_ones_and_private_torch_stays_in_its_layer(
             assert LAYERS.index(parts[1]) <= LAYERS.index(layer), parts
         if parts[0] == "torch" and layer != "_torch":
             assert not any(part.startswith("_") for part in parts), parts
-        if path.parent == Path("runtime"):  # the core knows neither of its sources
-            assert not {"compiled", "eager"} & set(parts), parts
+        if parts[:2] == ["fxnan", "runtime"] and layer == "runtime":
+            assert RUNTIME.index(parts[2]) <= RUNTIME.index(path.parts[1]), parts
+
+
+def test_the_run_time_has_no_import_circle():
+    modules = {".".join(("fxnan", *path.with_suffix("").parts)): path for path in FILES if path.parts[0] == "runtime"}
+    graph = {
+        name: {".".join(parts[:end]) for parts in imports(path) for end in (-1, None)} & modules.keys()
+        for name, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
 
 
 def test_no_two_classes_share_a_name():

@@ -139,7 +139,6 @@ def test_the_guard_names_a_planted_fault(job):
 
 
 @pytest.mark.inductor
-@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_twenty_guarded_steps_give_the_losses_of_plain_inductor(job):
     original, batch = JOBS[job][0]()

@@ -1,8 +1,9 @@
-"""What a user wrote against commit b629624, or had it write, still works. tests/released has such a project."""
+"""What a user wrote against a release, or had it write, still works. tests/released has such projects."""
 
 import inspect
 import json
 import pkgutil
+import runpy
 import shutil
 import subprocess
 import sys
@@ -59,3 +60,26 @@ def test_the_test_that_it_wrote_fails_until_the_fault_is_mended(project):
     assert "1 failed" in subprocess.run(command, capture_output=True, text=True).stdout
     (shop := project / "shop.py").write_text(shop.read_text().replace("keep.sum(1)", "keep.sum(1).clamp_min(1)"))
     assert "1 passed" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def test_a_capture_with_a_diagnosis_opens_whole(project):
+    capture = fxnan.load_capture("followed/captures")
+    assert (capture.event.diagnosis.cause, capture.event.diagnosis.dataset_indices) == ("data", (9,))
+    assert (
+        capture.args[0][1, 1].isnan() and capture.others[0].shape == (4, 1) and {*capture.state} == {"weight", "bias"}
+    )
+
+
+@pytest.mark.filterwarnings("ignore::fxnan.NonFiniteWarning")
+def test_the_same_script_writes_all_that_its_run_report_had(project, monkeypatch):
+    def is_within(old, new):
+        if isinstance(old, dict):
+            return all(key in ("file", "line", "span", "capture") or is_within(old[key], new[key]) for key in old)
+        if isinstance(old, list):
+            return len(old) == len(new) and all(map(is_within, old, new))
+        return new == (pytest.approx(old, rel=1e-4) if isinstance(old, float) else old)
+
+    monkeypatch.chdir("followed")
+    old = json.loads(Path("run.json").read_text())
+    runpy.run_path("train.py")
+    assert is_within(old, new := json.loads(Path("run.json").read_text())), new

@@ -6,8 +6,8 @@ from torch import nn
 
 import fxnan
 from tests.devices.entries import moved
-from tests.guard.common import Model, assert_same, batch, snapshot
 from tests.lines import alarms, is_culprit
+from tests.runtime.common import Model, assert_same, batch, snapshot
 
 
 def test_a_fault_is_confirmed_and_mended_and_nothing_is_lost(each_device):

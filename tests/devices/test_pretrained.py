@@ -8,8 +8,8 @@ from torch import nn
 
 import fxnan
 from tests.devices.entries import event_under
-from tests.guard.common import is_finite
 from tests.lines import alarms, is_culprit
+from tests.runtime.common import is_finite
 
 pytestmark = pytest.mark.slow
 NAME = "distilbert/distilgpt2"

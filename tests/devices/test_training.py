@@ -13,9 +13,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import fxnan
 from fxnan.runtime.respond.ranks import Ranks
 from tests.devices.entries import ENTRIES, event_under, moved
-from tests.guard.common import EAGER, Model, Recording, Share, assert_same, batch, eager, is_finite, snapshot
-from tests.guard.test_flags import assert_exact
 from tests.lines import is_culprit
+from tests.runtime.common import EAGER, Model, Recording, Share, assert_same, batch, eager, is_finite, snapshot
+from tests.runtime.compiled.test_flags import assert_exact
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxnan.NonFiniteWarning")
 LOOPS = ["run", "watch", "guard"]

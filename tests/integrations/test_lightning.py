@@ -15,8 +15,8 @@ from lightning.pytorch.plugins import MixedPrecision
 
 import fxnan
 from fxnan.integrations.lightning import FxnanCallback
-from tests.guard.common import EAGER, Model, Recording, assert_same, batch, is_finite, snapshot
 from tests.lines import is_culprit
+from tests.runtime.common import EAGER, Model, Recording, assert_same, batch, is_finite, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxnan.NonFiniteWarning")
 BACKENDS = {"eager": None, "compiled": "aot_eager", "guarded": EAGER}

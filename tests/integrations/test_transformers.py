@@ -10,8 +10,8 @@ from torch import nn
 
 import fxnan
 from fxnan.integrations.transformers import FxnanCallback
-from tests.guard.common import EAGER, Model, Recording, assert_same, batch, is_finite, snapshot
 from tests.lines import is_culprit
+from tests.runtime.common import EAGER, Model, Recording, assert_same, batch, is_finite, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxnan.NonFiniteWarning")
 BACKENDS = {"eager": None, "compiled": "aot_eager", "guarded": EAGER}
