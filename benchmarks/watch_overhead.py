@@ -2,11 +2,13 @@
 
     scripts/python -m benchmarks.watch_overhead [--seconds 120] [--device cuda] [resnet18 gpt2 vit mlp]
 
-Each step enters its checker anew.
+Each step enters its checker anew. It fails if `watch` is slower than `detect_anomaly`, or takes over 1.2 times eager on
+a model other than the MLP.
 """
 
 import contextlib
 import statistics
+import sys
 import warnings
 
 import torch
@@ -15,8 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fxnan
-from benchmarks.timing import ratio, take_turns, unguarded
+from benchmarks.timing import median_ratio, ratio, take_turns, unguarded
 from benchmarks.training import Training, parser_for, peak_bytes, setting
+
+MOST_TIME = 1.2
 
 
 class CheckEveryOp(TorchDispatchMode):
@@ -42,19 +46,19 @@ CHECKERS = {
 
 
 def measure(job, options):
-    """A column of the table."""
+    """A column of the table, and whether `watch` is quick enough."""
     steps = {name: Training(job, options, around=checker) for name, checker in CHECKERS.items()}
     variants = {name: (step, contextlib.nullcontext if name == "watch" else unguarded) for name, step in steps.items()}
     times = take_turns(variants, options.seconds)
-    added = {name: [a - b for a, b in zip(each, times["eager"], strict=True)] for name, each in times.items()}
-    targets = [ratio(times["watch"], times["detect_anomaly"]), ratio(added["watch"], added["every op"])]
-    return [
+    column = [
         len(times["eager"]),
         f"{1000 * statistics.median(times['eager']):.2f} ms",
         *(ratio(times[name], times["eager"]) for name in list(CHECKERS)[1:]),
-        *targets,
+        ratio(times["watch"], times["detect_anomaly"]),
         f"{peak_bytes(steps['watch']) / peak_bytes(steps['eager']):.3f}",
     ]
+    is_near_eager = job == "mlp" or median_ratio(times["watch"], times["eager"]) <= MOST_TIME
+    return column, is_near_eager and median_ratio(times["watch"], times["detect_anomaly"]) < 1
 
 
 def main():
@@ -64,15 +68,12 @@ def main():
     warnings.filterwarnings("ignore", "Anomaly Detection has been enabled")
 
     titles = ["rounds", "eager step", *(f"{name} / eager" for name in list(CHECKERS)[1:])]
-    titles += [
-        "watch / detect_anomaly (target: 1)",
-        "added by watch / by every op (target: 0.5)",
-        "peak memory, watch / eager",
-    ]
-    columns = {job: measure(job, options) for job in options.jobs}
+    titles += ["watch / detect_anomaly", "peak memory, watch / eager"]
+    columns, passes = zip(*(measure(job, options) for job in options.jobs), strict=True)
     print(setting(options))
-    print(tabulate({"": titles} | columns, "keys", tablefmt="github"))
+    print(tabulate({"": titles} | dict(zip(options.jobs, columns, strict=True)), "keys", tablefmt="github"))
+    return not all(passes)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -57,9 +58,15 @@ def test_the_config_in_the_docs_passes(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(("number", "schema"), [(0, "github-workflows"), (1, "gitlab-ci")])
 def test_a_recipe_fits_its_hosts_schema(tmp_path, number, schema):
     (recipe := tmp_path / "recipe.yml").write_text(blocks(AUDIT, "yaml")[number])
-    command = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", f"vendor.{schema}", recipe]
+    own = [ROOT / ".github/workflows/ci.yml"] if schema == "github-workflows" else []
+    command = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", f"vendor.{schema}", recipe, *own]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_the_changelog_begins_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version
 
 
 def test_every_public_name_and_flag_is_in_the_docs(capsys):
@@ -70,7 +77,7 @@ def test_every_public_name_and_flag_is_in_the_docs(capsys):
     assert {flag for flag in flags if flag not in AUDIT.read_text()} == {"--help"}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         linked = page.parent / file if file else page
