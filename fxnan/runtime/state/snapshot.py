@@ -96,24 +96,21 @@ class Snapshot:
 
     def again(self) -> "Snapshot":
         """Take an exact snapshot of the same state, as it is now."""
-        return Snapshot(
-            list({id(tensor): tensor for tensor in (*self.tensors(), *self.buffers())}.values()),
-            uncopied=(tensor for tensor, _, _ in self._uncopied),
-            tables=[table for table, _ in self._before],
-            sequences=(sequence for sequence, _ in self._sequences),
-            is_exact=True,
-        )
+        copied = list({id(tensor): tensor for tensor in (*self.tensors(), *self.buffers())}.values())
+        every = [*copied, *(tensor for tensor, _, _ in self._uncopied)]  # a copy must go back into its own memory
+        tables, sequences = [table for table, _ in self._before], [sequence for sequence, _ in self._sequences]
+        return Snapshot(copied, uncopied=every, tables=tables, sequences=sequences, is_exact=True)
 
     def restore(self) -> None:
+        for tensor, memory, _ in self._uncopied:
+            if is_state(tensor) and is_state(memory) and tensor.shape == memory.shape and not tensor.is_set_to(memory):
+                tensor.data = memory
         for tensor, old in self.pairs():
             with torch.inference_mode(tensor.is_inference()):
                 if tensor.shape == old.shape:
                     tensor.data.copy_(old)
                 else:  # an observer of quantisation is resized by its first batch
                     tensor.data = old.clone()
-        for tensor, memory, _ in self._uncopied:
-            if is_state(tensor) and is_state(memory) and tensor.shape == memory.shape and not tensor.is_set_to(memory):
-                tensor.data = memory
         for (table, before), after in zip(self._before, self._after, strict=True):
             if self._is_exact:
                 refill(table, list(before.items()))

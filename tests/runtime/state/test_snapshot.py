@@ -41,3 +41,14 @@ def test_of_several_snapshots_the_oldest_wins_and_a_rewind_ends_with_the_present
     with rewound(kept):
         assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
     assert_same(snapshot(norm), present)
+
+
+def test_a_rewind_does_not_write_the_present_into_the_memory_of_the_past():
+    average = torch.ones(3)
+    kept = [Snapshot(uncopied=[average]), Snapshot([average])]
+    average.data = torch.full((3,), 2.0)
+    with rewound(kept):
+        assert average.tolist() == [1] * 3
+    assert average.tolist() == [2] * 3
+    restore(kept)
+    assert average.tolist() == [1] * 3
