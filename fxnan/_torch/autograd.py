@@ -219,3 +219,36 @@ def behind_factors(node: Node | None) -> Node | None:
 def can_remove_itself(hook: RemovableHandle) -> bool:
     """For a hook that is running. PyTorch is iterating over their table, which only the last may change."""
     return bool(next(reversed(hook.hooks_dict_ref() or [None])) == hook.id)
+
+
+def packs_saved_tensors() -> bool:
+    """Tell whether hooks take what autograd saves, as a checkpoint does in order to run forward again."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextlib.contextmanager
+def mode_only_in(mode: Any, roots: Sequence[torch.Tensor], is_wanted: Callable[[type], bool]) -> Iterator[None]:
+    """In a `backward()` from the roots, have the topmost dispatch mode see only the nodes of the wanted types."""
+    count = torch._C._len_torch_dispatch_stack()
+    if not count or torch._C._get_dispatch_stack_at(count - 1) is not mode:
+        yield
+        return
+
+    def enter(gradients: Any) -> None:
+        torch._C._push_on_torch_dispatch_stack(mode)  # the engine puts the stack back after each node
+
+    nodes: list[Any] = list({root.grad_fn for root in roots} - {None})
+    seen = {None, *nodes}
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following not in seen and type(following) is not _ACCUMULATE:
+                seen.add(following)
+                nodes.append(following)
+    handles = [node.register_prehook(enter) for node in nodes if is_wanted(type(node))]
+    torch._C._pop_torch_dispatch_stack(None)
+    try:
+        yield
+    finally:
+        torch._C._push_on_torch_dispatch_stack(mode)
+        for handle in handles:
+            handle.remove()

@@ -69,7 +69,7 @@ class Listener(TorchFunctionMode, abc.ABC):
         self.op_mode: Any = None
         """A dispatch mode of its own, which is kept out of updates."""
         self.sketched: Any = None
-        """One call has been made, and is to be noted only if anything but its `backward()` follows."""
+        """This call gave this result, and is to be noted only if anything but the result's `backward()` follows."""
         self._update: tuple[FrameType, Outside, bool] | None = None
 
     @abc.abstractmethod
@@ -96,10 +96,14 @@ class Listener(TorchFunctionMode, abc.ABC):
             _push_mode(self)
 
     def stop(self) -> None:
-        self.end_update()
+        if self._update is not None:
+            self.end_update()
         self.is_inside, self.hears_functions = True, False
         _listeners.pop(get_ident(), None)
-        for mode in [_pop_mode() for _ in range(_count_modes())][::-1]:
+        if (count := _count_modes()) and _mode_at(count - 1) is self:
+            _pop_mode()
+            return
+        for mode in [_pop_mode() for _ in range(count)][::-1]:
             if mode is not self:
                 _push_mode(mode)
 
@@ -247,7 +251,7 @@ def _inside(original: Callable[..., Any], *, is_backward: bool = False) -> Calla
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None:
             return original(*args, **kwargs)
-        if is_backward and own.sketched is not None:
+        if is_backward and own.sketched is not None and own.sketched[1] is args[0]:
             Listener.stop(own)
             return original(*args, **kwargs)
         own.leave_failed_update()

@@ -69,7 +69,7 @@ class Boundary:
             sketch.has_ended, journal.sketched = True, journal.sketched and (sketch, result)
             for snapshot in sketch.snapshots:
                 snapshot.note_end()
-            if any(call.upstream for call in function.calls):  # the sketch would keep those arguments alive
+            if self._was_whole and function.calls[0].upstream:  # the sketch would keep those arguments alive
                 journal.catch_up()
         steps.after_function(function, None if self._was_whole else self._uncompiled_part(function), result)
         return result

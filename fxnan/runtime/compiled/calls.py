@@ -23,6 +23,7 @@ from fxnan.graph.step import SinkRole
 from fxnan.runtime.compiled.flags import ExitCheck, FlagLayout, Flags
 from fxnan.runtime.compiled.plan import GuardedOp, Plan
 from fxnan.runtime.compiled.stand_ins import Gone, Outline, is_too_large
+from fxnan.runtime.history.history import History
 from fxnan.runtime.journal.entries import Call
 from fxnan.runtime.journal.models import facts_of
 from fxnan.runtime.respond.policy import Policy
@@ -112,7 +113,10 @@ class GraphCall:
         self.graph, self.args, self.stack, self.function, self.is_part = graph, args, stack, function, is_part
         self.upstream = {at: args[at].grad_fn for at in graph.differentiated} if graph.differentiated else {}
         """Each argument that needs a gradient and is no weight has its autograd node here, or None if it is a leaf."""
-        self.time = next(CLOCK)
+        self.time, self.first_weight = next(CLOCK), args[graph.trained[0]] if args and graph.trained else None
+        self.history: History | None = None
+        self.is_fresh = False
+        """Its first weight had no gradient as backward reached it, so no step is being accumulated."""
         self.key = key
         """The calls of one graph by one module share it."""
         self.given: dict[Half, tuple[Sequence[str], Sequence[Any]]] = {}
@@ -137,10 +141,6 @@ class GraphCall:
     def snapshots(self) -> Sequence[Snapshot]:
         noted = self.function.unit.snapshots if self.function and self.function.unit else ()
         return noted if self.saved is None else (*noted, self.saved)
-
-    @property
-    def first_weight(self) -> torch.Tensor | None:
-        return self.args[self.graph.trained[0]] if self.args and self.graph.trained else None
 
     @property
     def has_node(self) -> bool:
@@ -243,7 +243,7 @@ class GraphCall:
     def release(self) -> None:
         """A user who keeps the loss keeps this call, and must not keep the batch with it."""
         self.args, self.given, self.saved, self.readings, self.function = (), {}, None, {}, None
-        self.stack, self.replicas, self.upstream = _NO_STACK, None, {}
+        self.stack, self.replicas, self.upstream, self.first_weight = _NO_STACK, None, {}, None
 
 
 def call_of(node: Node | None) -> GraphCall | None:

@@ -112,12 +112,12 @@ def after_function(function: FunctionCall, uncompiled: GraphCall | None, result:
         function.note_result(calls, results := named_tensors(result, "output"))
         uncompiled.awaits_gradient = _hear_backward(results.values(), uncompiled.graph.policy, call=uncompiled)
         calls = [] if uncompiled.awaits_gradient else [uncompiled, *calls]
-    if not any(call.has_node for call in calls):
+    if calls and not calls[-1].has_node:
         _judge_unless_backward_follows(calls, thread)
 
 
 def _judge_unless_backward_follows(calls: Sequence[GraphCall], thread: ThreadState) -> None:
-    waiting = thread.waiting() if calls else []
+    waiting = thread.waiting()
     calls = [call for call in calls if call in waiting]
     # A frozen part of a replicated model must not raise on its own rank alone.
     is_part_of_a_step = any(c.has_node or c.stack.checkpoint or (c.replicas and c.replicas[0].training) for c in calls)
@@ -194,17 +194,14 @@ class _BackwardPass:
         self.is_retained, self.has_ended = autograd.graph_is_retained(), False
         self.calls: list[GraphCall] = []
         self.replicas: list[tuple[nn.Module, bool]] = []
-        self._fresh: set[int] = set()
-        """The weights with these ids had no gradient yet, so no step is being accumulated."""
 
     def add(self, call: GraphCall) -> None:
         """Hear that gradients are about to flow into the call."""
         self.calls.append(call)
-        if (weight := call.first_weight) is not None:
-            if (history := HISTORIES.find([weight])) is not None:
-                history.note_gradient(weight)
-            if weight.is_leaf and weight.grad is None:
-                self._fresh.add(id(weight))
+        if (weight := call.first_weight) is not None and weight.is_leaf:
+            call.history, call.is_fresh = HISTORIES.find([weight]), weight.grad is None
+            if call.history is not None:
+                call.history.note_gradient(weight)
 
     @autograd.untraced
     def finish(self) -> None:
@@ -225,18 +222,20 @@ class _BackwardPass:
                 journal.stretch.has_gradients = False
 
     def _judge(self, calls: Sequence[GraphCall], waiting: Sequence[GraphCall]) -> None:
-        journal, start = self.thread.journal, frames.backward_start(self.thread.number)
-        is_due = SKIPS.has_pending_fault() or not _is_all_guarded(calls, start)
+        journal = self.thread.journal
+        # If `backward()` has followed a sketched call at once, its one graph is the whole step.
+        is_whole = journal.sketched and not journal.hears_functions and len(calls) == 1 and not calls[0].is_part
+        is_due = not is_whole or SKIPS.has_pending_fault()
         for call in calls:
             if (snapshots := call.snapshots) and (weight := call.first_weight) is not None:
-                SKIPS.note_start(weight, snapshots, is_fresh=id(weight) in self._fresh)
-                self._fresh.discard(id(weight))
+                is_first = next(other for other in calls if other.first_weight is weight) is call
+                SKIPS.note_start(weight, snapshots, is_fresh=is_first and call.is_fresh)
             if call.replicas is not None and (call.awaits_gradient or call.stack.checkpoint is not None):
                 self.replicas.append(call.replicas)
             is_due |= call.read()
         if not (is_due or self.replicas):
             return self._vouch(calls, ())
-        evidence = CompiledEvidence(journal, self.policy, start, calls)
+        evidence = CompiledEvidence(journal, self.policy, start := frames.backward_start(self.thread.number), calls)
         evidence.dropped = [call for call in waiting if call not in calls] if evidence.is_suspect() else ()
         if supervisor_of(journal) is not None:
             self.replicas += replicas_among(journal.replicas, evidence.weights)
@@ -245,15 +244,10 @@ class _BackwardPass:
         return self._vouch(calls, [*evidence.weights, *sharded]) if conclude(evidence) and start.roots else None
 
     def _vouch(self, calls: Sequence[GraphCall], others: Sequence[torch.Tensor]) -> None:
+        supervisor = supervisor_of(self.thread.journal)
         for call in calls:
-            if (weight := call.first_weight) is not None:
-                weights = (weight for part in calls for weight in part.weights)
-                history = HISTORIES.find([weight]) or HISTORIES.take_in(list(dict.fromkeys((*weights, *others))))[0]
-                UPDATES.vouch(history, supervisor_of(self.thread.journal) or call.graph.policy)
-
-
-def _is_all_guarded(calls: Sequence[GraphCall], start: frames.BackwardStart) -> bool:
-    """Tell whether one graph is the whole step, from its leaves to the loss. Then there is nothing outside to check."""
-    if len(calls) != 1 or len(start.roots) != 1 or (call := calls[0]).is_part or call.upstream:
-        return False
-    return call.node is not None and call.node() is start.roots[0].grad_fn
+            if call.history is None and call.first_weight is not None:
+                weights = dict.fromkeys((*(weight for part in calls for weight in part.weights), *others))
+                call.history = HISTORIES.find([call.first_weight]) or HISTORIES.take_in(list(weights))[0]
+            if call.history is not None:
+                UPDATES.vouch(call.history, supervisor or call.graph.policy)

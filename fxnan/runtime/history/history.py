@@ -61,8 +61,7 @@ class History:
         """A GAN has two losses and two optimizers, so the key also says which."""
         self.step = 0
         """There have been so many updates."""
-        self.backwards = 0
-        self.has_warned = self.has_optimizer = self.has_spoiled_weights = False
+        self.backwards, self.has_warned, self.has_optimizer = 0, False, False
         self.alert_until = _ALERT
         """Up to this `backward()` every step is noted. A calm run has only each eighth noted, which is cheaper."""
         self._levels: dict[Hashable, tuple[float, float]] = {}
@@ -140,7 +139,6 @@ class History:
             firsts = [self.first_sizes.get(owner, 0.0) for owner in owners]
             sizes = [size if math.isfinite(first) else 0.0 for size, first in zip(sizes, firsts, strict=True)]
             total, known = math.hypot(*sizes), self.series.get(("weights", key))
-            self.has_spoiled_weights = not math.isfinite(total)
             if optimizer is not None:
                 if known is None:
                     first = [size if math.isfinite(size) else 0.0 for size in firsts]

@@ -228,7 +228,8 @@ class Journal(Listener):
         try:
             if reader is not None:
                 self.do(reader.before_backward, tensors, is_nested=is_nested)
-            result = run()
+            with self.op_mode.in_backward(tensors) if self.op_mode and not is_nested else contextlib.nullcontext():
+                result = run()
             if reader is not None and not is_nested:
                 reader.after_backward(tensors) if self.has_failed else self.do(reader.after_backward, tensors)
             return result

@@ -32,6 +32,8 @@ from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.state.snapshot import is_plain
 
 _MOST_NOTES = 2**16  # in a stretch
+_HAS_RISKY_OP: dict[type, bool] = {}
+"""It says of each type of autograd node that has run whether any of its ops can fail."""
 
 
 @contextlib.contextmanager
@@ -68,6 +70,13 @@ class _RiskyOps(ops.DispatchMode):
     def __init__(self, journal: Journal, confined: Callable[..., Any]) -> None:
         super().__init__()
         self._journal, self._confined, self._next_node = journal, confined, autograd.next_sequence_number()
+        self._follows_every_node = False
+
+    def in_backward(self, roots: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Most of a step's ops run in backward, in nodes that are known to have nothing to note."""
+        return autograd.mode_only_in(
+            self, roots, lambda kind: self._follows_every_node or _HAS_RISKY_OP.get(kind, True)
+        )
 
     @autograd.untraced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,6 +84,8 @@ class _RiskyOps(ops.DispatchMode):
             # A subclass, such as a sharded tensor, comes back with its plain tensors. A tracer's has none.
             return op(*args, **kwargs or {}) if fake_mode() is not None else NotImplemented
         facts, journal, kwargs = _OpFacts(op), self._journal, kwargs or {}
+        if (running := autograd.running_node()) is not None and not autograd.is_foreign(running):
+            _HAS_RISKY_OP.setdefault(type(running), False)
         if facts.is_ignored or is_paused():
             return facts.run(*args, **kwargs)
         if facts.may_write and journal.unit is not None:
@@ -97,6 +108,9 @@ class _RiskyOps(ops.DispatchMode):
         # With `create_graph` backward makes nodes too, as a checkpoint does when Python runs forward again.
         if running is not None and (not nodes or frame.f_code is ENGINE):
             nodes, is_backward = [autograd.sequence_number(running)], True
+            _HAS_RISKY_OP[type(running)] = True
+        elif autograd.packs_saved_tensors() or getattr(result, "dtype", None) is torch.float16:
+            self._follows_every_node = True  # any op may overflow, or a node runs forward again
         note = OpNote(op, positions_to_caller(frame), journal.module, journal.running, nodes, is_backward, extremes)
         if is_unseen and isinstance(result, torch.Tensor) and is_plain(result):
             note.memory, note.is_write = (weakref.ref(result.untyped_storage()), result.dtype), bool(journal.unit)

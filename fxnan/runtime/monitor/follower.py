@@ -168,8 +168,8 @@ class Follower(Reader):
 
 def supervisor_of(journal: Journal) -> Policy | None:
     """Give the policy of the trainer's callback, if one takes the faults that a guard catches in this thread."""
-    follower = journal.reader
-    return follower.door.policy if isinstance(follower, Follower) and follower.door.supervises else None
+    door: Door | None = getattr(journal.reader, "door", None)
+    return door.policy if door is not None and door.supervises else None
 
 
 def open_gate(optimizer: Optimizer, policy: Policy, journal: Journal, is_due: Callable[[Weights], bool]) -> None:

@@ -4,6 +4,7 @@ The check reads the norms that the history takes: at each step under `watch` and
 first steps and then now and then. In between, the step that reads a spoiled weight names the optimizer.
 """
 
+import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -105,7 +106,7 @@ class Updates:
         policy = reference() if reference and is_vouched else None
         weights = HISTORIES.note_update(history, optimizer, is_due=checks_each and policy is not None)
         if policy is not None:
-            last.versions, last.positions = versions_of(optimizer), frames.positions_to_user(frame)
+            last.versions, last.positions = versions_of(optimizer), frames.positions_to_user(frame.f_back)
             if weights and local(weights[0]) is weights[0]:  # of a sharded weight the ranks would not agree
                 step = policy._placed(events.unexplained((), "update", "", "")).step
                 last.unread, self.has_unread = (history, policy, step), True
@@ -119,7 +120,7 @@ class Updates:
             if last.unread is not None:
                 (history, policy, step), last.unread = last.unread, None
                 history.settle(waits=True)
-                if not history.has_spoiled_weights:
+                if all(math.isfinite(series.recent[-1].total) for series in history.of("weights")):
                     last.versions, last.reported = {}, set()
                 elif event := self.fault_among(weights := weights_of(optimizer), is_prompt=is_prompt):
                     event = diagnosed(replace(event, step=step), Trial(Journal()), weights)

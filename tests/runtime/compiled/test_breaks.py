@@ -332,3 +332,20 @@ def test_backward_in_another_thread_than_forward():
     thread = threading.Thread(target=lambda: errors.append(event_of(lambda: loss)))
     thread.start(), thread.join()
     assert is_culprit(errors[0])
+
+
+@pytest.mark.parametrize("change", ["another backward comes between", "the compiler is turned off"])
+def test_a_step_that_was_one_graph_is_still_checked_when_it_no_longer_is(change):
+    step, x = torch.compile(lambda x, shift: x.sum() + shift, backend=EAGER), torch.ones(2, requires_grad=True)
+    other = torch.ones(2, requires_grad=True).sum()
+    for _ in range(2):
+        step(x, torch.zeros(())).backward()
+    with pytest.raises(fxnan.NonFiniteError):
+        if change == "the compiler is turned off":
+            with torch.compiler.set_stance("force_eager"):
+                loss = step(x, torch.tensor(math.inf))
+        else:
+            loss = step(x, torch.zeros(()))
+            other.backward()
+            loss = loss + math.inf
+        loss.backward()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxnan
-from fxnan.runtime.journal.risky import can_fail
+from fxnan.runtime.journal import risky
 from tests.lines import is_culprit
 from tests.runtime.common import Model, batch, caught
 
@@ -64,7 +64,7 @@ def test_the_host_reads_no_more_values_of_a_deep_model_than_of_a_shallow_one(mon
 )
 def test_the_rules_choose_the_ops_to_check(op, operands, dtype, expected):
     args = [torch.ones(2, 2, dtype=dtype)] * operands
-    assert can_fail(op, args, {}, op(*args)) == expected
+    assert risky.can_fail(op, args, {}, op(*args)) == expected
 
 
 def test_only_those_ops_are_checked():
@@ -143,3 +143,14 @@ def test_on_cuda_forward_does_not_wait_and_a_fault_is_named():
             torch.cuda.set_sync_debug_mode("default")
         loss.backward()
     assert is_culprit(found.event) and found.event.replayed and found.event.samples == (1,)
+
+
+def test_backward_nodes_without_a_risky_op_do_not_pass_through_python(monkeypatch):
+    x, seen, facts = torch.ones(2, 2, requires_grad=True), [], risky._OpFacts
+    monkeypatch.setattr(risky, "_OpFacts", lambda op: seen.append(op) or facts(op))
+    with fxnan.watch():
+        for _ in range(2):
+            loss = (x @ x).log().sum()
+            seen.clear()
+            loss.backward()
+    assert aten.div.Tensor in seen and aten.mm.default not in seen

@@ -326,3 +326,19 @@ def test_a_weight_that_the_forward_pass_initialises_is_blamed_on_the_line_that_c
     with caught() as found:
         Calibrated(2, 1)(torch.ones(3, 2)).sum().backward()
     assert is_culprit(found.event)
+
+
+@pytest.mark.parametrize("healthy_steps", [0, 2])
+def test_a_gradient_that_does_not_fail_again_is_named_by_its_check(healthy_steps):
+    def loss(x):
+        root = (x * scales.pop(0)).sqrt()  # culprit
+        return root.sum()
+
+    class Root(nn.Module):
+        forward = staticmethod(loss)
+
+    x, scales = leaf(1.0), [1.0] * healthy_steps + [0.0] + [1.0] * 9
+    with caught() as found:
+        for _ in range(healthy_steps + 1):
+            Root()(x).backward()
+    assert is_culprit(found.event) and (found.event.phase, found.event.replayed) == ("backward", False)
