@@ -23,9 +23,9 @@ Position = tuple[CodeType, int]
 _MODULE_CALL = nn.Module._call_impl.__code__
 _CHECKPOINT = CheckpointFunction.forward.__code__
 ENGINE = _engine_run_backward.__code__
-_DYNAMO = os.path.join(TORCH_FOLDER, "_dynamo", "")
+DYNAMO_FOLDER = os.path.join(TORCH_FOLDER, "_dynamo", "")
 FXNAN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_FORWARDERS = (_DYNAMO, _MODULE_CALL.co_filename, FXNAN_FOLDER)
+_FORWARDERS = (DYNAMO_FOLDER, _MODULE_CALL.co_filename, FXNAN_FOLDER)
 _OPTIMIZER = os.path.join(TORCH_FOLDER, "optim", "optimizer.py")
 
 
@@ -97,7 +97,7 @@ def _walk(first: FrameType) -> tuple[Stack, int]:
 
 
 def _is_entry(code: CodeType) -> bool:
-    return code.co_name == "compile_wrapper" and code.co_filename.startswith(_DYNAMO)
+    return code.co_name == "compile_wrapper" and code.co_filename.startswith(DYNAMO_FOLDER)
 
 
 def _is_torch(code: CodeType) -> bool:

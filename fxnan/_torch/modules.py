@@ -1,14 +1,12 @@
 """Where an `nn.Module` keeps its state."""
 
-import os
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxnan.findings import TORCH_FOLDER
+from fxnan._torch.frames import DYNAMO_FOLDER
 
-_DYNAMO = os.path.join(TORCH_FOLDER, "_dynamo", "")
 _STEPS = ("forward", "training_step")
 
 
@@ -26,7 +24,7 @@ def is_compiled_function(function: Any) -> bool:
 def unwrapped(model: Any) -> Any:
     """The user's own module or function, inside `torch.compile` and DDP."""
     model = uncompiled(model)
-    if getattr(model, "__code__", None) is not None and model.__code__.co_filename.startswith(_DYNAMO):
+    if getattr(model, "__code__", None) is not None and model.__code__.co_filename.startswith(DYNAMO_FOLDER):
         model = getattr(model, "__wrapped__", model)  # Dynamo's frame around one of torch's own modules
     if owner_of(model) is not None and getattr(model, "__name__", "").endswith("_call_impl"):
         model = model.__self__

@@ -10,13 +10,12 @@ from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any
 
-from fxnan._torch.frames import Position, outward
+from fxnan._torch.frames import FXNAN_FOLDER, Position, outward
 from fxnan.findings import TORCH_FOLDER, Frame
 
-_FXNAN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Frames that only pass a call on, and tell a reader nothing.
 _PLUMBING = (
-    _FXNAN,
+    FXNAN_FOLDER,
     "<eval_with_key>",
     contextlib.contextmanager.__code__.co_filename,
     *(TORCH_FOLDER + os.path.normpath(part) for part in ("_", "utils", "autograd", "amp", "overrides.py", "fx")),

@@ -69,12 +69,6 @@ class Tracer:
         self._settle()
         return self._close_calls
 
-    @property
-    def last_refusal(self) -> Fault | None:
-        """The fault behind the last domain check that failed."""
-        self._settle()
-        return self._refusals[-1] if self._refusals else None
-
     def arrived(self, node: fx.Node, source: Source, tensor: torch.Tensor) -> None:
         peak, self.shapes[node] = Peak(tensor), tuple(tensor.shape)
         scan = Scan(node, tensor, {node: tensor}, self._extent_of) if self._may_be_spoiled(peak) else None
