@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxnan
 from fxnan._torch import autograd, control, frames, modules, provenance
-from fxnan._torch.boundary import start_wrapping
+from fxnan._torch.boundary import compiled_functions
 
 FILES = sorted(Path(fxnan.__file__).parent.glob("_torch/[a-z]*.py"))
 
@@ -61,7 +61,7 @@ class Spy:
 
 def test_a_backend_stands_around_each_call_of_its_function():
     model, x, spy = torch.nn.BatchNorm1d(2), torch.rand(3, 2), Spy()
-    start_wrapping(spy)
+    compiled_functions.attach(spy)
     compiled = torch.compile(model, backend=spy)
     compiled(input=x)
     assert spy.call == (model, (), {"input": x})

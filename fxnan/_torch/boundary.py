@@ -1,25 +1,24 @@
 """Stand around each call of a compiled function, whether or not Dynamo finds a graph in it."""
 
+import contextlib
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
-import wrapt
 from torch.compiler import is_dynamo_compiling
 
 from fxnan._torch.autograd import passed_through
 from fxnan._torch.interception import Arguments, Keywords, listener
-from fxnan._torch.patches import Shared, replacing
+from fxnan._torch.patches import Shared, once_imported, replacing
 
 Around = Callable[[Any, Arguments, Keywords], Any]
 """It is given a compiled function and the arguments, and makes the call."""
 
 
-@Shared
-def _wrapping() -> Iterator[None]:
+@contextlib.contextmanager
+def _wrapping_compiled() -> Iterator[None]:
     context = sys.modules["torch._dynamo.eval_frame"].OptimizeContext
     original = context.__call__
 
@@ -32,30 +31,14 @@ def _wrapping() -> Iterator[None]:
         yield
 
 
-_waiting: weakref.WeakSet[object] | None = weakref.WeakSet()
-"""These users came before Dynamo, which fxnan does not import."""
-
-
-def _hear_of_import(dynamo: object) -> None:
-    global _waiting
-    users, _waiting = list(_waiting or ()), None
-    for user in users:
-        _wrapping.attach(user)
-
-
-wrapt.register_post_import_hook(_hear_of_import, "torch._dynamo")
-
-
-def start_wrapping(user: object) -> None:
-    """Have listeners hear of each function that is compiled while the user lives, or until it stops this.
+@Shared
+def compiled_functions() -> Iterator[None]:
+    """Listeners hear of each function that is compiled while this has a user.
 
     A backend that has a `_fxnan_boundary` method gives its own `Around` for each of its functions.
     """
-    _wrapping.attach(user) if _waiting is None else _waiting.add(user)
-
-
-def stop_wrapping(user: object) -> None:
-    _wrapping.detach(user) if _waiting is None else _waiting.discard(user)
+    with once_imported("torch._dynamo", _wrapping_compiled):
+        yield
 
 
 def _backend_of(context: Any) -> Any:

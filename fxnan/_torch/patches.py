@@ -2,13 +2,21 @@
 
 import contextlib
 import functools
+import pkgutil
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
+
+import wrapt
 
 _lock = threading.Lock()
 _installed: dict[tuple[int, str], "_Patch"] = {}
+_awaited: dict[str, list[Callable[[], object]]] = {}
+Wrapper = Callable[..., Any]
+"""It is given the original function, and then the arguments."""
 
 
 @contextlib.contextmanager
@@ -23,6 +31,77 @@ def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, old)
         else:
             delattr(owner, name)
+
+
+@contextlib.contextmanager
+def once_imported(module: str, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Enter the context as soon as the user has imported the module, which may be now or never."""
+    with contextlib.ExitStack() as exits:
+        if module in sys.modules:
+            exits.enter_context(context())
+        else:
+            if module not in _awaited:
+                waiting = _awaited[module] = list[Callable[[], object]]()
+                wrapt.register_post_import_hook(lambda _: [enter() for enter in waiting], module)
+            _awaited[module].append(enter := lambda: exits.enter_context(context()))
+            exits.callback(_awaited[module].remove, enter)
+        yield
+
+
+@contextlib.contextmanager
+def wrapping(wrappers: Mapping[str, Wrapper], *, everywhere: bool = False) -> Iterator[None]:
+    """Wrap each function that exists under a name such as `os:remove`, and import nothing for it.
+
+    With `everywhere`, the modules that have imported a function by its name get the wrapper too, which takes longer.
+    """
+
+    @contextlib.contextmanager
+    def wrapped(module: str) -> Iterator[None]:
+        with contextlib.ExitStack() as exits:
+            new: dict[int, Any] = {}
+            for name in (name for name in wrappers if name.startswith(f"{module}:")):
+                path, _, last = name.partition(":")[2].rpartition(".")
+                owner = pkgutil.resolve_name(f"{module}:{path}") if path else sys.modules[module]
+                if (original := getattr(owner, last, None)) is not None:
+                    new[id(original)] = _stand_in(original, wrappers[name], name)
+                    exits.enter_context(replacing(owner, last, new[id(original)]))
+            for other in list(sys.modules.values()) if everywhere else ():
+                is_python = (
+                    type(other) is ModuleType and "__file__" in vars(other) and "importlib" not in other.__name__
+                )
+                for key in [key for key, value in vars(other).items() if id(value) in new] if is_python else ():
+                    exits.enter_context(replacing(other, key, new[id(vars(other)[key])]))
+            yield
+
+    with contextlib.ExitStack() as exits:
+        for module in dict.fromkeys(name.partition(":")[0] for name in wrappers):
+            exits.enter_context(once_imported(module, functools.partial(wrapped, module)))
+        yield
+
+
+def _stand_in(original: Any, wrapper: Wrapper, name: str) -> Any:
+    if not isinstance(original, FunctionType):
+        return _Builtin(original, wrapper, name)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return call
+
+
+class _Builtin(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """Unlike a function, it does not become a method in a class. It equals the original, and is pickled by name."""
+
+    def __init__(self, original: Any, wrapper: Wrapper, name: str) -> None:
+        super().__init__(original)
+        self._self_wrapper, self._self_name = wrapper, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._self_wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return pkgutil.resolve_name, (self._self_name,)
 
 
 class Shared:

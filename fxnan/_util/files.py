@@ -24,9 +24,12 @@ def short_path(file: str, root: Path) -> str:
 
 
 def check_writable(path: Path) -> None:
-    folder = next(each for each in path.absolute().parents if each.exists())
-    if path.is_dir() or not folder.is_dir():
-        raise InputError(f"cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is no folder'}")
+    try:
+        folder, is_folder = next(each for each in path.absolute().parents if each.exists()), path.is_dir()
+    except OSError as error:  # such as a name that is too long
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    if is_folder or not folder.is_dir():
+        raise InputError(f"cannot write {path}: {'it is a folder' if is_folder else f'{folder} is no folder'}")
     if not os.access(path if path.exists() else folder, os.W_OK):
         raise InputError(f"cannot write {path}: permission denied")
 
@@ -48,7 +51,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    draft = path.with_name(f".fxnan-{secrets.token_hex(8)}.part")
     try:
         with open(draft, "xb") as file:
             file.write(content)

@@ -1,5 +1,6 @@
 """Run each target in a process of its own, so that neither its crash nor its imports touch another."""
 
+import contextlib
 import os
 import pickle
 import re
@@ -7,10 +8,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fxnan._util.progress import progress
 from fxnan.audit.diffs import PlainEdit
@@ -20,6 +24,7 @@ from fxnan.report.results import Result
 from fxnan.report.text import plain
 
 _SERVE = "import pathlib, sys; from fxnan.audit.worker import serve; serve(pathlib.Path(sys.argv[1]))"
+_REMOVE = "import shutil, sys; shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TICK = 0.25  # seconds
 
@@ -41,9 +46,10 @@ class Answer:
 
 def run_all(requests: Sequence[Request], jobs: int, on_done: Callable[[int, Answer], None]) -> list[Answer]:
     """In the order of the requests. `on_done` hears each answer as it comes, with the count so far."""
-    pool = ThreadPoolExecutor(jobs)
+    pool, (lifeline, held) = ThreadPoolExecutor(jobs), os.pipe()
     try:
-        futures = {pool.submit(run_one, each, shares_cores=jobs > 1): each.target.name for each in requests}
+        run = partial(run_one, lifeline=lifeline, shares_cores=jobs > 1)
+        futures = {pool.submit(run, each): each.target.name for each in requests}
         pending, count = set(futures), 0
         with progress("auditing", len(futures)) as show:
             while pending:
@@ -53,23 +59,52 @@ def run_all(requests: Sequence[Request], jobs: int, on_done: Callable[[int, Answ
                     on_done(count := count + 1, each.result())
         return [each.result() for each in futures]
     finally:
+        os.close(held)
         pool.shutdown(cancel_futures=True)
+        os.close(lifeline)
 
 
-def run_one(request: Request, *, shares_cores: bool = False) -> Answer:
-    """Parallel jobs keep the usual number of threads, since a sum depends on it, and only stop them spinning."""
+def run_one(request: Request, *, lifeline: int, shares_cores: bool = False) -> Answer:
+    """The process ends once the other end of the `lifeline` is closed, as it is when this process is killed.
+
+    Parallel jobs keep the usual number of threads, since a sum depends on it, and only stop them spinning.
+    """
     target = request.target
     environment = {"PYTHONHASHSEED": "0", **({"OMP_WAIT_POLICY": "PASSIVE"} if shares_cores else {}), **os.environ}
     with tempfile.TemporaryDirectory(prefix="fxnan-") as folder, open(Path(folder, "output"), "w+b") as output:
         (mailbox := Path(folder, "mailbox")).write_bytes(pickle.dumps(request))
         command = [sys.executable, "-P", "-c", _SERVE, str(mailbox)]
-        streams = {"stdin": subprocess.DEVNULL, "stdout": output.fileno(), "stderr": output.fileno()}
-        status = subprocess.call(command, cwd=target.folder, env=environment, **streams)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"stdin": lifeline, "stdout": output, "stderr": output, "start_new_session": True}
+        with subprocess.Popen(command, cwd=target.folder, env=environment, **options) as process:
+            status = process.wait()
+            _kill_group(process.pid)
         answer = None if status else pickle.loads(mailbox.read_bytes())
         if not isinstance(answer, Answer):
             answer = Answer(Result(target.name, error=_death(status), home=target.home))
         output.seek(0)
         return replace(answer, printed=_COLOUR.sub("", output.read().decode(errors="replace")))
+
+
+def end_with_the_audit(folder: Path) -> None:
+    """Call this in a target's process. Its standard input is the lifeline, and the user's code gets an empty one."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        subprocess.run(
+            [sys.executable, "-IS", "-c", _REMOVE, folder], check=False
+        )  # past the scratch folder's wrappers
+        _kill_group(os.getpid())
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _kill_group(leader: int) -> None:
+    """End the processes that the user's code has started, such as a loader's workers."""
+    with contextlib.suppress(AttributeError, ProcessLookupError, PermissionError):  # Windows has no groups
+        os.killpg(leader, signal.SIGKILL)
 
 
 def _death(status: int) -> str:

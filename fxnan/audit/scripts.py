@@ -1,109 +1,140 @@
-"""Run a training script to its first optimizer step, and take that step as what is to be analysed."""
+"""Run a training script until each of its optimizers has stepped, and analyse the first step of each."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.optim.optimizer import Optimizer
 
+from fxnan._torch.autograd import leaves_behind
 from fxnan._torch.interception import paused
+from fxnan._torch.patches import wrapping
 from fxnan._util.scripts import check_script, run_as_main
+from fxnan.audit.data import ScriptData, Seen
 from fxnan.errors import InputError
 from fxnan.graph import sites
 from fxnan.graph.program import Program
-from fxnan.guarantees import Guarantee, Labels, Mask
 from fxnan.report.report import Report
-from fxnan.runtime.journal.batches import Origin, more_batches
 from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, Trait, calls_behind, name_of, traits_of
-from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.journal import THIS_THREAD
 from fxnan.runtime.journal.step import NotedStep
 from fxnan.runtime.monitor.blocks import Block
 from fxnan.runtime.monitor.follower import Door
+from fxnan.runtime.state.snapshot import weights_of
 
-Seen = Mapping[str, tuple[float, float] | Guarantee]
 Analyse = Callable[[Program, Seen], Report]
+Conclude = Callable[[Callable[[], list[Report]]], NoReturn]
+"""It is given a function that gives the reports or raises, and ends the process."""
 
 _MOST_BACKWARDS = 256  # before a script is taken to update its weights by hand
-_MOST_VALUES = 2**22  # of the data set, that are read for the inputs' ranges
-_MOST_BATCHES = 256
+_MOST_FURTHER = 32  # calls of `backward()` that are run for the sake of an optimizer that has not stepped
 _OUTSIDE = "the script's other tensors and numbers, such as the learning rate, keep the values of its first step"
 
 
-class _Stop(BaseException):
-    """Ends the script, past any `except Exception`."""
+class _Loss(NamedTuple):
+    roots: list[NotedTensor]
+    stretch: Stretch
+    unit: Call | None
+    weights: set[int]
+    keeps: list[torch.Tensor]
+    """The journal keeps no model alive, and a script may end before its step is analysed."""
 
 
-def audit_script(script: str, arguments: Sequence[str], analyse: Analyse) -> Report:
+def audit_script(script: str, arguments: Sequence[str], analyse: Analyse, conclude: Conclude) -> NoReturn:
     check_script(script)
-    first = _FirstStep(analyse)
-    with Block(Door(policy=None, on_backward=first.note_backward, on_update=first.take)):
+    steps = _FirstSteps(analyse, conclude)
+    door = Door(policy=None, on_backward=steps.note_backward, on_update=steps.note_update)
+    with Block(door), wrapping({"torch.optim:Optimizer.__init__": steps.note_optimizer}):
         try:
             run_as_main(script, arguments)
-        except _Stop:
-            pass
-        except SystemExit as error:
-            if error.code and first.outcome is None:
-                raise InputError(f"the script exited with {error.code!r} before its first optimizer step") from error
-        except Exception as error:
-            if first.outcome is None:
-                raise InputError(f"the script failed before its first optimizer step: {error!r}") from error
-        with contextlib.suppress(_Stop):
-            first.take(None)
-    if isinstance(first.outcome, Exception):
-        raise first.outcome
-    assert first.outcome is not None
-    return first.outcome
+        except (Exception, SystemExit) as error:
+            if not steps.reports and getattr(error, "code", True):
+                words = f"exited with {error.code!r}" if isinstance(error, SystemExit) else "failed"
+                reason = "" if isinstance(error, SystemExit) else f": {error!r}"
+                raise InputError(f"the script {words} before its first optimizer step{reason}") from error
+        steps.finish()
 
 
-class _FirstStep:
-    def __init__(self, analyse: Analyse) -> None:
-        self.outcome: Report | Exception | None = None
-        self._journal, self._analyse = THIS_THREAD.journal, analyse
-        self._losses: dict[object, tuple[list[NotedTensor], Stretch, Any]] = {}
+class _FirstSteps:
+    def __init__(self, analyse: Analyse, conclude: Conclude) -> None:
+        self.reports: list[Report] = []
+        self._journal, self._analyse, self._conclude = THIS_THREAD.journal, analyse, conclude
+        self._losses: dict[object, _Loss] = {}
         """It holds the last `backward()` from each line. A scaler may skip the first steps."""
-        self._count = 0
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._analysed: set[int] = set()
+        """The updates of the weights with these ids have been analysed."""
+        self._left = _MOST_BACKWARDS
+
+    def note_optimizer(self, initialise: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        initialise(optimizer, *args, **kwargs)
+        self._optimizers.add(optimizer)
 
     def note_backward(self, roots: list[torch.Tensor]) -> None:
-        journal = self._journal
+        journal, weights = self._journal, leaves_behind(roots)
         values = journal.results_among(roots)
-        self._losses[sites.caller()] = values, journal.stretch, journal.unit
-        self._count += 1
-        if self._count >= _MOST_BACKWARDS:
-            self.take(None)
+        self._losses[sites.caller()] = _Loss(values, journal.stretch, journal.unit, set(map(id, weights)), weights)
+        self._left -= 1
+        if not self._left:
+            self.finish()
 
-    def take(self, optimizer: Optimizer | None) -> None:
-        if self.outcome is None:
+    def note_update(self, optimizer: Optimizer) -> None:
+        if self._is_awaited(optimizer) or not self.reports:
+            self._take(optimizer)
+            self._analysed.update(map(id, weights_of(optimizer)))
+            self._left = _MOST_FURTHER
+        if not any(map(self._is_awaited, self._optimizers)):
+            self.finish()
+
+    def finish(self) -> NoReturn:
+        if not self.reports:
+            self._take(None)
+        names = sorted(type(optimizer).__name__ for optimizer in self._optimizers if self._is_awaited(optimizer))
+        lines = [f"the update by one {name} is not analysed, since it did not step in this audit" for name in names]
+        first = replace(self.reports[0], assumptions=[*self.reports[0].assumptions, *lines])
+        with paused():
+            self._conclude(lambda: [first, *self.reports[1:]])
+
+    def _is_awaited(self, optimizer: Optimizer) -> bool:
+        return any(weight.requires_grad and id(weight) not in self._analysed for weight in weights_of(optimizer))
+
+    def _take(self, optimizer: Optimizer | None) -> None:
+        with paused():
             try:
-                with paused():
-                    self.outcome = self._report(optimizer)
+                self.reports.append(self._report(optimizer))
             except Exception as error:  # the script must not catch it
-                self.outcome = error
-        raise _Stop
+                self._conclude(lambda error=error: _raise(error))  # type: ignore[misc]
 
     def _report(self, optimizer: Optimizer | None) -> Report:
         if not self._losses:
-            hint = "; to name a factory in it, write FILE.py:factory" * (optimizer is None)
+            if optimizer is not None:
+                raise InputError("the script stepped without calling backward()")
             raise InputError(
-                f"the script {'ended' if optimizer is None else 'stepped'} without calling backward(){hint}"
+                "the script ended without calling backward(); to name a factory in it, write FILE.py:factory"
             )
-        calls = [call for _, stretch, _ in self._losses.values() for call in stretch.calls]
-        units = [unit for _, _, unit in self._losses.values() if unit is not None]
-        roots, stretch = [value for values, _, _ in self._losses.values() for value in values], Stretch(calls)
-        reads = _decisions_about(roots, stretch)
-        step = NotedStep(roots, stretch, [*units, *reads], from_batches=True)
+        stepped = set() if optimizer is None else set(map(id, weights_of(optimizer)))
+        losses = [loss for loss in self._losses.values() if loss.weights & stepped] or list(self._losses.values())
+        calls = [call for loss in losses for call in loss.stretch.calls]
+        units = [loss.unit for loss in losses if loss.unit is not None]
+        roots, stretch = [value for loss in losses for value in loss.roots], Stretch(calls)
+        step = NotedStep(roots, stretch, [*units, *_decisions_about(roots, stretch)], from_batches=True)
         if step.obstacle:
             raise InputError(f"the script's first step cannot be analysed, because {step.obstacle}")
         program = replace(step.program, loss_fn=_total if len(roots) > 1 else None)
         if optimizer is not None and not units and not _needs_closure(optimizer):
             program = replace(program, optimizer=optimizer, update_caller=sites.users(sites.caller()))
-        seen = {name: _seen(program.inputs[name], step.more_of(value)) for value, name in step.names.items()}
-        report = self._analyse(program, {name: each for name, each in seen.items() if each is not None})
-        doubts = [f"the step is analysed as it stands now, though {each}" for each in step.doubts]
-        return replace(report, assumptions=[*report.assumptions, _OUTSIDE, *doubts])
+        data = ScriptData(step)
+        report = self._analyse(program, data.ranges())
+        doubts = [f"the step is analysed as it stands now, though {doubt}" for doubt in step.doubts]
+        findings = [*data.spoiled_samples(program), *report.findings]
+        return replace(report, findings=findings, assumptions=[*report.assumptions, _OUTSIDE, *doubts])
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def _total(losses: list[torch.Tensor]) -> torch.Tensor:
@@ -129,26 +160,3 @@ def _decisions_about(roots: list[NotedTensor], stretch: Stretch) -> list[Call]:
 def _needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
-
-
-def _seen(example: torch.Tensor, source: Origin | Selection | None) -> tuple[float, float] | Guarantee | None:
-    """An input's range in the script's data. If no row of a mask or of labels is empty, none will be."""
-    if example.layout is not torch.strided or example.is_complex() or not example.numel():
-        return None
-    more = [source.table] if isinstance(source, Selection) else []
-    if isinstance(source, Origin):
-        batches = more_batches(source.draw, min(max(_MOST_VALUES // example.numel(), 1), _MOST_BATCHES))
-        more = [batch[source.field] for batch in batches if source.field in batch]
-    tensors = [each.detach().cpu() for each in (example, *more)]
-    values = torch.cat([each.flatten().double() for each in tensors])
-    if not (finite := values[values.isfinite()]).numel():
-        return None
-    low, high = finite.min().item(), finite.max().item()
-    if more and example.dim() > 1 and example.shape[-1] > 1:
-        is_mask = bool(((values == 0) | (values == 1)).all())
-        if is_mask and all(each.any(-1).all() for each in tensors):
-            return Mask(first=all(bool(each[..., 0].all()) for each in tensors))
-        if low == -100 and not example.is_floating_point() and bool(((values >= 0) | (values == low)).all()):
-            fewest = min(int((each >= 0).flatten(1).sum(1).min()) for each in tensors)
-            return Labels(max(int(high), 0) + 1, at_least=min(fewest, 2))
-    return None if example.dtype == torch.bool else (low, high)

@@ -5,23 +5,26 @@ import os
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from fxnan.analysis.pipeline import WithModel, analyse_program, analyze
+from fxnan.audit.data import Seen
 from fxnan.audit.diffs import plain_edit
 from fxnan.audit.factories import arguments_from, definition_of, factory_of
 from fxnan.audit.hubs import Arguments, from_hub
 from fxnan.audit.ignores import with_ignores
-from fxnan.audit.runner import Answer, Request
-from fxnan.audit.scripts import Seen, audit_script
+from fxnan.audit.runner import Answer, Request, end_with_the_audit
+from fxnan.audit.scratch import writing_to
+from fxnan.audit.scripts import audit_script
 from fxnan.audit.targets import HUBS, Target
 from fxnan.errors import FxnanError, InputError
-from fxnan.findings import Finding, Frame
+from fxnan.findings import SEVERITIES, Finding, Frame
 from fxnan.graph.cuda import built_as_for_cuda
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
@@ -35,31 +38,58 @@ from fxnan.report.text import where
 _IN_THE_DATA = "seen in the script's data; --range declares another"
 
 
-def answer(request: Request) -> Answer:
+def answer(request: Request, deliver: Callable[[Answer], NoReturn]) -> NoReturn:
+    """A script is still running when its answer is delivered, so that none of its `finally` blocks has run."""
     target, home = request.target, request.target.home
-    try:
+
+    def conclude(analyse: Callable[[], list[Report]]) -> NoReturn:
+        try:
+            result = _answer_from(analyse(), request, home)
+        except (Exception, SystemExit) as error:
+            result = Answer(Result(target.name, error=_explained(error), home=home))
+        deliver(result)
+
+    def build_and_analyse() -> list[Report]:
+        nonlocal home
         seed_all(target.options.get("seed", 0))
-        arguments: Arguments | None = None
         lacks_cuda = target.options.get("device") == "cuda" and not torch.cuda.is_available()
         with built_as_for_cuda() if lacks_cuda else contextlib.nullcontext():
             if target.is_script:
                 home = home or Frame(target.source, 1, "")
-                report = audit_script(target.source, target.arguments, partial(_analysed_step, target))
+                audit_script(target.source, target.arguments, partial(_analysed_step, target), conclude)
             elif target.source in HUBS:
                 arguments, definition = from_hub(target), None
             else:
                 factory = factory_of(target)
                 home = (definition := definition_of(factory)) or home
                 arguments = arguments_from(factory(), target)
-        if arguments is not None:
-            report = _analysed(arguments, target, definition)
-        result = with_ignores(Result(target.name, _without_model(report), home=home), request.ignores)
-        if not (request.wants_edits and isinstance(report._follow_up, WithModel)):
-            return Answer(result)
-        mending = report._follow_up.mending(each for each in result.silenced if isinstance(each, Finding))
-        return Answer(result, [plain_edit(edit) for edit in mending.accepted])
-    except (Exception, SystemExit) as error:
-        return Answer(Result(target.name, error=_explained(error), home=home))
+        return [_analysed(arguments, target, definition)]
+
+    conclude(build_and_analyse)
+
+
+def _answer_from(reports: list[Report], request: Request, home: Frame | None) -> Answer:
+    report = reports[0] if len(reports) == 1 else _joined(reports)
+    result = with_ignores(Result(request.target.name, _without_model(report), home=home), request.ignores)
+    silenced = [problem for problem in result.silenced if isinstance(problem, Finding)]
+    models = [part._follow_up for part in reports if request.wants_edits and isinstance(part._follow_up, WithModel)]
+    edits = [plain_edit(edit) for model in models for edit in model.mending(silenced).accepted]
+    return Answer(result, [edit for at, edit in enumerate(edits) if edit not in edits[:at]])
+
+
+def _joined(reports: list[Report]) -> Report:
+    """Make one report of the steps of several optimizers. A line that they share keeps its gravest finding."""
+    findings: dict[object, Finding] = {}
+    every = (finding for report in reports for finding in report.findings)
+    for finding in sorted(every, key=lambda finding: SEVERITIES.index(finding.severity)):
+        findings.setdefault((finding.frame, finding.kind, finding.phase, finding.op), finding)
+    return Report(
+        findings=list(findings.values()),
+        assumptions=list(dict.fromkeys(line for report in reports for line in report.assumptions)),
+        unchecked=list(dict.fromkeys(place for report in reports for place in report.unchecked)),
+        subject="; ".join(dict.fromkeys(report.subject for report in reports)),
+        _bands=reports[0]._bands,
+    )
 
 
 def _analysed_step(target: Target, program: Program, seen: Seen) -> Report:
@@ -115,8 +145,17 @@ def _explained(error: BaseException) -> str:
 
 
 def serve(path: Path) -> None:
-    """Replace the request in the file with its answer, and do not wait for threads that the user's code started."""
-    path.write_bytes(pickle.dumps(answer(pickle.loads(path.read_bytes()))))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
+    """Replace the request in the file with its answer, and end at once, whatever the user's code is doing."""
+    end_with_the_audit(path.parent)
+    mailbox = path.open("r+b")
+
+    def deliver(result: Answer) -> NoReturn:
+        mailbox.seek(0)
+        pickle.dump(result, mailbox)
+        for stream in (mailbox, sys.__stdout__, sys.__stderr__):
+            if stream is not None and not stream.closed:
+                stream.flush()
+        os._exit(0)
+
+    with writing_to(path.parent):
+        answer(pickle.load(mailbox), deliver)

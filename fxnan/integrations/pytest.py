@@ -8,7 +8,7 @@ import pytest
 
 from fxnan.audit.baseline import Baseline
 from fxnan.audit.config import find_config
-from fxnan.audit.runner import Request, run_one
+from fxnan.audit.runner import Request, run_all
 from fxnan.audit.targets import Target
 from fxnan.audit.verdict import result_text
 from fxnan.errors import InputError
@@ -51,7 +51,7 @@ class _TargetTest(pytest.Item):
 
     def runtest(self) -> None:
         config, baseline = self._audits.config, self._audits.baseline
-        answer = run_one(Request(config.with_defaults(self._target), config.ignore))
+        (answer,) = run_all([Request(config.with_defaults(self._target), config.ignore)], 1, lambda *_: None)
         self.add_report_section("call", "stdout", answer.printed)
         result = baseline.applied(answer.result) if baseline else answer.result
         if result.report is None or result.failing(config.fail_on):

@@ -68,6 +68,19 @@ def fxnan_cli(project, capsys):
     return run
 
 
+class Delivered(BaseException):
+    """Stands in for the end of a target's process."""
+
+
+def answer_here(request):
+    def deliver(answer):
+        raise Delivered(answer)
+
+    with pytest.raises(Delivered) as delivered:
+        worker.answer(request, deliver)
+    return delivered.value.args[0]
+
+
 @pytest.fixture
 def audit(fxnan_cli, project, monkeypatch):
     """With the targets in this process, which saves seconds on each."""
@@ -77,7 +90,7 @@ def audit(fxnan_cli, project, monkeypatch):
             for name, value in (("path", sys.path[:]), ("argv", []), ("dont_write_bytecode", True)):
                 patch.setattr(sys, name, value)
             before = set(sys.modules)
-            answer = worker.answer(request)
+            answer = answer_here(request)
         for name in set(sys.modules) - before:
             if Path(vars(sys.modules[name]).get("__file__") or "/").is_relative_to(project):
                 del sys.modules[name]

@@ -1,5 +1,8 @@
 """`fxnan audit train.py`. The script runs in this process, to spare an import of torch for each."""
 
+import os
+import select
+import subprocess
 import sys
 from unittest.mock import patch
 
@@ -7,8 +10,8 @@ import pytest
 
 from fxnan.audit.runner import Request
 from fxnan.audit.targets import parse_target
-from fxnan.audit.worker import answer
 from fxnan.cli.main import main
+from tests.audit.conftest import answer_here
 from tests.lines import alarms, is_culprit
 from tests.projects import write
 
@@ -38,7 +41,7 @@ def audited(tmp_path):
         main_module = sys.modules["__main__"]
         try:
             with patch.object(sys, "argv", []), patch.object(sys, "path", list(sys.path)):
-                return answer(Request(parse_target("train.py", tmp_path, tmp_path))).result
+                return answer_here(Request(parse_target("train.py", tmp_path, tmp_path))).result
         finally:
             sys.modules["__main__"] = main_module
 
@@ -96,3 +99,106 @@ def test_arguments_reach_the_script_and_ranges_go_before_its_data(tmp_path, monk
     assert main(["audit", "train.py", "--range", "y=0:2", "--", "--to", "a:b"]) == 1
     out = capsys.readouterr().out
     assert "`y` is in [0, 2] (declared)" in out and "seen in the script's data" in out
+
+
+GAN = """
+critic = nn.Linear(4, 1)
+for_critic, unused = torch.optim.SGD(critic.parameters(), 0.1), torch.optim.RMSprop(nn.Linear(1, 1).parameters())
+for step, batch in enumerate(DataLoader(x, 8)):
+    critic(model(batch).detach()).square().mean().backward()
+    for_critic.step()
+    if step % 5 == 4:
+        critic(model(batch)).sigmoid().log().mean().backward()  # culprit
+        optimizer.step()
+"""
+
+
+def test_the_step_of_each_optimizer_is_analysed(audited):
+    report = audited(START + GAN).report
+    assert list(map(is_culprit, alarms(report))) == [True]
+    assert "by SGD" in report.subject and "by Adam" in report.subject
+    assert any("RMSprop is not analysed" in line for line in report.assumptions)
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        (LOOP.format("loss = (out - y).square().mean()"), "sample 50 of the data set holds NaN in `y`"),
+        (
+            "rows = torch.arange(8)\n(model(x[rows]) * y[rows]).sum().backward()\noptimizer.step()",
+            "row 50 of `y` holds NaN",
+        ),
+        (LOOP.format("loss = (out - y.nan_to_num()).square().mean()"), None),
+        (LOOP.format("if y.isnan().any(): continue\n    loss = (out - y).square().mean()"), None),
+    ],
+)
+def test_a_nan_in_the_data_is_an_error_if_the_step_fails_on_it(audited, script, said):
+    found = alarms(audited(START + "y[50, 2] = torch.nan\n" + script).report)
+    assert [said in finding.cause and finding.severity for finding in found] == (["error"] if said else [])
+
+
+def test_a_replay_batch_is_an_input_although_the_model_has_acted_first(audited):
+    script = """
+memory, reach = y.numpy(), torch.tensor([2.0])
+memory[0, 0] = 0
+(model(torch.tensor(memory[9:10])) * reach).detach().numpy()
+states = torch.tensor(memory[:32])
+(model(states) * reach / states.sum(1, keepdim=True)).mean().backward()  # culprit
+optimizer.step()
+"""
+    assert list(map(is_culprit, alarms(audited(START + script).report))) == [True]
+
+
+WRITER = """
+import atexit, json, logging, os, pathlib, shutil, sqlite3, tempfile
+import numpy
+atexit.register(os.system, "echo > at_exit")
+logging.basicConfig(filename="log", filemode="w", level="INFO")
+logging.info("new")
+assert "new" in open("log").read()
+shutil.rmtree("runs")
+assert not os.path.exists("runs/last.pt") and "runs" not in os.listdir()
+os.makedirs("runs/new")
+torch.save(x, "runs/new/draft")
+os.replace("runs/new/draft", "runs/last.pt")
+assert torch.load("runs/last.pt").equal(x) and sorted(os.listdir("runs")) == ["last.pt", "new"]
+with pathlib.Path("notes").open("a") as notes:
+    notes.write(" and more")
+assert pathlib.Path("notes").read_text() == "old and more"
+numpy.save("array", numpy.ones(2))
+shutil.copy("array.npy", "notes")
+assert numpy.load("notes").sum() == 2 and {path.name for path in pathlib.Path().glob("*.npy")} == {"array.npy"}
+sqlite3.connect("study.db").execute("create table trials (loss)")
+try:
+    model(x).square().mean().backward()
+    optimizer.step()
+except:
+    os.system("echo > excepted")
+finally:
+    os.system("echo > finally")
+"""
+
+
+def test_an_audit_changes_no_file_and_the_script_reads_back_what_it_wrote(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "train.py", START + WRITER)
+    (tmp_path / "runs").mkdir()
+    for name in ("log", "notes", "runs/last.pt"):
+        (tmp_path / name).write_text("old")
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    before = files()
+    assert main(["audit", "train.py"]) == 0, capsys.readouterr()
+    assert files() == before
+
+
+def test_the_script_and_its_children_end_when_the_audit_is_killed(tmp_path):
+    """They hold a named pipe open, which reads as ended once they have all gone."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (tmp_path / "train.py").write_text("import subprocess\nsubprocess.run(['sleep', '600'], stdout=open('pipe', 'w'))")
+    command = [sys.executable, "-m", "fxnan", "audit", "train.py"]
+    with subprocess.Popen(command, cwd=tmp_path) as audit, pipe.open() as reader:
+        audit.kill()
+        assert select.select([reader], [], [], 30)[0] and not reader.read()

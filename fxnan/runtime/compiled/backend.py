@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch import fx
 
-from fxnan._torch.boundary import start_wrapping
+from fxnan._torch.boundary import compiled_functions
 from fxnan.errors import InputError
 from fxnan.findings import Check
 from fxnan.runtime.compiled.boundary import Boundary
@@ -42,7 +42,7 @@ class Guard(Policy):
         if self.compiler not in _COMPILERS:
             raise InputError(f"compiler must be {' or '.join(map(repr, _COMPILERS))}, not {self.compiler!r}")
         super().__post_init__()
-        start_wrapping(self)
+        compiled_functions.attach(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A `Guard` that comes from a pickle needs its boundaries too."""

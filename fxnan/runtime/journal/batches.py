@@ -116,9 +116,10 @@ def _unwrapped_index(dataset: Any, index: int) -> int:
     return index
 
 
-def more_batches(draw: Draw, count: int) -> Iterator[Mapping[str, torch.Tensor]]:
+def more_batches(draw: Draw, count: int) -> Iterator[tuple[Draw, Mapping[str, torch.Tensor]]]:
     """Load batches of the same size that are spread evenly over the data set."""
     if draw.collate is not None and draw.indices is not None and hasattr(draw.dataset, "__len__"):
         total, size = len(draw.dataset), len(draw.indices)
         for start in range(0, total, max(size, total // count)):
-            yield _loaded(draw, range(start, min(start + size, total)))
+            indices = range(start, min(start + size, total))
+            yield draw._replace(indices=indices), _loaded(draw, indices)

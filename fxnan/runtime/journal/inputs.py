@@ -10,7 +10,7 @@ from fxnan._torch.ops import NoCollectives
 from fxnan.errors import INTERNAL_ERRORS
 from fxnan.graph.run import NARROW
 from fxnan.runtime.journal.batches import Origin
-from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, calls_behind, name_of
+from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, Trait, calls_behind, name_of, traits_of
 from fxnan.runtime.journal.rerun import results_of
 from fxnan.runtime.state.snapshot import is_plain
 
@@ -32,6 +32,14 @@ class Preparation:
         self._stretch = stretch
         self._overwritten = {value for call in stretch.calls for value in call.written}
         self._tensors: dict[NotedTensor, torch.Tensor | None] = {}
+        self._unseen_sizes: set[torch.Size] = set()
+
+    def note_argument(self, value: NotedTensor) -> None:
+        """A model's argument that comes from outside PyTorch, as from a replay buffer, gives the size of a batch."""
+        while value.call is not None and traits_of(value.call.function)[0] is Trait.MOVES:
+            value = value.call.operands[0]
+        if value.call is None and (tensor := self.tensor_of(value)) is not None and tensor.shape[:1] > (1,):
+            self._unseen_sizes.add(tensor.shape[:1])
 
     def tensor_of(self, value: NotedTensor) -> torch.Tensor | None:
         """Give the tensor as it was made, which takes another call if it is gone or has been overwritten."""
@@ -92,6 +100,9 @@ class Preparation:
         values = {value, *(value for call in every for value in call.operands)}
         cuts = {noted for noted in values if noted.call is None or self._is_batch(noted, value) or _is_a_copy(noted)}
         varying = {noted for noted in values if noted.origin or (noted in cuts and self._is_batch(noted, value))}
+        if only_batches and not varying:
+            sources = ((noted, self.tensor_of(noted)) for noted in values if noted.call is None)
+            varying = {noted for noted, rows in sources if rows is not None and rows.shape[:1] in self._unseen_sizes}
         if only_batches and not varying and self._is_made_up(value, values):
             varying = {value for value in values if value.call is not None}
         for call in every:

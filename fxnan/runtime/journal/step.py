@@ -59,6 +59,8 @@ class NotedStep:
         operands = (value for call in sorted(derived, key=lambda call: call.time) for value in call.operands)
         met = [value for value in dict.fromkeys(operands) if value.call not in derived]
         data = [value for value in met if not value.is_derived]
+        for value in (value for call in derived if call.is_unit and from_batches for value in call.operands):
+            self._preparation.note_argument(value)
         self.prepared: set[Call] = set()
         """These calls touch only data, and are run again."""
         for value in data if from_batches else [data[at] for at in FiniteCheck([value.kept for value in data]).read()]:
@@ -122,8 +124,11 @@ class NotedStep:
         given = {value: tensor for value, tensor in self._given.items() if tensor is not None}
         data = {value: tensor for value, tensor in given.items() if not _is_learned(value, tensor, self.units)}
         found = {value: self._preparation.source_of(value) for value in data}
-        first = [value for call in self.units[:1] for value in call.operands if value in data]
-        size = batch_size([data[noted] for noted in [value for value in data if found[value]] or first or data])
+        behind = calls_behind(self._roots, self._stretch) or self.calls  # the others may only have chosen an action
+        used = dict.fromkeys(value for call in behind for value in call.operands if value in data)
+        unit = next((call for call in (*behind, *self.units) if call in self.units), None)
+        first = [value for value in (unit.operands if unit else ()) if value in data]
+        size = batch_size([data[noted] for noted in [value for value in used if found[value]] or first or data])
         fitting = (value for value in data if value in first or data[value].shape[:1] == (size,))
         batch = {*(value for value in fitting if not _is_constant(value, self._stretch)), *filter(found.get, data)}
         return {value: found[value] for value in data if value in batch}

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fxnan._torch import autograd
-from fxnan._torch.boundary import start_wrapping, stop_wrapping
+from fxnan._torch.boundary import compiled_functions
 from fxnan._torch.frames import FXNAN_FOLDER, step_around
 from fxnan._torch.interception import Arguments, Keywords, intercepting, is_paused, listener
 from fxnan._torch.loaders import noting_batches
@@ -43,12 +43,12 @@ def attach(user: object, *, confines: bool = False) -> None:
     """Have the hooks in place until the user detaches or is collected. One that `confines` also guards kernels."""
     for patches in (_gates, _wrappers, _kernels) if confines else (_gates, _wrappers):
         patches.attach(user)
-    start_wrapping(user)
+    compiled_functions.attach(user)
 
 
 def detach(user: object) -> None:
     """The optimizers' hooks stay until a faulty step has been skipped."""
-    stop_wrapping(user)
+    compiled_functions.detach(user)
     _kernels.detach(user)
     _wrappers.detach(user)
     _gates.detach(user, lingers=SKIPS.needs_optimizers())
