@@ -1,8 +1,9 @@
 """Time whole training steps under `fxnan.run`, beside plain Python and `detect_anomaly`, and follow its memory.
 
-    scripts/python -m benchmarks.run_overhead [--seconds 60] [--steps 100000] [--device cuda] [resnet18 encoder mlp]
+    scripts/python -m benchmarks.run_overhead [--seconds 60] [--steps 100000] [--device cuda] [JOB ...]
 
 Each loop is written as a script would have it: a `DataLoader`, a model, a loss outside it, and an optimizer.
+REINFORCE plays an episode of 200 moves, each with a small model and a distribution, for each `backward()`.
 It fails if a target is missed.
 """
 
@@ -26,8 +27,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.models import ResNet18
 from benchmarks.timing import median_ratio, ratio, take_turns
 
-MOST_TIME = {"resnet18": 1.05, "encoder": 1.05, "mlp": 1.25}
+MOST_TIME = {"resnet18": 1.03, "encoder": 1.03, "mlp": 1.2, "reinforce": 1.5}
 MOST_MEMORY = 1.05
+START = 0.0, 0.0, 0.01, 0.0
 
 
 def encoder():
@@ -67,6 +69,38 @@ class Loop:
             torch.accelerator.synchronize()
 
 
+class Episode:
+    """A pole on a cart, which is set up again when it falls, so that every episode is as long."""
+
+    def __init__(self, job, device):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 2), nn.Softmax(-1)).to(device)
+        self.optimizer, self.device = torch.optim.Adam(self.model.parameters(), 1e-4), device
+
+    def __call__(self):
+        state, chances, rewards = START, [], []
+        for _ in range(200):
+            choice = torch.distributions.Categorical(self.model(torch.tensor(state, device=self.device)))
+            chances.append(choice.log_prob(action := choice.sample()))
+            state = moved(*state, push=10.0 if action.item() else -10.0)
+            rewards.append(float(is_up := abs(state[2]) < 0.2))
+            state = state if is_up else START
+        returns = torch.tensor([*itertools.accumulate(reversed(rewards), lambda later, now: now + 0.99 * later)][::-1])
+        returns = ((returns - returns.mean()) / (returns.std() + 1e-6)).to(self.device)
+        self.optimizer.zero_grad()
+        (-torch.stack(chances) * returns).sum().backward()
+        self.optimizer.step()
+
+
+def moved(place, speed, angle, spin, *, push):
+    turning = 15 * math.sin(angle) - 1.4 * push * math.cos(angle)
+    return place + 0.02 * speed, speed + 0.02 * push, angle + 0.02 * spin, spin + 0.02 * turning
+
+
+def loop_for(job, device):
+    return (Episode if job == "reinforce" else Loop)(job, device)
+
+
 @contextlib.contextmanager
 def after_a_step(loop, context=contextlib.nullcontext):
     """A block starts afresh at each turn, so its first step is not timed."""
@@ -80,7 +114,7 @@ def times(job, options):
 
     contexts = dict.fromkeys(["plain", "plain again"], contextlib.nullcontext)
     contexts |= {"run": fxnan.run, "detect_anomaly": torch.autograd.detect_anomaly}
-    loops = {name: Loop(job, options.device) for name in contexts}
+    loops = {name: loop_for(job, options.device) for name in contexts}
     variants = {name: (loop, partial(after_a_step, loop, contexts[name])) for name, loop in loops.items()}
     return take_turns(variants, options.seconds, average=statistics.mean, shortest=0.25)
 
@@ -94,7 +128,7 @@ def peaks(job, options, steps, *, followed):
 
 
 def alone(job, options):
-    loop = Loop(job, options.device)
+    loop = loop_for(job, options.device)
     for steps in (options.steps // 10, options.steps - options.steps // 10):
         for _ in range(steps):
             loop()
@@ -104,7 +138,7 @@ def alone(job, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("jobs", nargs="*", default=(jobs := [*JOBS, "reinforce"]), help=", ".join(jobs))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=60, help="time to measure each model for")
     parser.add_argument("--steps", type=int, default=100_000, help="of the MLP, for its memory")

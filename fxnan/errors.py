@@ -42,3 +42,7 @@ class NonFiniteWarning(UserWarning):
 
 INTERNAL_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What a kernel or a rule raises on operands that it does not expect."""
+
+
+USERS_OWN = "fxnan_users_own"
+"""An error with this attribute is not fxnan's, though it came up in fxnan's code, and is passed on."""

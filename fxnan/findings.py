@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Severity = Literal["error", "warning", "note"]
 Phase = Literal["forward", "backward", "update"]
-Spoiled = Literal["loss", "outputs", "gradients", "buffers", "weights"]
+Spoiled = Literal["loss", "outputs", "gradients", "buffers", "weights", "optimizer"]
 Carrier = Literal["input", "weight", "buffer", "constant", "gradient", "optimizer"]
 Cause = Literal["code", "data", "divergence", "precision", "optimizer", "weights", "transient", "compiler", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")

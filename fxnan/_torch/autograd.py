@@ -99,10 +99,14 @@ def passed_through(function: Hook) -> Hook:
     return function
 
 
-def leaves_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Those to whose `.grad` a `backward()` from the tensors adds. A healthy step calls this, so it is kept tight."""
+def leaves_behind(tensors: Iterable[torch.Tensor], seen: set[Any] | None = None) -> list[torch.Tensor]:
+    """Give the tensors to whose `.grad` a `backward()` from these adds, and put its nodes into `seen`.
+
+    A healthy step calls this, so it is kept tight.
+    """
     pending: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
-    seen, leaves = {None, *pending}, []
+    seen, leaves = set() if seen is None else seen, []
+    seen.update((None, *pending))
     for node in pending:
         for following, _ in node.next_functions:
             if following not in seen:

@@ -10,8 +10,8 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from fxnan._torch.autograd import passed_through
-from fxnan._torch.interception import Arguments, Keywords, listener
-from fxnan._torch.patches import Shared, once_imported, replacing
+from fxnan._torch.interception import Arguments, Keywords, listener, paused
+from fxnan._torch.patches import Shared, once_imported, replacing, wrapping
 
 Around = Callable[[Any, Arguments, Keywords], Any]
 """It is given a compiled function and the arguments, and makes the call."""
@@ -37,8 +37,20 @@ def compiled_functions() -> Iterator[None]:
 
     A backend that has a `_fxnan_boundary` method gives its own `Around` for each of its functions.
     """
-    with once_imported("torch._dynamo", _wrapping_compiled):
+    ahead_of_time = {
+        "torch._dynamo.aot_compile:aot_compile_fullgraph": _unheard,
+        "torch._dynamo.aot_compile:AOTCompiledFunction.__call__": lambda call, *args, **kwargs: _heard(
+            call, args, kwargs
+        ),
+    }
+    with once_imported("torch._dynamo", _wrapping_compiled), wrapping(ahead_of_time):
         yield
+
+
+def _unheard(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo would write the listener into the guards that it saves."""
+    with paused():
+        return function(*args, **kwargs)
 
 
 def _backend_of(context: Any) -> Any:

@@ -26,6 +26,7 @@ ENGINE = _engine_run_backward.__code__
 DYNAMO_FOLDER = os.path.join(TORCH_FOLDER, "_dynamo", "")
 FXNAN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FORWARDERS = (DYNAMO_FOLDER, _MODULE_CALL.co_filename, FXNAN_FOLDER)
+_CLIPPING = torch.nn.utils.clip_grad.__file__
 _OPTIMIZER = os.path.join(TORCH_FOLDER, "optim", "optimizer.py")
 
 
@@ -148,9 +149,9 @@ def is_optimizer_step(code: CodeType) -> bool:
     return code.co_name == "wrapper" and code.co_filename == _OPTIMIZER
 
 
-def is_clipping(positions: Sequence[Position]) -> bool:
-    """Whether the call is one of those with which PyTorch clips gradients."""
-    return any(code.co_filename == torch.nn.utils.clip_grad.__file__ for code, _ in positions)
+def is_clipping(name: str, positions: Sequence[Position]) -> bool:
+    """Tell whether the call is one of those with which PyTorch clips gradients, or takes the loss scale off them."""
+    return name.startswith("_amp_") or any(code.co_filename == _CLIPPING for code, _ in positions)
 
 
 def failed_roots(error: BaseException) -> list[torch.Tensor]:

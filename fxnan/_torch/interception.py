@@ -15,13 +15,15 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import distributions, nn
+from torch._functorch import apis, eager_transforms
 from torch.autograd.function import Function, _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
+from torch.jit._builtins import _register_builtin
 from torch.optim.optimizer import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from fxnan._torch.autograd import passed_through
+from fxnan._torch.autograd import passed_through, running_backward
 from fxnan._torch.patches import replacing
 from fxnan._torch.tensors import fake_mode
 
@@ -43,7 +45,11 @@ _paused: set[int] = set()
 def is_tracing() -> bool:
     """Whether the tensors have no values to read: under `vmap` or its kin, a tracer, or a CUDA graph's capture."""
     is_traced = torch._C._are_functorch_transforms_active() or torch._C._is_tracing() or fake_mode() is not None
-    return is_traced or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
+    return is_traced or is_capturing()
+
+
+def is_capturing() -> bool:
+    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
 
 
 def has_users_modes() -> bool:
@@ -70,6 +76,10 @@ class Listener(TorchFunctionMode, abc.ABC):
         """A dispatch mode of its own, which is kept out of updates."""
         self.sketched: Any = None
         """This call gave this result, and is to be noted only if anything but the result's `backward()` follows."""
+        self.aftermath: Any = None
+        """A step has been skipped, and this follows the rest of its turn of the loop."""
+        self.is_in_backward = self.has_differentiated = False
+        """The latter says that the running unit has called `torch.func.grad`."""
         self._update: tuple[FrameType, Outside, bool] | None = None
 
     @abc.abstractmethod
@@ -80,7 +90,15 @@ class Listener(TorchFunctionMode, abc.ABC):
     def measure(self, module: nn.Module, args: Arguments, result: Any) -> None: ...
 
     @abc.abstractmethod
-    def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any: ...
+    def backward(self, run: Callable[[], Any], roots: Sequence[Any], *, retains: bool) -> Any: ...
+
+    @abc.abstractmethod
+    def call_whole(self, function: Any, run: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        """Call `run`, which is a method of a distribution, and hear of it as one tensor function."""
+
+    @abc.abstractmethod
+    def nested_backward(self, roots: Sequence[Any]) -> None:
+        """Hear, perhaps on another thread, that a reentrant checkpoint is about to run a `backward()` of its own."""
 
     @abc.abstractmethod
     def end_pass(self) -> None:
@@ -160,6 +178,15 @@ def listener() -> Any:
     return _listeners.get(get_ident())
 
 
+def listener_in_charge() -> Any:
+    """On autograd's thread for a device, and on those of `DataParallel`, give the listener whose thread is waiting."""
+    if (own := _listeners.get(get_ident())) is not None or is_paused():
+        return own
+    if running_backward() >= 0:
+        return next((other for other in list(_listeners.values()) if other.is_in_backward), None)
+    return next((other for other in list(_listeners.values()) if isinstance(other.module, nn.DataParallel)), None)
+
+
 def is_paused() -> bool:
     return bool(_paused) and get_ident() in _paused
 
@@ -187,6 +214,13 @@ def intercepting() -> Iterator[None]:
         (torch.Tensor, "backward", _inside(torch.Tensor.backward, is_backward=True)),
         (Optimizer, "zero_grad", _inside(Optimizer.zero_grad)),
         (nn.Module, "zero_grad", _inside(nn.Module.zero_grad)),
+        (torch.overrides, "has_torch_function", _has_torch_function),
+        (apis, "vmap_impl", _transform(vars(apis)["vmap_impl"])),
+        (
+            eager_transforms,
+            "grad_and_value_impl",
+            _transform(eager_transforms.grad_and_value_impl, differentiates=True),
+        ),
     ]
     with contextlib.ExitStack() as undo:
         undo.callback(_tell_dynamo)
@@ -236,11 +270,78 @@ _apply.__name__ = "apply"  # by which Dynamo knows it
 def _backward_by(original: Callable[..., Any]) -> Callable[..., Any]:
     @passed_through
     def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if (own := _listeners.get(get_ident())) is None or not kwargs.get("accumulate_grad"):
+        if not kwargs.get("accumulate_grad"):
             return original(roots, *args, **kwargs)
-        return own.backward(functools.partial(original, roots, *args, **kwargs), roots)
+        if (own := _listeners.get(get_ident())) is not None:
+            return own.backward(functools.partial(original, roots, *args, **kwargs), roots, retains=args[1])
+        if running_backward() >= 0 and (own := listener_in_charge()) is not None:
+            own.nested_backward(roots)
+        return original(roots, *args, **kwargs)
 
     return backward
+
+
+def _transform(original: Callable[..., Any], *, differentiates: bool = False) -> Callable[..., Any]:
+    """The tensors inside `torch.func` have no values to note, so the whole of it is one unit."""
+
+    @passed_through
+    @functools.wraps(original)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None:
+            return original(*args, **kwargs)
+        own.has_differentiated |= differentiates
+        return original(*args, **kwargs) if own.is_inside else own.call(original, original, args, kwargs)
+
+    return run
+
+
+def is_transform(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("torch._functorch.")
+
+
+_plainly_has_torch_function = torch.overrides.has_torch_function
+
+
+@passed_through
+def _has_torch_function(values: Any) -> bool:
+    """PyTorch's attention layers ask this, and would leave their fast path for the listener's sake."""
+    if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None or own.is_inside:
+        return _plainly_has_torch_function(values)
+    outside = own.suspend()
+    try:
+        return _plainly_has_torch_function(values)
+    finally:
+        own.resume(outside)
+
+
+_register_builtin(_has_torch_function, "aten::has_torch_function")  # for TorchScript
+
+
+@contextlib.contextmanager
+def hearing_distributions_whole() -> Iterator[None]:
+    """A method of a distribution makes some ten small calls, which would take longer to note than to run."""
+    nested = distributions.TransformedDistribution, distributions.Independent, distributions.MixtureSameFamily
+    kinds = {kind for kind in vars(distributions).values() if isinstance(kind, type) and "log_prob" in vars(kind)}
+    with contextlib.ExitStack() as undo:
+        for kind in (kind for kind in kinds if not issubclass(kind, nested)):
+            for name in vars(kind).keys() & {"__init__", "sample", "rsample", "log_prob", "entropy"}:
+                undo.enter_context(replacing(kind, name, _whole(kind, vars(kind)[name])))
+        yield
+
+
+def _whole(kind: type, original: Callable[..., Any]) -> Callable[..., Any]:
+    function = kind if original.__name__ == "__init__" else original
+
+    @passed_through
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None:
+            return original(*args, **kwargs)
+        if own.is_inside or type(args[0]) is not kind:
+            return original(*args, **kwargs)
+        return own.call_whole(function, original, args, kwargs)
+
+    return method
 
 
 def _inside(original: Callable[..., Any], *, is_backward: bool = False) -> Callable[..., Any]:
@@ -253,7 +354,11 @@ def _inside(original: Callable[..., Any], *, is_backward: bool = False) -> Calla
             return original(*args, **kwargs)
         if is_backward and own.sketched is not None and own.sketched[1] is args[0]:
             Listener.stop(own)
-            return original(*args, **kwargs)
+            original(*args, **kwargs)
+            if own.aftermath is not None:
+                own.start()
+                own.hear_functions()
+            return None
         own.leave_failed_update()
         outside = own.suspend()
         try:

@@ -1,11 +1,13 @@
 """Where an `nn.Module` keeps its state."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxnan._torch.frames import DYNAMO_FOLDER
+from fxnan._torch.patches import patched
 
 _STEPS = ("forward", "training_step")
 
@@ -68,3 +70,24 @@ def owner_of(model: Any) -> nn.Module | None:
     """The model if it is a module, or the module whose method it is."""
     owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
     return owner if isinstance(owner, nn.Module) else None
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Give the hooks that run with the module, which are its own and the global ones."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    tables = [vars(module).get(f"_{kind}") for kind in kinds] + [vars(nn.modules.module)[f"_global_{k}"] for k in kinds]
+    hooks = (hook for table in tables if isinstance(table, dict) for hook in table.values())
+    return [getattr(hook, "hook", hook) for hook in hooks]
+
+
+def replicas_in_turn() -> contextlib.AbstractContextManager[None]:
+    """Have `DataParallel` run its replicas in this thread, where a mode can see their ops."""
+
+    def in_turn(_: Any, wrapper: nn.DataParallel[Any], replicas: Any, inputs: Any, keywords: Any) -> list[Any]:
+        outputs = []
+        for index, replica, args, kwargs in zip(wrapper.device_ids, replicas, inputs, keywords, strict=False):
+            with torch.accelerator.device_index(index):
+                outputs.append(replica(*args if isinstance(args, list | tuple) else [args], **kwargs))
+        return outputs
+
+    return patched(nn.DataParallel, "parallel_apply", in_turn)

@@ -12,6 +12,8 @@ from typing import Any
 
 import wrapt
 
+from fxnan._torch.autograd import passed_through
+
 _lock = threading.Lock()
 _installed: dict[tuple[int, str], "_Patch"] = {}
 _awaited: dict[str, list[Callable[[], object]]] = {}
@@ -59,9 +61,10 @@ def wrapping(wrappers: Mapping[str, Wrapper], *, everywhere: bool = False) -> It
     def wrapped(module: str) -> Iterator[None]:
         with contextlib.ExitStack() as exits:
             new: dict[int, Any] = {}
+            root: Any = sys.modules[module]
             for name in (name for name in wrappers if name.startswith(f"{module}:")):
                 path, _, last = name.partition(":")[2].rpartition(".")
-                owner = pkgutil.resolve_name(f"{module}:{path}") if path else sys.modules[module]
+                owner = functools.reduce(lambda at, key: getattr(at, key, None), path.split(".") if path else (), root)
                 if (original := getattr(owner, last, None)) is not None:
                     new[id(original)] = _stand_in(original, wrappers[name], name)
                     exits.enter_context(replacing(owner, last, new[id(original)]))
@@ -83,6 +86,7 @@ def _stand_in(original: Any, wrapper: Wrapper, name: str) -> Any:
     if not isinstance(original, FunctionType):
         return _Builtin(original, wrapper, name)
 
+    @passed_through
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
@@ -97,6 +101,7 @@ class _Builtin(wrapt.ObjectProxy):  # type: ignore[type-arg]
         super().__init__(original)
         self._self_wrapper, self._self_name = wrapper, name
 
+    @passed_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._self_wrapper(self.__wrapped__, *args, **kwargs)
 

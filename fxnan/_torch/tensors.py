@@ -52,6 +52,11 @@ def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
     return flattened(tensors).clone() if len(tensors) == 1 else flattened(tensors)
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """A fake tensor claims a real device, and has no more values than one on the meta device."""
+    return not (tensor.is_meta or (type(tensor) is not torch.Tensor and hasattr(tensor, "fake_device")))
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """FSDP keeps a gathered weight's shape, and takes its memory away. Reading it would crash the process."""
     return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()

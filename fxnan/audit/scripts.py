@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.optim.optimizer import Optimizer
 
-from fxnan._torch.autograd import leaves_behind
 from fxnan._torch.interception import paused
 from fxnan._torch.patches import wrapping
 from fxnan._util.scripts import check_script, run_as_main
@@ -39,8 +38,6 @@ class _Loss(NamedTuple):
     stretch: Stretch
     unit: Call | None
     weights: set[int]
-    keeps: list[torch.Tensor]
-    """The journal keeps no model alive, and a script may end before its step is analysed."""
 
 
 def audit_script(script: str, arguments: Sequence[str], analyse: Analyse, conclude: Conclude) -> NoReturn:
@@ -73,10 +70,11 @@ class _FirstSteps:
         initialise(optimizer, *args, **kwargs)
         self._optimizers.add(optimizer)
 
-    def note_backward(self, roots: list[torch.Tensor]) -> None:
-        journal, weights = self._journal, leaves_behind(roots)
+    def note_backward(self, roots: list[torch.Tensor], weights: list[torch.Tensor]) -> None:
+        journal = self._journal
+        journal.stretch.hold_on()
         values = journal.results_among(roots)
-        self._losses[sites.caller()] = _Loss(values, journal.stretch, journal.unit, set(map(id, weights)), weights)
+        self._losses[sites.caller()] = _Loss(values, journal.stretch, journal.unit, set(map(id, weights)))
         self._left -= 1
         if not self._left:
             self.finish()

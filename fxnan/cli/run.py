@@ -15,7 +15,7 @@ import wrapt
 
 from fxnan._util.files import check_directory
 from fxnan._util.scripts import check_script, run_as_main
-from fxnan.errors import GrowthWarning, GuardWarning, NonFiniteError, NonFiniteWarning
+from fxnan.errors import GuardWarning, NonFiniteError
 from fxnan.findings import Event
 from fxnan.report.run import RunReport, check_output
 
@@ -33,6 +33,7 @@ class ScriptRun:
         self._output = None if flags.output is None else check_output(flags.output)
         self._capture_dir = None if flags.capture_dir is None else check_directory(flags.capture_dir)
         self._session: Any = None
+        self._told: list[str] = []
 
     def __call__(self) -> int:
         """What the script raises is raised here, so that Python ends as it would have."""
@@ -42,6 +43,8 @@ class ScriptRun:
                 # The script imports torch itself, since it may set up the environment first.
                 wrapt.register_post_import_hook(functools.partial(self._start, exits), "torch")
                 run_as_main(flags.script, flags.arguments, is_module=flags.module)
+                if self._session is not None and os.getpid() == self._process:
+                    self._session._threads.wait()
         except NonFiniteError:
             if not self._finish():
                 raise
@@ -65,11 +68,19 @@ class ScriptRun:
             from fxnan.runtime.monitor.run import run  # only now that the script has imported torch
 
             session = run(on_fault=self._flags.on_fault, capture_dir=self._capture_dir, output=self._output)
-            session._subject = self._flags.script
-            warnings.showwarning = _plainly(warnings.showwarning)
+            session._subject, session._show = self._flags.script, _print
             self._session = exits.enter_context(session)
+            threading.excepthook = functools.partial(self._tell_at_once, threading.excepthook)
         except Exception as error:  # the script runs all the same
             warnings.warn(f"fxnan could not start, and does not follow this run: {error!r}", GuardWarning, stacklevel=1)
+
+    def _tell_at_once(self, show: Callable[[Any], object], ending: Any) -> None:
+        """A fault has ended a thread, and the others may go on for long."""
+        if isinstance(ending.exc_value, NonFiniteError):
+            self._told.append(str(ending.exc_value))
+            _print(GuardWarning(self._told[-1]))
+        else:
+            show(ending)
 
     def _finish(self, error: BaseException | None = None, *, is_shown: bool = False) -> bool:
         """Say what there is to say, and whether a fault has raised. The script may have caught that."""
@@ -78,12 +89,13 @@ class ScriptRun:
         if self._session is None and self._output is not None:
             RunReport(self._flags.script).write(self._output)
         stopped = [] if self._session is None else self._session._stopped
-        sys.stdout.flush()
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # the script may have closed it
+            sys.stdout.flush()
         for event, message in stopped[:1]:
-            if _is_ours(event) and not (is_shown and message in getattr(error, "__notes__", ())):
-                print(message, file=sys.stderr)
+            if _is_ours(event) and message not in (*self._told, *getattr(is_shown and error, "__notes__", ())):
+                _print(GuardWarning(message))
         if error is None and not stopped and not (self._session and self._session._has_seen_anything):
-            print("fxnan: no model ran in the script's main thread, so nothing was checked", file=sys.stderr)
+            _print(GuardWarning("fxnan: no model ran in the script's process, so nothing was checked"))
         return bool(stopped)
 
 
@@ -93,16 +105,10 @@ def _is_ours(event: Event | None) -> bool:
     return rank is None or os.environ.get("RANK", str(rank)) == str(rank)
 
 
-def _plainly(show: Callable[..., None]) -> Callable[..., None]:
-    """fxnan's own warnings have their place in their text."""
-
-    def show_own(message: Any, category: Any, *rest: Any, **named: Any) -> None:
-        if not isinstance(message, NonFiniteWarning | GrowthWarning):
-            show(message, category, *rest, **named)
-        elif _is_ours(getattr(message, "event", None)):
-            print(message, file=sys.stderr)
-
-    return show_own
+def _print(warning: Warning) -> None:
+    """No filter or logger of the script's may hide it, and its text has its place."""
+    if isinstance(warning, GuardWarning) or _is_ours(getattr(warning, "event", None)):
+        print(warning, file=sys.__stderr__ if sys.stderr is None or sys.stderr.closed else sys.stderr)
 
 
 def _show_without_own_frames(show: Callable[..., None], kind: Any, error: BaseException, _: object) -> None:

@@ -1,12 +1,14 @@
 """The accelerator that this process uses, whichever kind it is: its autocast, and its lack of memory."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from fxnan._torch.tensors import built_for
+from fxnan.errors import USERS_OWN
 
 
 def accelerator_type() -> str | None:
@@ -28,6 +30,23 @@ def is_out_of_memory(error: BaseException) -> bool:
     words = ("out of memory", "can't allocate memory")
     is_worded = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
     return is_worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def is_the_users(error: BaseException) -> bool:
+    """A device's error or a collective's comes up wherever the host next looks, and that may be in fxnan's code."""
+    kinds = (torch.AcceleratorError, getattr(torch.distributed, "DistError", torch.AcceleratorError))
+    is_worded = isinstance(error, RuntimeError) and re.match(r"(CUDA|HIP|NCCL|XPU) [a-z ]*error", str(error))
+    return hasattr(error, USERS_OWN) or ((isinstance(error, kinds) or bool(is_worded)) and not is_out_of_memory(error))
+
+
+@contextlib.contextmanager
+def as_the_users() -> Iterator[None]:
+    """Have an error in this block passed on. It is for a wait, and for a function that the user has given."""
+    try:
+        yield
+    except Exception as error:
+        setattr(error, USERS_OWN, True)
+        raise
 
 
 def raise_if_out_of_memory(error: BaseException) -> None:

@@ -63,6 +63,12 @@ def is_in_a_library(file: str) -> bool:
     return Frame(file, 0, "").in_library
 
 
+def is_generator(thing: Any) -> bool:
+    kinds: Any = sys.modules.get("numpy.random")
+    is_numpys = kinds is not None and isinstance(thing, (kinds.RandomState, kinds.Generator))
+    return is_numpys or type(thing) in (torch.Generator, random.Random)
+
+
 def restorer(thing: Any) -> Callable[[], object] | None:
     """A function that gives the thing the contents that it has now."""
     numpy: Any = sys.modules.get("numpy")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fxnan._torch.ops import outside_modes
-from fxnan.graph.devices import started_accelerator
+from fxnan.graph.devices import as_the_users, started_accelerator
 
 _Queue = tuple[torch.device, torch.Stream | None]
 _lock = threading.RLock()
@@ -61,7 +61,9 @@ class Later:
         groups = [list(group) for _, group in itertools.groupby(waiting, lambda each: each._tensor.dtype)]
         with outside_modes(), torch.no_grad(), self._queue[1] or contextlib.nullcontext():
             flats = [_joined([each._tensor.reshape(-1) for each in group]) for group in groups]
-            host = _joined([flat.view(torch.uint8) for flat in flats]).cpu()
+            whole = _joined([flat.view(torch.uint8) for flat in flats])
+            with as_the_users():
+                host = whole.cpu()
             for group, flat, data in zip(groups, flats, host.split([each.nbytes for each in flats]), strict=True):
                 pieces = data.view(flat.dtype).split([each._tensor.numel() for each in group])
                 for each, piece in zip(group, pieces, strict=True):

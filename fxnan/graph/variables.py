@@ -30,7 +30,7 @@ def modules_near(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     if (owner := owner_of(function)) is not None:
         return [owner]
     held = getattr(getattr(function, "__self__", None), "__dict__", {})
-    named = (each.value for each in _variables(getattr(function, "__func__", function)))
+    named = (each.value for each in variables_of(getattr(function, "__func__", function)))
     near = (*args, *kwargs.values(), *named, *held.values())
     return list(dict.fromkeys(each for each in near if isinstance(each, nn.Module)))
 
@@ -54,7 +54,7 @@ def tensors_near(thing: Any, seen: set[int], depth: int = _DEPTH, path: str = ""
 
 def _slots(thing: Any, path: str) -> Iterator[Slot]:
     if isinstance(thing, FunctionType):
-        yield from () if is_in_a_library(thing.__code__.co_filename) else _variables(thing)
+        yield from () if is_in_a_library(thing.__code__.co_filename) else variables_of(thing)
     elif isinstance(thing, type):
         for name, value in list(vars(thing).items()) if is_users(thing) else ():
             yield Slot(f"{thing.__name__}.{name}", value, partial(getattr, thing, name), partial(setattr, thing, name))
@@ -62,7 +62,7 @@ def _slots(thing: Any, path: str) -> Iterator[Slot]:
         yield from (_item(table, key, f"{path}.{key}".lstrip(".")) for key in list(table))
 
 
-def _variables(function: Any) -> Iterator[Slot]:
+def variables_of(function: Any) -> Iterator[Slot]:
     if isinstance(function, FunctionType):
         code, field = function.__code__, "cell_contents"
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -31,6 +31,7 @@ class RunReport:
     warnings: Sequence[Forecast] = ()
     steps: int = 0
     curves: Sequence[Curve] = ()
+    notices: Sequence[str] = ()
 
     @property
     def verdict(self) -> str:
@@ -46,6 +47,7 @@ class RunReport:
             "steps": self.steps,
             "faults": list(map(event_to_json, self.faults)),
             "warnings": list(map(asdict, self.warnings)),
+            "notices": list(self.notices),
             "timeline": [each._asdict() for each in self.curves],
         }
         return json.dumps(document, allow_nan=False) + "\n"

@@ -1,5 +1,7 @@
 """`fxnan.Guard` is the backend for `torch.compile`."""
 
+import atexit
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,12 +9,15 @@ from typing import Any, Literal
 from torch import fx
 
 from fxnan._torch.boundary import compiled_functions
-from fxnan.errors import InputError
+from fxnan.errors import InputError, NonFiniteError
 from fxnan.findings import Check
 from fxnan.runtime.compiled.boundary import Boundary
 from fxnan.runtime.compiled.graph import GuardedGraph
 from fxnan.runtime.compiled.plan import checks_of
+from fxnan.runtime.history.history import HISTORIES
+from fxnan.runtime.monitor.gates import judge_state
 from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.updates import UPDATES
 
 _COMPILERS = ("inductor", "aot_eager")
 
@@ -78,3 +83,15 @@ class Guard(Policy):
         for check in checks_of(graph.info.plan):  # one line in many blocks, or in many graphs, is listed once
             self._checks.setdefault((check.frame, check.subject, check.phase, check.kind), check)
         return graph.monitored(compiled)
+
+
+@atexit.register
+def _judge_at_exit() -> None:
+    """No later step will read what the last one has left. Python no longer lets an error change the exit code."""
+    try:
+        UPDATES.judge()
+        for history in HISTORIES.alive():
+            if isinstance(policy := UPDATES.policy_of(history), Guard):
+                judge_state(history, policy)
+    except NonFiniteError as fault:
+        print(fault, file=sys.stderr)

@@ -1,6 +1,5 @@
 """Add what the flags of a guarded step say to the evidence that the monitor judges."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -20,7 +19,7 @@ from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.trial import Trial, trial_of
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.monitor.follower import supervisor_of
-from fxnan.runtime.respond.evidence import SAFE_SCALE, StepEvidence
+from fxnan.runtime.respond.evidence import StepEvidence
 from fxnan.runtime.respond.policy import Policy
 
 _MOST_LENT = 2  # of each half, the calls for whose replay FSDP gathers weights
@@ -47,7 +46,6 @@ class CompiledEvidence(StepEvidence):
             losses=_losses_beyond(start),
             leaves=leaves,
             models=[model for call in calls for model in call.stack.modules[-1:]],
-            highest_scale=SAFE_SCALE if supervisor_of(journal) is None else math.inf,
         )
 
     def is_suspect(self) -> bool:
@@ -68,7 +66,8 @@ class CompiledEvidence(StepEvidence):
             return None
         if scale > 1:
             event = trail.singularity(self._calls, scale, self.trial)
-            return event or (self.trial.birth if scale <= self.highest_scale else None)
+            is_all_compiled = not (self.losses or self.leaves or any(call.is_part for call in self._calls))
+            return event or (None if is_all_compiled else self.trial.birth)
         return trail.explain(self._escapes, self._calls, "backward", self.trial) or self._born_outside("backward")
 
     def _born_outside(self, half: Half) -> Event:

@@ -1,7 +1,6 @@
 """Guard one Dynamo graph, with the hooks that the compiler calls and the wrappers that run at each step."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +14,7 @@ from fxnan._torch.interception import is_paused
 from fxnan._torch.ops import is_random
 from fxnan._torch.provenance import Boxed
 from fxnan._torch.tensors import fake_mode
+from fxnan._torch.weak import Ref
 from fxnan.errors import INTERNAL_ERRORS, GuardWarning
 from fxnan.graph.checks import bce_or_nan, has_check
 from fxnan.graph.generators import torch_random_state
@@ -127,7 +127,7 @@ class GuardedGraph:
             if call.upstream:
                 call.let_go_of_results()
             if call.is_part:
-                call.outputs = {at: weakref.ref(output) for at, output in enumerate(outputs) if torch.is_tensor(output)}
+                call.outputs = {at: Ref(output) for at, output in enumerate(outputs) if torch.is_tensor(output)}
             steps.after_forward(call, autograd.compiled_node(outputs, args, since=first_number))
             return outputs
 

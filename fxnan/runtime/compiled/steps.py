@@ -217,7 +217,7 @@ class _BackwardPass:
                 call.release()
             self.calls, journal.sketched = [], None
             if is_sketched and journal.stretch.calls:  # it has caught up for a fault, and is not listening
-                journal.forget()
+                journal.forget() if journal.aftermath is None else journal.turn_over()
             if journal.reader is None and not self.is_retained:  # it need not have heard of this `backward()`
                 journal.stretch.has_gradients = False
 
@@ -250,4 +250,6 @@ class _BackwardPass:
                 weights = dict.fromkeys((*(weight for part in calls for weight in part.weights), *others))
                 call.history = HISTORIES.find([call.first_weight]) or HISTORIES.take_in(list(weights))[0]
             if call.history is not None:
-                UPDATES.vouch(call.history, supervisor or call.graph.policy)
+                UPDATES.vouch(call.history, supervisor or call.graph.policy, checks_each=True)
+        for history in {call.history for call in calls if call.history and call.is_on_cpu}:
+            history.mark_gradients([w for call in calls if call.history is history for w in call.weights if w.is_leaf])

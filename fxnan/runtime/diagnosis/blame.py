@@ -13,8 +13,6 @@ from fxnan.hazards.causes import number_text
 from fxnan.ranges.floats import dtype_name, nearest
 from fxnan.trace.scans import Extent
 
-HAND_WRITTEN_FIX = "look for a division by 0 or the root of a negative number in this update, and check its step size"
-
 
 def update_event(
     optimizer: Optimizer, weight: torch.Tensor, name: str, stack: tuple[Frame, ...], is_prompt: bool, is_first: bool
@@ -62,6 +60,26 @@ def update_event(
         index=index,
         source=name or None,
         arrived_in=arrived_in,
+    )
+
+
+def state_event(optimizer: Optimizer, key: str, moment: torch.Tensor, name: str, stack: tuple[Frame, ...]) -> Event:
+    """The weight of this name is finite, and the `moment` that the optimizer keeps for it is not."""
+    values, title = local(moment.detach()), type(optimizer).__name__
+    index, whose = first_index(~values.isfinite()), f"weight `{name}`" if name else "a weight"
+    value = number_text(float(values[index].real))
+    return Event(
+        stack=stack,
+        module=name.rpartition(".")[0],
+        kind=kinds.UPDATE.name,
+        phase="update",
+        op=title,
+        cause=f"{title}'s `{key}` for {whose} holds {value} at {list(index)}, so that element can no longer learn",
+        fix=f"clip the gradients, and look for what made one too large for this state in {dtype_name(values.dtype)}",
+        reaches="the optimizer's state",
+        spoiled=("optimizer",),
+        index=index,
+        source=name or None,
     )
 
 

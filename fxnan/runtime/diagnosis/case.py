@@ -119,4 +119,4 @@ class Case:
             return not fails, [f"without {rows} of the batch, the step {'still fails' if fails else 'is finite'}"]
         if (fails := self.fails_on_earlier_batch) is None:
             return None, []
-        return not fails, [f"with the same weights, the batch before {'fails too' if fails else 'is finite'}"]
+        return not fails, [f"with the same weights, an earlier batch {'fails too' if fails else 'is finite'}"]

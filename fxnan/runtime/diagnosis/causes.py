@@ -12,11 +12,9 @@ from fxnan.findings import Cause
 from fxnan.graph.sites import caller_among
 from fxnan.ranges.floats import dtype_name
 from fxnan.runtime.diagnosis import experiments
-from fxnan.runtime.diagnosis.blame import HAND_WRITTEN_FIX
 from fxnan.runtime.diagnosis.case import Case, NotShown, Shown, Verdict
 from fxnan.runtime.diagnosis.events import WATCH_IT
-from fxnan.runtime.diagnosis.suspects import Batch, Suspects, place_of
-from fxnan.runtime.journal.entries import name_of
+from fxnan.runtime.diagnosis.suspects import Culprits, Suspects, place_of
 from fxnan.runtime.state.finite import spoiled_among
 
 _ABSURD_WEIGHT, _VAST_OPERAND = 1e8, 1e15
@@ -35,6 +33,17 @@ def cause(name: Cause, *, rank: int) -> Callable[[Test], Test]:
         return test
 
     return enter
+
+
+@cause("code", rank=5)
+def carried_over(case: Case) -> Verdict:
+    """The model is given a spoiled result of its own, from a step that has been reported."""
+    if (unit := next((call for call in case.trial.noted.units if call.carries_fault), None)) is None:
+        return NotShown()
+    summary = "the script carries a result of the faulty step before into this one"
+    fix = "reset what the loop carries from step to step, such as a hidden state, when it is not finite"
+    place = {"stack": caller_among(unit.positions), "cause": "this call is given Inf or NaN", "samples": ()}
+    return Shown(summary, fix, place=place | {"kind": kinds.ARRIVED.name, "op": "", "operands": (), "index": None})
 
 
 @cause("weights", rank=10)
@@ -126,13 +135,15 @@ def absurd_batch(case: Case) -> Verdict:
 @cause("data", rank=50)
 def earlier_shock(case: Case) -> Verdict:
     """An absurd sample left the loss finite, and threw the weights so far that a later step failed."""
-    if case.history is None or case.history.shock is None or case.trends is None or not case.has_diverged:
+    if case.history is None or case.history.shock is None or case.trends is None:
         return NotShown()
-    step, (suspects, batch) = case.history.shock
-    if abs(step - case.trends.onset) > 1:
+    step, culprits = case.history.shock
+    if case.event.spoiled == ("optimizer",) and step == case.history.step - 1:
+        return _blame_samples(case, culprits.suspects, [], earlier=culprits)
+    if not case.has_diverged or abs(step - case.trends.onset) > 1:
         return NotShown()
     lead = f"the run was thrown off at step {step}, where "
-    return _blame_samples(case, suspects, case.trends.evidence(), batch=batch, lead=lead)
+    return _blame_samples(case, culprits.suspects, case.trends.evidence(), earlier=culprits, lead=lead)
 
 
 @cause("divergence", rank=51)
@@ -149,7 +160,7 @@ def divergence(case: Case) -> Verdict:
         reason.advice,
         trends.evidence(),
         details={"onset": trends.onset, "module": module},
-        rules_out={"data": "the batch before fails too"} if case.fails_on_earlier_batch else {},
+        rules_out={"data": "an earlier batch fails too"} if case.fails_on_earlier_batch else {},
     )
 
 
@@ -161,17 +172,6 @@ def update(case: Case) -> Verdict:
     if case.event.spoiled == ("gradients",):
         return Shown("the gradients were spoiled between backward() and the update")
     return Shown("the forward and the backward pass were finite, and the update was not")
-
-
-@cause("optimizer", rank=61)
-def update_written_by_hand(case: Case) -> Verdict:
-    """A line of the script wrote the spoiled weight after the last `backward()`."""
-    writer = next(case.trial.journal.writers_of(case.spoiled_in_training), None)
-    if writer is None:
-        return NotShown()
-    place = {"stack": caller_among(writer.positions), "phase": "update", "kind": kinds.UPDATE.name}
-    summary = f"this line was the last to write {_source(case)}, after finite gradients"
-    return Shown(summary, HAND_WRITTEN_FIX, place=place | {"op": name_of(writer.function).strip("_")})
 
 
 @cause("data", rank=70)
@@ -296,12 +296,11 @@ def _blame_samples(
     suspects: Suspects,
     evidence: Sequence[str],
     *,
-    batch: Batch | None = None,
+    earlier: Culprits | None = None,
     lead: str = "",
     keeps_fix: bool = False,
 ) -> Shown:
-    """A `batch` is that of an earlier step."""
-    indices, samples = (batch or case.batch).samples(suspects)
+    _, indices, samples, size = earlier or case.batch.culprits(suspects)
     verb = "hold" if len(indices or suspects.rows) > 1 else "holds"
     place = place_of(suspects._replace(field=None) if f"`{suspects.field}`" in samples else suspects)
     value, comma, remark = suspects.holding.partition(",")
@@ -310,8 +309,8 @@ def _blame_samples(
     fix = f"mend the code, the file or the environment that {subject} comes from"
     if indices:
         fix = f"mend or drop {samples}"
-    if len(suspects.rows) == (batch or case.batch).size > 1 and suspects.field:
+    if len(suspects.rows) == size > 1 and suspects.field:
         fix = f"every row has it, so mend the code or the file that makes the values{place_of(suspects)}"
     details = {"dataset_indices": tuple(indices), "field": suspects.field, "columns": tuple(suspects.columns)}
-    rows = {"samples": case.event.samples or tuple(suspects.rows)} if batch is None else {}
+    rows = {"samples": case.event.samples or tuple(suspects.rows)} if earlier is None else {}
     return Shown(summary, "" if keeps_fix else fix, evidence, details, rows)

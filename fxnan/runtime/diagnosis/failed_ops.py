@@ -64,7 +64,7 @@ def birth_of(trial: Trial) -> Event | None:
         event = events.unexplained(caller_among(maker.positions), "forward", cause, fix)
         return replace(event, op=short_name(maker.op))
     if maker is None and journal.earlier is not None:  # it may have been carried over from the step before
-        stretch = journal.earlier[1]
+        stretch = journal.earlier
         olds = [old for old in (*stretch.results, *stretch.data) if old.reference() is tensor]
         calls = set(calls_behind(olds, stretch))
         notes = [note for note in stretch.notes if note.call in calls]
@@ -89,7 +89,8 @@ def _event_at(note: OpNote, worst: float, notes: Sequence[OpNote], trial: Trial)
     cause = f"{short_name(note.op)} gave {number_text(worst)}{_BY_CHECKS}"
     phase: Phase = "backward" if note.is_backward else "forward"
     event = events.unexplained(caller_among(forward.positions), phase, cause, kinds.UNEXPLAINED.fix)
-    module = "" if forward.module is None else names_in_running_code(trial.noted.root)(forward.module)
+    layer = forward.module and forward.module()
+    module = "" if layer is None else names_in_running_code(trial.noted.root)(layer)
     return replace(event, op=short_name(forward.op), module=module)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from fxnan import kinds
 from fxnan._torch import frames
+from fxnan._torch.weak import Ref
 from fxnan.findings import Event, Link
 from fxnan.graph.checks import OVERWRITTEN
 from fxnan.graph.program import Program
@@ -16,7 +17,7 @@ from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.journal.entries import calls_behind
 from fxnan.runtime.journal.journal import Journal
 
-Update = tuple[str, Sequence[frames.Position], Sequence[torch.Tensor]]
+Update = tuple[str, Sequence[frames.Position], Sequence[Ref[torch.Tensor]]]
 """An optimizer of this name stepped at this place, and wrote these weights."""
 
 
@@ -30,7 +31,8 @@ def event_for_overwrite(journal: Journal, error: BaseException, update: Update |
         return None
     event = _conflict_in(trial, trial.program)
     if event is None and update is not None:
-        name, positions, weights = update
+        name, positions, references = update
+        weights = [weight for reference in references if (weight := reference()) is not None]
         stack = users(caller_among(positions))
 
         def overwrite_weights(loss: Any) -> Any:

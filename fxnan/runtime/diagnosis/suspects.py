@@ -14,11 +14,11 @@ from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.journal.batches import Origin, samples_behind
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.models import variable_for
-from fxnan.runtime.state.snapshot import is_plain
+from fxnan.runtime.state.snapshot import holds_plain_floats, is_plain
 
 _ABSURD_FACTOR, _ABSURD_SIZE, _LEAST_ABSURD = 100.0, 1e15, 50.0
 _LEAST_PEERS = 12  # values that keep a bound, before one that breaks it is suspect
-_MOST_ELEMENTS = 2**27
+_MOST_ELEMENTS, _MOST_AT_ONCE = 2**27, 2**20
 
 
 class Suspects(NamedTuple):
@@ -28,6 +28,15 @@ class Suspects(NamedTuple):
     columns: Sequence[int] = ()
     holding: str = ""
     """This is wrong with them, as in "NaN"."""
+
+
+class Culprits(NamedTuple):
+    """Stands for the suspects of a batch, and keeps none of its tensors."""
+
+    suspects: Suspects
+    indices: list[int]
+    words: str
+    batch_size: int
 
 
 class Batch:
@@ -51,16 +60,23 @@ class Batch:
         return None
 
     def absurd(self) -> Suspects | None:
-        """Find the values that dwarf those of the other rows, or those of the batch before."""
-        earlier = self._trial.earlier()
-        before, found = _on_host({} if earlier is None else earlier.inputs), list[tuple[float, Suspects]]()
-        for name, values in self._floats():
-            sizes = values.abs().nan_to_num(0, 0, 0)
-            peaks = sizes.reshape(len(sizes), -1).amax(1)
+        """Find the values that dwarf those of the other rows, or those of an earlier batch."""
+        olds, inputs = self._trial.earlier_inputs, self._trial.inputs
+        inputs = self.fields if sum(map(torch.numel, inputs.values())) <= _MOST_AT_ONCE else inputs
+        now = _on_host({name: _row_sizes(values) for name, values in inputs.items() if _has_rows(values)})
+        before = _on_host({name: _row_sizes(olds[name]) for name in now if name in olds and _has_rows(olds[name])})
+        found = list[tuple[float, Suspects]]()
+        for name, peaks in now.items():
             levels = [peaks[peaks > 0].quantile(0.7, interpolation="lower").item()] if (peaks > 0).sum() > 2 else []
-            levels += [before[name].abs().nan_to_num(0, 0, 0).max().item() or math.inf] if name in before else []
-            is_mask = bool(values.max() <= 0)
-            limit = min(_ABSURD_FACTOR * min(levels, default=math.inf), math.inf if is_mask else _ABSURD_SIZE)
+            levels += [before[name].max().item() or math.inf] if name in before else []
+            limit = _ABSURD_FACTOR * min(levels, default=math.inf)
+            if peaks.max() <= max(min(limit, _ABSURD_SIZE), _LEAST_ABSURD) or name not in self.fields:
+                continue
+            values = self.fields[name]
+            sizes, limit = (
+                values.abs().nan_to_num_(0, 0, 0),
+                min(limit, math.inf if values.max() <= 0 else _ABSURD_SIZE),
+            )
             if (bad := sizes > max(limit, _LEAST_ABSURD)).any():
                 worst, rest = values.flatten()[sizes.argmax()].item(), sizes[~bad]
                 usual = min(levels) if levels and min(levels) * _ABSURD_FACTOR < abs(worst) else None
@@ -99,9 +115,7 @@ class Batch:
 
     def typical_size(self) -> tuple[float, str]:
         """Give the median of the rows' largest values, for the field in which that is greatest."""
-        rows = (
-            (field.abs().reshape(len(field), -1).amax(1), name) for name, field in self._floats() if field.max() > 0
-        )
+        rows = ((_row_sizes(field), name) for name, field in self._floats() if field.max() > 0)
         return max(((peaks.median().item(), name) for peaks, name in rows), default=(0.0, ""))
 
     def samples(self, suspects: Suspects) -> tuple[list[int], str]:
@@ -116,8 +130,11 @@ class Batch:
                 return indices, f"{_counted('row', indices)} of {f'`{table}`' if table else 'the table'}"
         return [], f"{_counted('row', suspects.rows)} of the batch" if suspects.rows else "the batch"
 
+    def culprits(self, suspects: Suspects) -> Culprits:
+        return Culprits(suspects, *self.samples(suspects), self.size)
+
     def _floats(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, data.double()) for name, data in self.fields.items() if data.is_floating_point() and data.dim())
+        return ((name, data) for name, data in self.fields.items() if data.is_floating_point() and data.dim())
 
     def _at(self, name: str, bad: torch.Tensor, holding: str) -> Suspects:
         if self.size not in bad.shape[:2]:
@@ -126,6 +143,16 @@ class Batch:
         rows = bad.reshape(self.size, -1).any(1).nonzero().flatten().tolist()
         columns = bad.any(0).nonzero().flatten().tolist() if bad.dim() == 2 else []
         return Suspects(name, rows, columns if len(columns) < bad.shape[-1] else (), holding)
+
+
+def _has_rows(values: torch.Tensor) -> bool:
+    return holds_plain_floats(values) and values.dim() > 0 and values.numel() > 0
+
+
+def _row_sizes(values: torch.Tensor) -> torch.Tensor:
+    """Give the largest finite magnitude in each row. A healthy run calls this, so it copies little at a time."""
+    parts = values.detach().split(max(_MOST_AT_ONCE // values[0].numel(), 1))
+    return torch.cat([part.abs().nan_to_num_(0, 0, 0).reshape(len(part), -1).amax(1) for part in parts])
 
 
 def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

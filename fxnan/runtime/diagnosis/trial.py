@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,9 @@ import torch
 from torch import nn
 
 from fxnan._torch.interception import paused
+from fxnan._torch.modules import replicas_in_turn, unwrapped
 from fxnan._torch.ops import NoCollectives, outside_modes
+from fxnan._torch.weak import Ref
 from fxnan.errors import INTERNAL_ERRORS
 from fxnan.findings import Event
 from fxnan.graph.devices import is_out_of_memory
@@ -22,12 +25,14 @@ from fxnan.graph.run import PlainRun, outcome_of
 from fxnan.graph.step import Step
 from fxnan.ranges.registry import has_rule
 from fxnan.runtime.diagnosis import events
+from fxnan.runtime.history.history import HISTORIES
 from fxnan.runtime.journal.batches import BATCHES, Origin
-from fxnan.runtime.journal.entries import Call, NotedTensor, calls_behind, comes_from_floats, name_of
+from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, calls_behind, comes_from_floats, name_of
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.step import NotedStep
 from fxnan.runtime.state.snapshot import Snapshot, rewound
+from fxnan.runtime.state.surroundings import leaving_alone
 from fxnan.trace.samples import batch_size, samples_of
 from fxnan.trace.tracer import Tracer
 
@@ -60,34 +65,44 @@ class Trial:
         """The autograd node with this number was the first to save a NaN."""
         self.failed_call: dict[str, Any] = {}
         """The guard knows which of the calls failed, and gives these fields of the `ModelCall` for a capture."""
-        self._counters: Attributes = {}
 
     def source_of(self, name: str) -> Origin | Selection | None:
         """Find the loader or the table from which an input has its rows."""
         found = next((self.noted.sources[value] for value, its in self.noted.names.items() if its == name), None)
         return found or BATCHES.origin_of(self.inputs[name]) or BATCHES.search_for(self.inputs[name])
 
-    def earlier(self) -> Program | None:
-        """Give the last healthy step, if it ran the same models and can be run again."""
-        step = None if self.journal.earlier is None else NotedStep(*self.journal.earlier)
-        if step is None or self.program is None or step.obstacle or step.doubts or step.models != self.noted.models:
-            return None
-        return replace(step.program, forward_only=self.program.forward_only)
+    @cached_property
+    def earlier_inputs(self) -> dict[str, torch.Tensor]:
+        """Give the inputs of a healthy step, as far as there are copies that can stand for this step's."""
+        weights = (value.reference() for call in self.noted.calls for value in call.operands if value.is_derived)
+        history = HISTORIES.find(itertools.chain(self.noted.root.parameters(), (w for w in weights if w is not None)))
+        olds = {name: history.earlier.get(place) for name, place in self.noted.places.items()} if history else {}
+        kinds = {name: (tensor.dtype, tensor.dim()) for name, tensor in self.inputs.items()}
+        return {name: old for name, old in olds.items() if old is not None and (old.dtype, old.dim()) == kinds[name]}
 
     @contextlib.contextmanager
-    def conditions(self, *, compiles: bool = False) -> Iterator[None]:
+    def conditions(self, *, compiles: bool = False, with_counters: bool = True) -> Iterator[None]:
         """Have the model as it was before the step, and leave no trace. What the user's code prints is dropped.
 
         Nothing would run compiled under the mode that refuses collectives, so a caller that `compiles` must be alone.
         """
+        units = self.noted.units
+        given = (argument for call in units for argument in (*call.args, *call.kwargs.values()))
+        arguments = (part() if type(part) is Ref else part.template if type(part) is Nested else part for part in given)
+        functions = (getattr(call.function, "__self__", None) or unwrapped(call.function) for call in units)
         with contextlib.ExitStack() as undo:
-            for context in (paused(), outside_modes(), self.journal.around_second_run(), rewound(self.snapshots)):
+            for context in (
+                paused(),
+                outside_modes(),
+                self.journal.around_second_run(),
+                _quietly(),
+                replicas_in_turn(),
+            ):
                 undo.enter_context(context)
-            undo.enter_context(warnings.catch_warnings(action="ignore"))
-            undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
-            undo.callback(Snapshot(tables=[vars(module) for module, _ in self._counters], is_exact=True).restore)
-            for (module, name), old in self._counters.items():
-                vars(module)[name] = old
+            plain = [argument for argument in arguments if not isinstance(argument, NotedTensor)]
+            modules = {module: None for model in (self.noted.root, *self.noted.models) for module in model.modules()}
+            undo.enter_context(leaving_alone(modules, functions, plain))
+            undo.enter_context(rewound(self.snapshots, with_counters=with_counters))
             if not all(call.has_ended for call in self.noted.units):  # such a unit may call backward() itself
                 for weight in self.noted.root.parameters():
                     undo.callback(setattr, weight, "grad", weight.grad)
@@ -99,6 +114,14 @@ class Trial:
     def run(self, program: Program) -> PlainRun:
         with self.conditions():
             return outcome_of(program)
+
+    def fails_afresh(self) -> bool:
+        """Tell whether the batch fails again with the random numbers and the counters that the next step will have."""
+        if self.program is None:
+            return False
+        program = replace(self.noted.as_program(reseeds=False), forward_only=self.program.forward_only)
+        with self.conditions(with_counters=False):
+            return bool(outcome_of(program).fails)
 
     def record(self, program: Program) -> tuple[Step, Tracer] | None:
         """Run it op by op, so that each value can be followed. The user's code need not be fit for that."""
@@ -112,7 +135,7 @@ class Trial:
 
     @cached_property
     def again(self) -> PlainRun:
-        """This is the control: an uncompiled run with nothing changed. A module's count of its calls is put back."""
+        """This is the control: an uncompiled run with nothing changed."""
         if self.program is None:
             return PlainRun(None)
         changes: Attributes = {}
@@ -124,11 +147,9 @@ class Trial:
             events.failed_replay(error)
             self.program, self.obstacle = None, "the replay ran out of memory"
             return PlainRun(None)
-        numbers = {key: new for key, new in changes.items() if not isinstance(new, torch.Tensor)}
-        if outcome.fails is False and numbers:
-            self._counters = {key: 2 * getattr(*key) - new for key, new in numbers.items()}
-            outcome = self.run(self.program)
-        self.doubts += [f"its forward pass changes `{name}`" for _, name in list(changes.keys() - numbers.keys())[:1]]
+        for (module, name), new in changes.items():
+            if isinstance(new, torch.Tensor) or not any(kept.covers(vars(module)) for kept in self.snapshots):
+                self.doubts.append(f"its forward pass changes `{name}`")
         if outcome.draws and any(call.random is None for call in self.noted.units):
             self.doubts.append("its random numbers were not kept")
         return outcome
@@ -144,6 +165,18 @@ class Trial:
         given = ((node, source) for node, source in step.sources.items() if source.role in ("input", "gradient"))
         batch = {node for node, source in given if source.name not in self.noted.time_first}
         return events.event_of(faults[0], samples_of(faults[0], step, tracer.shapes.get, self.batch_size, batch))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """After `catch_warnings`, Python would show again each warning that it has shown once."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        filters[:] = [entry for entry in filters if entry is not ignoring]
 
 
 @contextlib.contextmanager

@@ -11,9 +11,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from fxnan._torch.autograd import version_of
 from fxnan._torch.distributed import is_distributed
 from fxnan._torch.interception import is_tracing
 from fxnan._torch.tensors import is_freed, local, norms
+from fxnan._torch.weak import Ref, by_tensor
 from fxnan.graph.later import Later
 from fxnan.runtime.history.series import Sample, Series
 from fxnan.runtime.state.snapshot import weights_of
@@ -73,8 +75,15 @@ class History:
         """The optimizer that stepped last had these."""
         self.shock: tuple[int, Any] | None = None
         """At this step the loss last leapt on a batch that held these absurd values."""
+        self.earlier: dict[Hashable, torch.Tensor] = {}
+        """This is a copy of a batch on which a step was healthy, by the places at which its tensors were used."""
+        self.since_update = self.per_update = 0
+        """There have been so many `backward()` calls since the last update, and so many led to that."""
+        self.gradient_size = math.nan
+        """The last `backward()` left gradients of this norm, if they were measured."""
         self.subjects: dict[int, weakref.ref[Any]] = {}
         """These weights and modules, by id, have been measured."""
+        self._mark: list[tuple[int, object]] = []
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._unread: deque[tuple[Norms, Callable[[list[float]], None]]] = deque()
 
@@ -121,11 +130,12 @@ class History:
         if not self.has_optimizer:
             self.has_optimizer = True
             self.series.pop(("weights", None), None)
+        self.per_update, self.since_update = self.since_update or self.per_update, 0
         count = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
         self.step = max(self.step, count)
         return count
 
-    def note_weights(self, weights: Sequence[torch.Tensor], optimizer: Optimizer | None = None) -> None:
+    def note_weights(self, weights: Sequence[torch.Tensor], optimizer: Optimizer | None = None) -> Norms:
         """Measure the weights after an update. Without an optimizer, a change in them shows that there was one."""
         key, step, owners = None if optimizer is None else id(weights[0]), self.step - 1, tuple(map(id, weights))
         if optimizer is not None:
@@ -148,7 +158,16 @@ class History:
                 self.step += known is not None
                 self.add("weights", key, Sample(self.step - 1, total, sizes, owners))
 
-        self.when_read(Norms(list(weights)), note)
+        self.when_read(measured := Norms(list(weights)), note)
+        return measured
+
+    def mark_gradients(self, weights: Sequence[torch.Tensor]) -> None:
+        self._mark = [(id(weight), _mark_of(weight)) for weight in weights]
+
+    def has_changed_gradients(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Tell whether a gradient that was marked has been written to or replaced since."""
+        marks, self._mark = dict(self._mark), []
+        return any(marks.get(id(weight), mark := _mark_of(weight)) != mark for weight in weights)
 
     def note_gradient(self, weight: torch.Tensor) -> None:
         """Note whether the weight's gradient is cleared, before a `backward()` adds to it."""
@@ -160,12 +179,33 @@ class History:
             self.when_read(Norms([weight.grad]), lambda sizes: None if sizes[0] else self.cleared.update({key: step}))
 
 
+def _mark_of(weight: torch.Tensor) -> object:
+    return None if (gradient := weight.grad) is None else (id(gradient), version_of(gradient))
+
+
 class Histories:
     """Finds the history of a weight. Each history ends with the last of its weights."""
 
     def __init__(self) -> None:
         self._of: dict[int, tuple[weakref.ref[torch.Tensor], History]] = {}
         self.latest: Callable[[], History | None] = lambda: None
+        self._given_up = by_tensor()
+
+    def alive(self) -> list[History]:
+        return list(dict.fromkeys(history for _, history in list(self._of.values())))
+
+    def give_up(self, weight: torch.Tensor) -> None:
+        """Hear that the weight holds Inf or NaN, which has been reported."""
+        self._given_up[weight] = None
+
+    def take_as_mask(self, weight: torch.Tensor) -> None:
+        if (history := self.find([weight])) is not None:
+            history.first_sizes[id(weight)] = math.inf
+
+    def has_given_up(self, weight: torch.Tensor) -> bool:
+        history = self.find([weight])
+        was_finite = history is None or math.isfinite(history.first_sizes.get(id(weight), 0.0))
+        return weight in self._given_up or not was_finite
 
     def find(self, weights: Iterable[torch.Tensor]) -> History | None:
         for weight in weights:
@@ -180,27 +220,28 @@ class Histories:
         if new and history.first_sizes:
             new = [weight for weight in new if isinstance(weight, nn.Parameter)]
         for weight in new:
-            history.subjects[id(weight)] = weakref.ref(weight, functools.partial(self._forget, id(weight)))
+            history.subjects[id(weight)] = Ref(weight, functools.partial(self._forget, id(weight)))
             self._of[id(weight)] = history.subjects[id(weight)], history
         if owners := tuple(map(id, new)):
             history.when_read(Norms(new), lambda sizes: history.first_sizes.update(zip(owners, sizes, strict=True)))
         self.latest = weakref.ref(history)
         return history, new
 
-    def note_update(self, history: History, optimizer: Optimizer, *, is_due: bool) -> list[torch.Tensor]:
-        """Count an optimizer's step. If it is one that is noted, measure the new weights and give them."""
+    def note_update(self, history: History, optimizer: Optimizer) -> Norms | None:
+        """Count an optimizer's step. If it is one that is noted, give the norms of the weights that it trains."""
         count, rate = history.count_update(optimizer), optimizer.param_groups[0].get("lr")
-        is_due = is_due or count % _NOTED_EVERY == 1 or (history.backwards or count) <= history.alert_until
+        is_due = count % _NOTED_EVERY == 1 or (history.backwards or count) <= history.alert_until
         if not (is_due or (isinstance(rate, float) and not math.isfinite(rate))) or is_tracing():
-            return []
+            return None
         self.take_in(weights := trained_by(optimizer))
-        history.note_weights(weights, optimizer)
-        return weights
+        return history.note_weights(weights, optimizer)
 
     def _forget(self, key: int, _: object) -> None:
         if (entry := self._of.pop(key, None)) is not None:
             for table in (entry[1].first_sizes, entry[1].cleared, entry[1].subjects):
                 table.pop(key, None)
+            if not entry[1].first_sizes:
+                entry[1].earlier = {}
 
 
 HISTORIES = Histories()

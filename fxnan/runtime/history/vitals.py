@@ -11,7 +11,7 @@ from fxnan._torch import autograd, interception
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.interception import Arguments
 from fxnan._torch.modules import has_own_weights
-from fxnan._torch.tensors import scale_of
+from fxnan._torch.tensors import has_values, scale_of
 from fxnan.graph.later import Later
 from fxnan.ranges.floats import HALF_LIMIT
 from fxnan.runtime.history.history import HISTORIES, History, Measure, Norms
@@ -37,7 +37,7 @@ class Vitals:
         self.has_noted = False
         """The last `backward()` has added to the history."""
         self._is_sharded = self._is_tight = False
-        self._peaks: list[tuple[Measure, nn.Module, torch.Tensor]] = []
+        self._peaks: list[tuple[Measure, weakref.ref[nn.Module], torch.Tensor]] = []
 
     def wants_measures(self, call: Call) -> bool:
         """The model's own history decides. One that has none yet is measured."""
@@ -54,14 +54,18 @@ class Vitals:
                 is_wanted = is_half or (tensor is result and tensor.dtype in (torch.float32, torch.bfloat16))
                 if is_wanted and tensor.numel() and not tensor.is_meta:
                     low, high = tensor.detach().aminmax()
-                    self._peaks.append(("float16" if is_half else "activations", module, high.maximum(-low)))
+                    self._peaks.append(
+                        ("float16" if is_half else "activations", weakref.ref(module), high.maximum(-low))
+                    )
 
-    def before_backward(self, roots: list[torch.Tensor]) -> None:
-        is_real = bool(roots) and not (interception.is_tracing() or roots[0].is_meta)
+    def before_backward(self, roots: list[torch.Tensor], only: list[torch.Tensor] | None = None) -> None:
+        """`autograd.grad` gives the gradients of `only` some weights."""
+        is_real = bool(roots) and has_values(roots[0]) and not interception.is_tracing()
         is_plain = is_real and len(roots) == 1 and type(roots[0]) is torch.Tensor
         self.loss = roots[0].item().real if is_plain and roots[0].is_cpu and roots[0].numel() == 1 else None
         self._is_sharded = bool(self._journal.replicas) and any(map(is_sharded, self._journal.replicas))
-        self._take_in(autograd.leaves_behind(roots) if is_real and not self._is_sharded else [])
+        leaves = autograd.leaves_behind(roots, self._journal.walked) if is_real else []
+        self._take_in(only or leaves if is_real and not self._is_sharded else [])
 
     def add_weights(self, roots: list[torch.Tensor]) -> None:
         """A reentrant checkpoint shows its weights only as its own `backward()` begins."""
@@ -77,13 +81,14 @@ class Vitals:
         if weights:
             self.history, self.new_weights = HISTORIES.take_in(weights)
             self.history.backwards += 1
+            self.history.since_update += 1
             if not self._is_sharded:
                 self.history.note_gradient(weights[0])
             own = [] if self.history.has_optimizer else [own for own in weights if id(own) in self.history.subjects]
             if own:
                 self.history.note_weights(own)
 
-    def take_measures(self, roots: list[torch.Tensor]) -> Norms | None:
+    def take_measures(self, roots: list[torch.Tensor], given: list[torch.Tensor] | None = None) -> Norms | None:
         """Give the norms of the gradients, the buffers, the loss scale, and the losses that have not been read."""
         peaks, self._peaks = self._peaks, []
         if self._is_sharded:  # only now do its modules hold the tensors that have the gradients
@@ -93,7 +98,10 @@ class Vitals:
             return None
         journal, step = self._journal, history.step
         gradients = {id(weight): gradient for weight in self.weights if (gradient := weight.grad) is not None}
-        buffers = [buffer for buffer in journal.stretch.buffers() if id(buffer) not in self.masks]
+        if given is not None:
+            gradients = dict(zip(map(id, self.weights), given, strict=True))
+        buffers = journal.stretch.buffers() if journal.stretch.snapshots else []
+        buffers = [buffer for buffer in buffers if id(buffer) not in self.masks] if self.masks else buffers
         losses = [tensor for tensor in roots if tensor.numel() == 1]
         scale = [] if journal.scaler is None else [scale_of(journal.scaler)]
         loss = Later(losses[0].detach().reshape(())) if losses and self.loss is None else self.loss
@@ -105,7 +113,7 @@ class Vitals:
 
         def note(sizes: list[float]) -> None:
             factor, rest = (sizes[-1] or 1.0) if is_scaled else 1.0, sizes[len(owners) :]
-            total = math.hypot(*sizes[: len(owners)]) / factor
+            total = history.gradient_size = math.hypot(*sizes[: len(owners)]) / factor
             number = (loss.read()[0].real if isinstance(loss, Later) else loss or 0.0) / factor
             is_overflow = factor > 1 and not math.isfinite(total)
             self.has_noted = history.is_worth_noting(key, abs(number), 0.0 if is_overflow else total)
@@ -120,7 +128,8 @@ class Vitals:
         history.when_read(measured, note)
         for measure in {peak[0] for peak in peaks} if peaks else ():
             self.has_noted = True
-            _note_peaks(history, measure, [(module, peak) for its, module, peak in peaks if its == measure])
+            alive = ((module(), peak) for its, module, peak in peaks if its == measure)
+            _note_peaks(history, measure, [(module, peak) for module, peak in alive if module is not None])
             self._is_tight = any(map(_is_tight, history.of("float16")))
         return measured
 
@@ -132,6 +141,8 @@ def _is_tight(halves: Series) -> bool:
 
 
 def _note_peaks(history: History, measure: Measure, peaks: list[tuple[nn.Module, torch.Tensor]]) -> None:
+    if not peaks:
+        return
     step, owners = history.step, [id(module) for module, _ in peaks]
     history.subjects.update((id(module), weakref.ref(module)) for module, _ in peaks)
 

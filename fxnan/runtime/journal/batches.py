@@ -1,7 +1,9 @@
 """Know which loader gave a tensor, and find the samples of the user's data set behind the rows of a batch."""
 
 import contextlib
+import ctypes
 import functools
+import hashlib
 import operator
 import weakref
 from collections import deque
@@ -13,6 +15,7 @@ from torch.utils.data import Subset, default_collate
 
 from fxnan._torch.autograd import untraced
 from fxnan._torch.loaders import Draw
+from fxnan._torch.weak import Ref
 from fxnan.graph.generators import drawing_from, random_state
 from fxnan.graph.nested import named_tensors
 
@@ -31,7 +34,7 @@ class Batches:
     """Remembers the origins of tensors. Each entry ends with its tensor or its iterator."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, tuple[weakref.ref[torch.Tensor], Origin]] = {}
+        self._origins: dict[int, tuple[Ref[torch.Tensor], Origin]] = {}
         self._recent: weakref.WeakKeyDictionary[Any, deque[Draw]] = weakref.WeakKeyDictionary()
 
     @untraced
@@ -45,7 +48,7 @@ class Batches:
             return
 
     def note(self, tensor: torch.Tensor, origin: Origin) -> None:
-        self._origins[id(tensor)] = weakref.ref(tensor, functools.partial(self._origins.pop, id(tensor))), origin
+        self._origins[id(tensor)] = Ref(tensor, functools.partial(self._origins.pop, id(tensor))), origin
 
     def origin_of(self, tensor: torch.Tensor) -> Origin | None:
         noted = self._origins.get(id(tensor))
@@ -86,13 +89,24 @@ def _matching(
     """Find the samples that give these rows when collated alone or, if augmentation hides that, that hold a NaN."""
     alone = {index: _loaded(origin.draw, [index]).get(origin.field) for index in indices}
     known = {index: part for index, part in alone.items() if part is not None and part.dim() == tensor.dim()}
+    by_shape: dict[torch.Size, dict[str, list[int]]] = {}
+    for index, part in known.items():
+        if len(part) == 1:
+            by_shape.setdefault(part.shape[1:], {}).setdefault(_mark_of(part[0].to(tensor)), []).append(index)
     found = []
     for at, row in enumerate(rows):
-        fitting = [index for index, part in known.items() if len(part) == 1 and _is_start_of(part[0], tensor[row])]
+        starts = ((tensor[row][tuple(map(slice, shape))], marks) for shape, marks in by_shape.items())
+        fitting = [index for start, marks in starts for index in marks.get(_mark_of(start), ())]
         found += guess[at : at + 1] if guess and guess[at] in fitting else fitting[:1]
     if len(found) == len(rows):
         return found
     return [index for index, part in known.items() if not (part.isfinite().all() or tensor.isfinite().all())] or guess
+
+
+def _mark_of(sample: torch.Tensor) -> str:
+    """Give a digest of a sample's bytes, which lie on the host."""
+    copy = sample.detach().clone(memory_format=torch.contiguous_format)
+    return hashlib.sha256(ctypes.string_at(copy.data_ptr(), copy.nbytes)).hexdigest()
 
 
 def _loaded(draw: Draw, indices: Sequence[int]) -> Mapping[str, torch.Tensor]:

@@ -12,24 +12,26 @@ import torch
 from torch import nn
 
 from fxnan._torch.frames import Position
+from fxnan._torch.weak import Ref
 from fxnan.graph.generators import RandomState
 from fxnan.runtime.journal.batches import Origin
 from fxnan.runtime.state.snapshot import Snapshot
 
 LONGEST_STRETCH = 4096  # calls
-_MOST_KEPT = 2**26  # bytes, past which a module that is called again begins a new stretch
+MOST_KEPT = 2**26  # bytes, past which a module that is called again begins a new stretch
 
 
 class NotedTensor:
     """Stands for the result of a call, or for a source. It keeps the tensor only if a second run needs it."""
 
-    __slots__ = ("call", "is_derived", "is_float", "kept", "origin", "position", "reference", "version")
+    __slots__ = ("call", "is_derived", "is_float", "is_weight", "kept", "origin", "position", "reference", "version")
 
     def __init__(self, tensor: torch.Tensor, call: "Call | None" = None, position: Any = 0) -> None:
-        self.reference, self.call, self.position = weakref.ref(tensor), call, position
+        """A distribution that a call has made is noted in the same way."""
+        self.reference, self.call, self.position = Ref(tensor), call, position
         self.is_derived: bool = tensor.requires_grad if call is None else call.is_derived
         """It depends on a model or has a gradient. All else is data."""
-        self.is_float = False
+        self.is_float = self.is_weight = False
         self.kept: torch.Tensor | None = None
         self.origin: Origin | None = None
         self.version = 0
@@ -47,7 +49,8 @@ class Nested:
 class Call:
     """A call of a tensor function or of a unit, which is a module, a compiled function or an autograd `Function`."""
 
-    function: Any
+    target: Any
+    """This is the function, or a `Ref` to one that would keep a model alive."""
     args: Any
     kwargs: dict[str, Any]
     operands: list[NotedTensor]
@@ -63,13 +66,33 @@ class Call:
     written: tuple[NotedTensor, ...] = ()
     """It overwrote the first of these, which is a view of the second."""
     numbers: range = range(0)
-    """A unit made the autograd nodes with these numbers."""
-    models: Sequence[nn.Module] = ()
-    """A unit is one of these modules, or is a compiled function that uses them."""
+    """A unit or a distribution made the autograd nodes with these numbers."""
+    owners: Sequence[Ref[nn.Module]] = ()
+    was_training: bool | None = None
+    """A unit that is a module was in this mode."""
+    follows_fault: bool = False
+    """It belongs to a step that has been reported, or is a function of that step's results."""
+    carries_fault: bool = False
+    """It is a unit, and takes in a spoiled result of its own from such a step."""
     snapshots: Sequence[Snapshot] = ()
     read: Any = None
     """A read gave Python this value."""
     has_ended: bool = False
+
+    @property
+    def function(self) -> Any:
+        return self.target() if type(self.target) is Ref else self.target
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """A unit is one of these modules, or is a compiled function that uses them."""
+        return _alive(self.owners)
+
+    @property
+    def targets(self) -> list[NotedTensor]:
+        """Give all that it overwrote, which is a list of tensors for a `foreach` function."""
+        is_list = self.written and self.args and isinstance(self.args[0], list | tuple) and "out" not in self.kwargs
+        return list(self.args[0] if is_list else self.written[:1])
 
     def results(self) -> NotedTensor:
         """Stand for the list of all its results, which may be gone or still to come."""
@@ -82,7 +105,7 @@ class OpNote:
 
     op: Any
     positions: list[Position]
-    module: nn.Module | None
+    module: weakref.ref[nn.Module] | None
     call: Call | None
     nodes: Sequence[int]
     """It made the autograd nodes with these numbers or, if it `is_backward`, ran for that one."""
@@ -107,16 +130,35 @@ class Stretch:
     data: list[NotedTensor] = field(default_factory=list)
     """These are the other results that hold floats."""
     notes: list[OpNote] = field(default_factory=list)
-    models: dict[nn.Module, None] = field(default_factory=dict)
+    known: dict[int, NotedTensor] = field(default_factory=dict)
+    """Each tensor that may still be used stands here, by id."""
+    owners: dict[int, Ref[nn.Module]] = field(default_factory=dict)
+    holds: list[Any] = field(default_factory=list)
+    """These are kept alive for a second run, since nothing else may."""
+    firsts: dict[tuple[int, bool, bool], Snapshot | None] = field(default_factory=dict)
+    """A model needs only one snapshot for all its calls in one mode."""
     snapshots: list[Snapshot] = field(default_factory=list)
     has_gradients: bool = False
     is_judged: bool = False
     is_spoiled: bool = False
     kept_bytes: int = 0
+    has_loose_ends: bool = False
+    """A second run would need something that is not kept alive."""
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return _alive(self.owners.values())
+
+    def hold_on(self) -> None:
+        """Keep alive all that a second run needs, now that one is likely."""
+        for call in self.calls:
+            arguments = (*call.args, *call.kwargs.values())
+            self.holds += (call.function, *(argument() for argument in arguments if type(argument) is Ref))
+            self.holds += (value.reference() for value in call.operands if value.call is None or not value.is_derived)
 
     @property
     def is_full(self) -> bool:
-        return self.kept_bytes > _MOST_KEPT or len(self.calls) > LONGEST_STRETCH
+        return self.kept_bytes > MOST_KEPT or len(self.calls) > LONGEST_STRETCH
 
     def awaits_backward(self) -> bool:
         """Tell whether a result with a gradient is still alive."""
@@ -138,6 +180,8 @@ class Trait(enum.Enum):
     MOVES = enum.auto()
     """Its result has its operand's rows."""
     WRITES = enum.auto()
+    TESTS = enum.auto()
+    """It looks for Inf or NaN."""
 
 
 _NAMES = {
@@ -145,12 +189,25 @@ _NAMES = {
         __len__ register_hook retain_grad untyped_storage storage __deepcopy__ __reduce_ex__ __setstate__ __hash__
         tensor as_tensor asarray empty empty_like empty_strided new_empty device share_memory_""",
     Trait.READS: "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__ __repr__",
+    Trait.TESTS: "isnan isinf isfinite",
     Trait.MOVES: "to cuda cpu pin_memory contiguous clone float half bfloat16 double long type type_as",
     Trait.WRITES: """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __ipow__
         __iand__ __ior__ __ixor__""",
 }
 _TRAITS = {name: trait for trait, names in _NAMES.items() for name in names.split()}
+_ALIASES = {"__get__", "__getitem__", "detach", "view", "view_as", "t", "flatten", "narrow", "select", "diagonal"}
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag", "data"}
+
+
+def _alive(references: Iterable[Ref[nn.Module]]) -> list[nn.Module]:
+    return [module for reference in references if (module := reference()) is not None]
+
+
+def holder_of(value: NotedTensor) -> NotedTensor:
+    """Go back through views, `.data` and writes, to the tensor whose memory this is."""
+    while (call := value.call) is not None and call.operands and (call.written or name_of(call.function) in _ALIASES):
+        value = (call.written or call.operands)[0]
+    return value
 
 
 def name_of(function: Any) -> str:

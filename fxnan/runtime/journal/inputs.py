@@ -15,7 +15,7 @@ from fxnan.runtime.journal.rerun import results_of
 from fxnan.runtime.state.snapshot import is_plain
 
 _LONGEST_PREPARATION = 200  # calls
-_SELECTIONS = ("__getitem__", "index_select")
+SELECTIONS = ("__getitem__", "index_select")
 
 
 class Selection(NamedTuple):
@@ -44,8 +44,8 @@ class Preparation:
     def tensor_of(self, value: NotedTensor) -> torch.Tensor | None:
         """Give the tensor as it was made, which takes another call if it is gone or has been overwritten."""
         if value not in self._tensors:
-            tensor = value.reference()
-            if tensor is None or value in self._overwritten or self.has_changed(value):
+            tensor = value.reference() if value.kept is None else value.kept
+            if not value.is_weight and (tensor is None or value in self._overwritten or self.has_changed(value)):
                 tensor = None if value.call is None or value.is_derived else self._made_again(value, value.call)
             self._tensors[value] = tensor
         return self._tensors[value]
@@ -72,7 +72,7 @@ class Preparation:
         if value.call is None or name_of(value.call.function) in ("split", "chunk", "tensor_split"):
             return _slice_behind(value.reference())
         call = value.call
-        if name_of(call.function) not in _SELECTIONS or call.kwargs or value.is_derived:
+        if name_of(call.function) not in SELECTIONS or call.kwargs or value.is_derived:
             return None
         table, *rest = call.args
         index = rest[-1] if len(rest) == 1 or rest[0] == 0 else None
@@ -152,7 +152,7 @@ class Preparation:
 
 def _is_a_copy(value: NotedTensor) -> bool:
     """Tell whether it is a loader's tensor, as moved to a device. A cast to a narrow float can fail, and is no copy."""
-    tensor = value.reference()
+    tensor = value.reference() if value.kept is None else value.kept
     return value.origin is not None and tensor is not None and tensor.dtype not in NARROW
 
 

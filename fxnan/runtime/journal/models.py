@@ -34,10 +34,12 @@ class ModelFacts:
         self.replicas = list(map(weakref.ref, _replicas_in(module)))
         """These are the outermost DDP and FSDP modules in it."""
         self.is_compiled = is_compiled(module)
+        self.has_weights = next(module.parameters(), None) is not None
         self.state = StateFinder()
+        weakref.finalize(module, self.state.clear)
         self.innocent_alarms = 0
         """So often did its result hold an Inf or NaN that did no harm."""
-        self._calls, self._draws_outside_torch = 0, False
+        self.calls, self._draws_outside_torch = 0, False
         frames = [frame for frame in outward(sys._getframe(2)) if not is_plumbing(frame.f_code.co_filename)]
         owners = (_locals_of(frame).get("self") for frame in reversed(frames))
         owner = next((owner for owner in owners if isinstance(owner, nn.Module) and inner in owner.modules()), inner)
@@ -47,11 +49,11 @@ class ModelFacts:
 
     def random_state(self) -> RandomState:
         """Reading Python's and NumPy's is slow, so those are kept only for a module that was seen to use them."""
-        self._calls += 1
-        return random_state() if self._draws_outside_torch or self._calls <= _TRIAL_CALLS else torch_random_state()
+        self.calls += 1
+        return random_state() if self._draws_outside_torch or self.calls <= _TRIAL_CALLS else torch_random_state()
 
     def note_draws(self, before: RandomState) -> None:
-        if self._calls <= _TRIAL_CALLS:
+        if self.calls <= _TRIAL_CALLS:
             self._draws_outside_torch |= _has_drawn_outside_torch(before)
 
 

@@ -13,6 +13,7 @@ from fxnan._torch import autograd
 from fxnan._torch.interception import is_replica_plumbing
 from fxnan._torch.modules import uncompiled, unwrapped
 from fxnan._torch.ops import tree_map_only
+from fxnan._torch.weak import Ref
 from fxnan.graph.devices import current_autocast, under_autocast
 from fxnan.graph.generators import drawing_from
 from fxnan.graph.nested import map_tensors, named_tensors
@@ -47,7 +48,8 @@ def results_of(calls: Sequence[Call], given: Values, wanted: Sequence[NotedTenso
             result = _run(call, args, kwargs, reseeds=reseeds)
         if call.read is not None and (isinstance(call.read, bool) or not call.is_derived) and result != call.read:
             raise OtherPath("the script has read a value here, and would now get another")
-        results[call] = [*named_tensors(result).values(), *map(resolved, call.written[:1])]
+        made = [result] if isinstance(call.function, type) else named_tensors(result).values()
+        results[call] = [*made, *map(resolved, call.written[:1])]
         for maker in {value.call for value in call.operands} - kept:
             if maker is not None and last_use[maker] is call and not call.written:
                 results.pop(maker, None)
@@ -55,12 +57,14 @@ def results_of(calls: Sequence[Call], given: Values, wanted: Sequence[NotedTenso
 
 
 def arguments_of(call: Call, tensor_for: Callable[[NotedTensor], Any]) -> tuple[Any, dict[str, Any]]:
-    def rebuilt(argument: NotedTensor | Nested) -> Any:
+    def rebuilt(argument: NotedTensor | Nested | Ref[Any]) -> Any:
+        if isinstance(argument, Ref):
+            return argument()
         if isinstance(argument, NotedTensor):
             return tensor_for(argument)
         return map_tensors(lambda name, _: tensor_for(argument.values[name]), argument.template)
 
-    args, kwargs = tree_map_only((NotedTensor, Nested), rebuilt, (call.args, call.kwargs))
+    args, kwargs = tree_map_only((NotedTensor, Nested, Ref), rebuilt, (call.args, call.kwargs))
     return args, kwargs
 
 
@@ -78,6 +82,10 @@ def _run(call: Call, args: Any, kwargs: Any, *, reseeds: bool) -> Any:
             conditions.enter_context(under_autocast(call.autocast or {}))
         if call.random is not None and reseeds:
             conditions.enter_context(drawing_from(call.random))
+        if call.was_training is not None and call.function.training != call.was_training:
+            for module in call.function.modules():  # a pass on a device may be judged after the next `train()`
+                conditions.callback(setattr, module, "training", module.training)
+                module.training = call.was_training
         if not call.has_ended:
             conditions.enter_context(contextlib.suppress(_Updating))
             conditions.enter_context(register_optimizer_step_pre_hook(_stop))

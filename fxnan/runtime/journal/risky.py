@@ -111,7 +111,8 @@ class _RiskyOps(ops.DispatchMode):
             _HAS_RISKY_OP[type(running)] = True
         elif autograd.packs_saved_tensors() or getattr(result, "dtype", None) is torch.float16:
             self._follows_every_node = True  # any op may overflow, or a node runs forward again
-        note = OpNote(op, positions_to_caller(frame), journal.module, journal.running, nodes, is_backward, extremes)
+        module = None if journal.module is None else weakref.ref(journal.module)
+        note = OpNote(op, positions_to_caller(frame), module, journal.running, nodes, is_backward, extremes)
         if is_unseen and isinstance(result, torch.Tensor) and is_plain(result):
             note.memory, note.is_write = (weakref.ref(result.untyped_storage()), result.dtype), bool(journal.unit)
         if len(journal.stretch.notes) < _MOST_NOTES:

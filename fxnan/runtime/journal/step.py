@@ -1,7 +1,7 @@
 """Turn what the journal has noted into a `Program`, which analysis and experiments can run like any other."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MethodType
@@ -12,6 +12,7 @@ from torch import nn
 
 from fxnan._torch.distributed import is_distributed, is_sharded
 from fxnan._torch.modules import is_compiled_function, owner_of, unwrapped
+from fxnan._torch.weak import Ref
 from fxnan.findings import Frame
 from fxnan.graph import sites
 from fxnan.graph.devices import current_autocast
@@ -23,8 +24,11 @@ from fxnan.runtime.journal.inputs import Preparation, Selection
 from fxnan.runtime.journal.models import facts_of, root_of, variable_for
 from fxnan.runtime.journal.rerun import arguments_of, made_by, results_of
 from fxnan.runtime.state.finite import FiniteCheck
-from fxnan.runtime.state.snapshot import Snapshot
+from fxnan.runtime.state.snapshot import Snapshot, is_state
 from fxnan.trace.samples import batch_size
+
+Place = tuple[Any, ...]
+_LARGEST_COPY = 2**27  # bytes
 
 
 @dataclass
@@ -77,7 +81,8 @@ class NotedStep:
         calls = calls_behind([*roots, *(value for call in also for value in call.operands)], self._stretch)
         operands = (operand for call in (*calls, *also) for operand in call.operands)
         strays = [operand.kept for operand in operands if operand.call is None and operand.kept is not None]
-        makers = [call for call in self._stretch.calls if any(made_by(call, stray) for stray in strays)]
+        strays = [stray for stray in strays if stray.grad_fn is not None]
+        makers = [call for call in self._stretch.calls if call.numbers and any(made_by(call, one) for one in strays)]
         new = [call for call in makers if call not in also]
         return self._calls_for(roots, [*also, *new]) if new else sorted({*calls, *also}, key=lambda call: call.time)
 
@@ -88,6 +93,9 @@ class NotedStep:
             return "fxnan did not see its forward pass"
         if any(tensor is None for tensor in self._given.values()):
             return "one of its tensors is gone"
+        held = (thing for call in self.calls for thing in (call.target, *call.args, *call.kwargs.values()))
+        if any(type(thing) is Ref and thing() is None for thing in held):
+            return "its model, or one of its arguments, is gone"
         if any(is_sharded(module) for model in self.models for module in model.modules()):
             return "its weights are sharded"
         functions = (call for call in self.units if is_compiled_function(call.function))
@@ -100,7 +108,7 @@ class NotedStep:
         """Say why a second run may differ from the first."""
         if any(map(self._preparation.has_changed, self._given)):
             return ["its batch has been overwritten since"]
-        if not all(any(made_by(call, stray) for call in self.units) for stray in self.strays):
+        if not all(any(made_by(call, stray) for call in self.calls) for stray in self.strays):
             return ["part of it ran where fxnan does not see"]
         return []
 
@@ -149,6 +157,12 @@ class NotedStep:
         layers = (call for call in self.units if getattr(call.function, "batch_first", True) is False)
         names = (self.names[value] for call in layers for value in call.operands if value in self.names)
         return {name for name in names if self.program.inputs[name].dim() == 3}
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        """Give the place at which each input is first used, by which it is found again in another step."""
+        found = dict(_data_by_place(self.calls))
+        return {name: found[value] for value, name in self.names.items() if value in found}
 
     def more_of(self, value: NotedTensor) -> Origin | Selection | None:
         """Find where an input has more of its kind, unless it has been changed on its way from there."""
@@ -216,6 +230,25 @@ class NotedStep:
             return ModelCall(others=others, random=next((c.random for c in self.calls if c.random), random_state()))
         args, kwargs = arguments_of(call, self._given.get)
         return ModelCall(call.function, args, kwargs, others, call.random or {}, call.autocast or {})
+
+
+def copy_of_batch(stretch: Stretch) -> dict[Place, torch.Tensor]:
+    """Copy the data that meets the model, so that a later fault can be tried on it."""
+    batch: dict[Place, torch.Tensor] = {}
+    room = _LARGEST_COPY
+    for value, place in _data_by_place(stretch.calls):
+        if place not in batch and value.kept is not None and is_state(value.kept) and value.kept.nbytes <= room:
+            batch[place], room = value.kept.clone(), room - value.kept.nbytes
+    return batch
+
+
+def _data_by_place(calls: Sequence[Call]) -> Iterator[tuple[NotedTensor, Place]]:
+    seen = set[NotedTensor]()
+    for call in calls:
+        for number, value in enumerate(call.operands if call.is_derived else ()):
+            if not (value.is_derived or value.is_weight or value in seen):
+                seen.add(value)
+                yield value, (*call.positions[:1], number)
 
 
 def _is_trained(module: nn.Module) -> bool:

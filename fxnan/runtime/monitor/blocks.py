@@ -2,29 +2,22 @@
 
 import contextlib
 import re
-from dataclasses import replace
 
-from fxnan import kinds
 from fxnan._torch.interception import is_paused
 from fxnan.errors import FxnanError, NonFiniteError
 from fxnan.graph.checks import TOO_LARGE, is_overwritten, is_refusal
-from fxnan.graph.sites import caller_among
-from fxnan.runtime.diagnosis import events
-from fxnan.runtime.diagnosis.blame import HAND_WRITTEN_FIX
-from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.graph.devices import is_the_users
 from fxnan.runtime.diagnosis.overwrites import event_for_overwrite
 from fxnan.runtime.diagnosis.trial import Trial
-from fxnan.runtime.journal.entries import name_of
 from fxnan.runtime.journal.journal import THIS_THREAD
-from fxnan.runtime.journal.models import names_in_running_code
 from fxnan.runtime.journal.risky import noting_risky_ops
 from fxnan.runtime.monitor import hooks
 from fxnan.runtime.monitor.follower import Door, Follower
+from fxnan.runtime.monitor.gates import judge_state
+from fxnan.runtime.monitor.refusals import confined
 from fxnan.runtime.respond.policy import Policy
-from fxnan.runtime.respond.skips import Weights
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.respond.verdict import respond
-from fxnan.runtime.state.finite import spoiled_among
 
 _ABOUT_NAN = re.compile(r"\b(nans?|infs?)\b|finit|diverge", re.IGNORECASE)
 
@@ -32,7 +25,9 @@ _ABOUT_NAN = re.compile(r"\b(nans?|infs?)\b|finit|diverge", re.IGNORECASE)
 class Block:
     """Follows this thread while it is open. Inside a second run it does nothing."""
 
-    def __init__(self, door: Door) -> None:
+    def __init__(self, door: Door, *, is_lazy: bool = False) -> None:
+        """If it `is_lazy`, the thread's tensor functions are noted only once it has called a model."""
+        self._is_lazy = is_lazy
         self.door, self.journal, self._exits = door, THIS_THREAD.journal, contextlib.ExitStack()
         reader = self.journal.reader
         self.follower = reader if isinstance(reader, Follower) else Follower(self.journal)
@@ -46,13 +41,13 @@ class Block:
             exits.callback(hooks.detach, self)
             hooks.attach(self, confines=self.door.policy is not None and not self.door.takes_notes)
             if journal.reader is None:
-                exits.enter_context(journal.read_by(follower))
+                exits.enter_context(journal.read_by(follower, is_lazy=self._is_lazy))
             elif not (journal.is_inside or journal.stretch.awaits_backward()):
                 journal.do(journal.end_pass)
             follower.doors.append(self.door)
             exits.callback(follower.doors.remove, self.door)
             if self.door.takes_notes and journal.op_mode is None:
-                exits.enter_context(noting_risky_ops(journal, hooks.confined))
+                exits.enter_context(noting_risky_ops(journal, confined))
             self._exits = exits.pop_all()
         return self
 
@@ -70,35 +65,28 @@ class Block:
         if journal.unit is not None:  # the block lies inside a module, and the one around it will judge
             return
         backwards, updates = follower.backwards - self._before[0], follower.updates - self._before[1]
-        if updates > 1:  # a whole loop ends here, so no later step will read the last check
+        is_whole = not (is_watchful or self.door.supervises)
+        journal.end_aftermath()
+        follower.settle(waits=True)
+        if updates > 1 or is_whole:  # no later step will read the last check
             UPDATES.judge()
-        history = follower.vitals.history if backwards and (journal.stretch.calls or not is_watchful) else None
-        if history is not None:
-            self._judge_weights(history.first_finite(), policy)
         survivors = is_watchful and not (backwards or self.door.supervises)
-        if survivors or journal.stretch.results or journal.stretch.models:
+        if survivors or journal.stretch.results or journal.stretch.owners:
             try:
                 follower.passes.judge(policy, with_numbers=not is_watchful, with_survivors=survivors)
+                follower.passes.settle()
             finally:
                 journal.turn_over()
-
-    def _judge_weights(self, weights: Weights, policy: Policy) -> None:
-        """Under `run` the last update may not have been checked, and one that is written by hand never is."""
-        journal = self.journal
-        event = None if self.door.is_watchful else UPDATES.fault_among(weights)
-        spoiled = spoiled_among(weights) if event is None and any(journal.writers_of(weights)) else []
-        if (writer := next(journal.writers_of(spoiled), None)) is not None:
-            cause = "this line wrote Inf or NaN into a weight, after finite gradients"
-            event = events.unexplained(caller_among(writer.positions), "update", cause, HAND_WRITTEN_FIX)
-            event = replace(event, kind=kinds.UPDATE.name, op=name_of(writer.function).strip("_"))
-            event = events.with_damage(event, [("weight", names_in_running_code(None)(spoiled[0]) or "0")])
-        if event is not None:
-            respond(diagnosed(event, trial := Trial(journal), weights), trial, policy)
+        for history in list(follower.histories) if is_whole else ():
+            judge_state(history, policy)
 
     def _explain(self, error: BaseException, policy: Policy) -> None:
         """One of PyTorch's errors gives way to the fault behind it. The user's own gets the fault as a note."""
         is_torchs, follower = is_refusal(error) or TOO_LARGE in str(error) or is_overwritten(error), self.follower
         try:
+            if not is_the_users(error):  # a device that has failed cannot be asked
+                follower.settle(waits=True)
+                UPDATES.judge()
             if is_overwritten(error):
                 if self.door.is_watchful and (event := event_for_overwrite(self.journal, error, follower.last_update)):
                     respond(event, Trial(self.journal), policy, "raise")

@@ -2,28 +2,48 @@
 
 import math
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch import autograd, frames
 from fxnan._torch.distributed import is_sharded
+from fxnan._torch.interception import is_transform
+from fxnan._torch.tensors import built_for, has_values
+from fxnan._torch.weak import Ref
+from fxnan.graph.later import Later
+from fxnan.graph.sites import caller_among
+from fxnan.graph.step import SinkRole
+from fxnan.runtime.diagnosis import events
+from fxnan.runtime.diagnosis.failed_ops import birth_of, first_failed
 from fxnan.runtime.diagnosis.overwrites import Update
 from fxnan.runtime.diagnosis.transient import first_spoiled
-from fxnan.runtime.history.history import HISTORIES, trained_by
+from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.history.history import HISTORIES, History, Norms, trained_by
 from fxnan.runtime.history.vitals import Vitals
+from fxnan.runtime.journal.entries import MOST_KEPT, Call, Stretch, name_of
 from fxnan.runtime.journal.journal import Journal, Reader
+from fxnan.runtime.journal.step import copy_of_batch
 from fxnan.runtime.monitor.passes import Passes
-from fxnan.runtime.respond.evidence import SAFE_SCALE, StepEvidence
+from fxnan.runtime.monitor.refusals import any_was_set
+from fxnan.runtime.respond.evidence import StepEvidence
 from fxnan.runtime.respond.policy import Policy
-from fxnan.runtime.respond.ranks import Presence, replicas_among
+from fxnan.runtime.respond.ranks import Presence, Replicas, replicas_among
 from fxnan.runtime.respond.skips import SKIPS, Weights
 from fxnan.runtime.respond.updates import UPDATES
-from fxnan.runtime.respond.verdict import conclude
+from fxnan.runtime.respond.verdict import conclude, respond
+from fxnan.runtime.respond.writes import Writes
+from fxnan.runtime.state.finite import spoiled_among
 from fxnan.runtime.state.snapshot import weights_of
+
+_COPIED_EVERY = 64  # steps, at which a batch is kept for the diagnosis of a later one
+_GRADIENT: list[tuple[SinkRole, str]] = [("gradient", "0")]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,14 +53,32 @@ class Door:
     policy: Policy | None
     """Without one nothing is judged."""
     is_watchful: bool = False
-    """It pays for more checks: of the gradients before each update, of the weights after it, and at any loss scale."""
+    """It pays for more checks: of the gradients before each update and of the weights after it, and none is put off."""
     takes_notes: bool = False
     """Each risky op notes its extremes, and compiled code runs uncompiled."""
     supervises: bool = False
     """Its policy also takes the faults that a guard catches."""
-    on_backward: Callable[[list[torch.Tensor]], None] | None = None
-    """It hears of the roots of each `backward()` once that has been judged."""
+    on_backward: Callable[[list[torch.Tensor], list[torch.Tensor]], None] | None = None
+    """It hears of the roots and the weights of each `backward()` once that has been judged."""
     on_update: Callable[[Optimizer], None] | None = None
+
+
+@dataclass(slots=True)
+class _Backward:
+    """Holds what is needed to judge a `backward()`, which may be done only at the end of its step."""
+
+    roots: list[torch.Tensor]
+    weights: list[torch.Tensor]
+    history: History | None
+    stretch: Stretch
+    refusals: list[Later]
+    loss: float | None
+    first_spoiled: int | None
+    is_fresh: bool
+    gradients: list[torch.Tensor] | None = None
+    """`autograd.grad` has given these."""
+    measured: Norms | None = None
+    replicas: Replicas = ()
 
 
 class Follower(Reader):
@@ -48,91 +86,193 @@ class Follower(Reader):
 
     def __init__(self, journal: Journal) -> None:
         self.journal, self.doors = journal, list[Door]()
-        self.vitals, self._presence = Vitals(journal), Presence()
+        self.vitals, self._presence, self._writes = Vitals(journal), Presence(), Writes(journal)
         self.passes = Passes(journal, self.vitals.masks)
         self.wants_measures, self.measure = self.vitals.wants_measures, self.vitals.measure
-        self.after_unit, self.after_read = self.passes.note_results, self.passes.note_read
+        self.after_test, self.read, self.has_met_nan = self.passes.note_test, self.passes.read, self.passes.has_met_nan
+        self.after_write = self._writes.note
         self.backwards = self.updates = 0
+        self.histories: weakref.WeakSet[History] = weakref.WeakSet()
         self.last_update: Update | None = None
-        self._first_spoiled: int | None = None
-        self._is_fresh = False
+        self._backward: _Backward | None = None
+        self._put_off: list[_Backward] = []
+        """These micro-batches ran on a device, and will be judged with the last of their step."""
+        self._has_new_gradients = False
 
     @property
     def door(self) -> Door:
         return self.doors[-1]
 
     @property
-    def has_gate(self) -> bool:
-        """Gradients that came by no `backward()`, as from `autograd.grad`, can be checked only at the update."""
-        return self.doors[-1].is_watchful or not self.backwards or self.doors[0].on_update is not None
+    def has_seen_anything(self) -> bool:
+        return bool(self.backwards or self.updates or self.passes.count or self.journal.has_failed)
+
+    def settle(self, *, waits: bool = False) -> None:
+        """Judge what has been written by hand and, if it `waits`, all that has been put off."""
+        self.journal.is_unsettled, policy = False, self.door.policy
+        if waits and self.passes.put_off:
+            self.passes.settle()
+        if self._writes.pending:
+            self._writes.pending.clear() if policy is None else self._writes.judge(policy)
+        put_off, self._put_off = (self._put_off, []) if waits else ([], self._put_off)
+        for backward in put_off:
+            with self.journal.revisiting(backward.stretch):
+                self._conclude(backward)
+
+    def before_unit(self) -> None:
+        if self.journal.is_unsettled:
+            self.settle()
+        if built_for() is not None:
+            self.passes.refusals.prepare()
+
+    def after_unit(self, call: Call, results: Sequence[torch.Tensor]) -> None:
+        if call.owners or not is_transform(call.function):
+            self.passes.note_results(call, results)
+        elif (
+            self.journal.has_differentiated
+            and not self.door.is_watchful
+            and not any(result.requires_grad for result in results)
+        ):
+            self._judge_transform(call, results)
+
+    def _judge_transform(self, call: Call, results: Sequence[torch.Tensor]) -> None:
+        """`torch.func.grad` has returned. What the script does with the gradients cannot be seen, nor kept from it."""
+        self.backwards += 1
+        spoiled, policy = spoiled_among(results), self.door.policy
+        self.settle(waits=True)
+        if spoiled and policy is not None:
+            trial = Trial(self.journal, [call.results()], forward_only=True)
+            cause, stack = "Inf or NaN leaves this call", caller_among(call.positions)
+            event = birth_of(trial) or first_failed(trial, "forward")
+            event = events.with_damage(
+                event or events.unexplained(stack, "backward", cause, events.WATCH_IT), _GRADIENT
+            )
+            try:
+                respond(event, trial, policy, obstacle="a step cannot be skipped when torch.func gives its gradients")
+            finally:
+                self.journal.turn_over()
+
+    def after_read(self, call: Call) -> None:
+        """The script has waited for the device, so this is the time for the passes that were put off."""
+        passes, policy = self.passes, self.door.policy
+        passes.note_read(call)
+        if passes.put_off:
+            passes.settle()
+        if policy is not None and not call.has_gradients and passes.was_refused():  # it has read harmless values
+            self.journal.end_pass()
 
     def after_pass(self) -> None:
         self.passes.judge(self.door.policy, with_numbers=not self.door.is_watchful)
 
-    def before_backward(self, roots: list[torch.Tensor], *, is_nested: bool) -> None:
-        vitals = self.vitals
+    def before_backward(
+        self, roots: list[torch.Tensor], *, is_nested: bool = False, only: list[torch.Tensor] | None = None
+    ) -> None:
+        vitals, journal = self.vitals, self.journal
         if is_nested:
             return vitals.add_weights(roots)
-        self.passes.forget()
-        if self.journal.replicas:
+        if journal.is_unsettled:
+            self.settle()
+        if journal.replicas:
             self._presence.announce()
-        vitals.before_backward(roots)
+        vitals.before_backward(roots, only)
         if SKIPS.has_pending_fault():
             SKIPS.forget_cleared(vitals.weights)
-        self.journal.stretch.is_judged, self._is_fresh = False, bool(vitals.weights) and vitals.weights[0].grad is None
-        self._first_spoiled = None if math.isfinite(vitals.loss or 0.0) else first_spoiled(roots)
+        journal.stretch.is_judged, is_fresh = False, bool(vitals.weights) and vitals.weights[0].grad is None
+        first = None if math.isfinite(vitals.loss or 0.0) else first_spoiled(roots)
+        self._backward = _Backward(roots, [], None, journal.stretch, self.passes.forget(), vitals.loss, first, is_fresh)
         return None
 
-    def after_backward(self, roots: list[torch.Tensor]) -> None:
-        journal, vitals, door = self.journal, self.vitals, self.door
-        self.backwards += 1
-        measured, policy = journal.do(vitals.take_measures, roots), None if journal.stretch.is_judged else door.policy
-        if journal.has_failed:  # the other ranks still wait for this one's word
-            if journal.replicas and policy is not None:
-                self._judge(policy, roots, autograd.leaves_behind(roots), is_clear=True)
-            return
+    def after_gradients(self, roots: Sequence[Any], inputs: Sequence[Any], gradients: Sequence[Any]) -> bool:
+        """The gradient of an input, as in an attack or a saliency map, does not train anything."""
+        pairs = [pair for pair in zip(inputs, gradients, strict=False) if all(map(torch.is_tensor, pair))]
+        is_bare = not (self.journal.stretch.owners or self.door.is_watchful)  # `watch` sees what is left at its end
+        pairs = [pair for pair in pairs if isinstance(pair[0], nn.Parameter) or (is_bare and pair[0].is_leaf)]
+        if pairs and all(map(torch.is_tensor, roots)):
+            self.before_backward(list(roots), only=[weight for weight, _ in pairs])
+            self.after_backward(list(roots), [gradient for _, gradient in pairs])
+        return bool(pairs)
+
+    def after_backward(self, roots: list[torch.Tensor], gradients: list[torch.Tensor] | None = None) -> None:
+        journal, vitals, backward, self._backward = self.journal, self.vitals, self._backward, None
+        self.backwards, self._has_new_gradients = self.backwards + 1, gradients is None
+        if backward is not None and self.passes.refusals.touched:
+            backward.refusals += self.passes.refusals.take()
+        measured = journal.do(vitals.take_measures, roots, gradients) if backward is not None else None
+        if backward is None or journal.has_failed:  # the other ranks still wait for this one's word
+            if journal.has_failed and journal.replicas and (policy := self.door.policy) is not None:
+                backward = _Backward(roots, autograd.leaves_behind(roots), None, journal.stretch, [], None, None, False)
+                backward.replicas = self._replicas(dict(journal.replicas), backward.weights)
+                self._judge(backward, policy, is_clear=True)
+            return None
+        backward.weights, backward.history, backward.measured = vitals.weights, vitals.history, measured
+        backward.gradients, vitals.weights = gradients, []
+        if not journal.stretch.is_judged and self.door.policy is not None:
+            if journal.replicas:
+                backward.replicas = self._replicas(journal.replicas, backward.weights)
+            if journal.stretch.snapshots and backward.weights:
+                SKIPS.note_start(backward.weights[0], journal.stretch.snapshots, is_fresh=backward.is_fresh)
+            if measured is not None and not measured.is_ready and self._can_put_off(backward):
+                return self._put_off.append(backward)
+        if self._put_off or self.passes.put_off or self._writes.pending:
+            self.settle(waits=True)
+        return self._conclude(backward)
+
+    def _replicas(self, called: MutableMapping[nn.Module, bool], weights: Weights) -> Replicas:
+        replicas = replicas_among(called, weights)
+        return replicas if self.door.is_watchful or self._presence.is_everywhere(replicas) else ()
+
+    def _can_put_off(self, backward: _Backward) -> bool:
+        """Tell whether more micro-batches will follow, to judge by the step before."""
+        history, room = backward.history, sum(other.stretch.kept_bytes for other in self._put_off)
+        if history is None or self.door.is_watchful or backward.gradients is not None or room > 4 * MOST_KEPT:
+            return False
+        return history.since_update < history.per_update and not any(reduces for _, reduces in backward.replicas)
+
+    def _conclude(self, backward: _Backward) -> None:
+        journal, history, measured = self.journal, backward.history, backward.measured
+        policy = None if backward.stretch.is_judged else self.door.policy
         try:
-            if measured is not None and vitals.history is not None and policy is not None:
-                is_clear = math.isfinite(sum(measured.read(), vitals.loss or 0.0))
-                vitals.history.settle(waits=True)
-                if self._judge(policy, roots, vitals.weights, is_clear=is_clear):
-                    UPDATES.vouch(vitals.history, policy)
+            if measured is not None and history is not None and policy is not None:
+                is_clear = math.isfinite(sum(measured.read(), backward.loss or 0.0))
+                history.settle(waits=True)
+                if self._judge(backward, policy, is_clear=is_clear):
+                    UPDATES.vouch(history, policy)
         finally:
             for door in self.doors:
                 if door.on_backward is not None:
-                    door.on_backward(roots)
-            vitals.weights = vitals.new_weights = []
-        if not journal.stretch.is_spoiled and (values := journal.results_among(roots)):
-            journal.earlier = values, journal.stretch
+                    door.on_backward(backward.roots, backward.weights)
+            self.vitals.new_weights = []
+        if history is not None and not backward.stretch.is_spoiled:
+            journal.earlier = backward.stretch if journal.op_mode is not None else None
+            count = history.step if history.has_optimizer else history.backwards
+            if count.bit_count() <= 1 or not count % _COPIED_EVERY or history.backwards <= 2:
+                self.histories.add(history)
+                self.passes.note_training(journal.results_among(backward.roots))
+                if history.shock is None or history.shock[0] != history.step:
+                    history.earlier = dict(list((history.earlier | copy_of_batch(backward.stretch)).items())[-32:])
 
-    def _judge(self, policy: Policy, roots: list[torch.Tensor], weights: Weights, *, is_clear: bool) -> bool:
-        journal, is_watchful = self.journal, self.door.is_watchful
-        called = dict(journal.replicas) if journal.has_failed else journal.replicas  # no further call will be noted
-        snapshots, replicas = journal.stretch.snapshots, replicas_among(called, weights)
-        if replicas and not (is_watchful or self._presence.is_everywhere(replicas)):
-            replicas = ()
-        if snapshots and weights:
-            SKIPS.note_start(weights[0], snapshots, is_fresh=self._is_fresh)
-        was_refused = self.passes.was_refused()
-        if is_clear and not (was_refused or replicas or SKIPS.has_pending_fault() or UPDATES.has_unread):
+    def _judge(self, backward: _Backward, policy: Policy, *, is_clear: bool) -> bool:
+        journal, roots, weights, replicas = self.journal, backward.roots, backward.weights, backward.replicas
+        was_refused = bool(backward.refusals) and any_was_set(backward.refusals)
+        if is_clear and not (was_refused or replicas or SKIPS.has_pending_fault() or UPDATES.unread):
             return True
         if any(is_sharded(module) for module, _ in replicas):  # autograd reaches other tensors than the optimizer steps
             weights = [*weights, *autograd.leaves_behind(roots)]
         evidence = StepEvidence(
             journal=journal,
             policy=policy,
-            start=frames.BackwardStart(roots, True, sys._getframe(1)),
+            start=frames.BackwardStart(roots, backward.gradients is None, sys._getframe(1)),
             weights=weights,
             losses=() if is_clear else [root for root in roots if root.numel() == 1],
             leaves=() if is_clear else weights,
+            gradients=backward.gradients,
             buffers=() if is_clear else journal.stretch.buffers(),
             masks=self.vitals.masks,
-            models=list(journal.stretch.models),
+            models=journal.stretch.models,
             replicas=replicas,
             was_refused=was_refused,
-            first_spoiled=self._first_spoiled,
-            is_inherited=self.backwards == 1 and not self._is_fresh,
-            highest_scale=math.inf if is_watchful else SAFE_SCALE,
+            first_spoiled=backward.first_spoiled,
+            is_inherited=self.backwards == 1 and not backward.is_fresh,
         )
         if not is_clear:
             self.passes.spoiled_buffers()  # which learns of the masks among them
@@ -140,27 +280,36 @@ class Follower(Reader):
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Hear that the optimizer's gradients are final. Code after `backward()` may have spoiled them."""
-        for door in self.doors:
-            if door.on_update is not None:
-                door.on_update(optimizer)
-        if (self.door.is_watchful or not self.backwards) and self.door.policy is not None:
-            open_gate(optimizer, self.door.policy, self.journal, self._may_have_changed)
-            stepped = [weight for weight in weights_of(optimizer) if weight.grad is not None]
-            self.last_update = type(optimizer).__name__, frames.positions_to_user(sys._getframe(1)), stepped
+        door, calls = self.door, self.journal.stretch.calls
+        if door.policy is None or door.is_watchful or calls or self._put_off or not self._has_new_gradients:
+            for other in self.doors:
+                if other.on_update is not None:
+                    other.on_update(optimizer)
+            if self._put_off or self.journal.is_unsettled:
+                self.settle(waits=bool(self._put_off))
+                if SKIPS.has_pending_fault():
+                    UPDATES.intercept(optimizer)
+            if door.policy is not None and (door.is_watchful or self._may_have_changed(weights_of(optimizer))):
+                open_gate(optimizer, door.policy, self.journal, self._may_have_changed)
+            if door.is_watchful:
+                stepped = [Ref(weight) for weight in weights_of(optimizer) if weight.grad is not None]
+                self.last_update = type(optimizer).__name__, frames.positions_to_user(sys._getframe(1)), stepped
 
     def _may_have_changed(self, weights: Weights) -> bool:
-        """On an accelerator a look costs a wait, so PyTorch's own clipping is trusted there."""
+        """PyTorch's own clipping is trusted, unless a look costs little and `watch` is to pay for it."""
         journal, gradients = self.journal, [weight.grad for weight in weights if weight.grad is not None]
-        if journal.is_in_backward or not self.backwards:
+        if journal.is_in_backward or not self._has_new_gradients:
             return not journal.is_in_backward
-        if all(weight.is_cpu for weight in weights):
+        if self.door.is_watchful and all(weight.is_cpu for weight in weights):
             return bool(journal.stretch.calls or journal.stretch.notes)
         calls = (*journal.writers_of(gradients), *(value.call for value in journal.results_among(gradients)))
-        return any(call and not frames.is_clipping(call.positions) for call in calls)
+        return any(call and not frames.is_clipping(name_of(call.function), call.positions) for call in calls)
 
     def after_update(self, optimizer: Optimizer, frame: FrameType) -> None:
         journal, self.updates = self.journal, self.updates + 1
-        history = HISTORIES.find(optimizer.param_groups[0]["params"]) or HISTORIES.take_in(trained_by(optimizer))[0]
+        if (history := HISTORIES.find(optimizer.param_groups[0]["params"])) is None:
+            weights = [weight for weight in trained_by(optimizer) if has_values(weight)]
+            self.histories.add(history := HISTORIES.take_in(weights)[0]) if weights else None
         UPDATES.after_step(optimizer, history, frame)
         if journal.stretch.calls and not (journal.stretch.results or journal.unit or journal.is_in_backward):
             journal.turn_over()  # clipping has put the gradients among its sources

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
@@ -21,21 +22,32 @@ from fxnan._torch.boundary import compiled_functions
 from fxnan._torch.frames import FXNAN_FOLDER, step_around
 from fxnan._torch.interception import Arguments, Keywords, intercepting, is_paused, listener
 from fxnan._torch.loaders import noting_batches
-from fxnan._torch.ops import Op, before_kernels
-from fxnan._torch.patches import Shared, replacing
+from fxnan._torch.ops import before_kernels
+from fxnan._torch.patches import Shared, replacing, wrapping
+from fxnan._torch.saves import hearing_saves
 from fxnan.errors import GuardWarning
 from fxnan.findings import TORCH_FOLDER
 from fxnan.graph.aliases import tensors_in
-from fxnan.graph.checks import confine_values, spoiled_if
-from fxnan.graph.refusals import demanding_ops, demands_of
+from fxnan.graph.refusals import demanding_ops
 from fxnan.graph.sites import frames
 from fxnan.runtime.history.history import HISTORIES
 from fxnan.runtime.journal.batches import BATCHES
+from fxnan.runtime.journal.journal import THIS_THREAD
+from fxnan.runtime.journal.notices import notify
+from fxnan.runtime.monitor.follower import open_gate
+from fxnan.runtime.monitor.gates import before_loss, before_save
+from fxnan.runtime.monitor.refusals import confined
 from fxnan.runtime.respond.scaling import SCALER
 from fxnan.runtime.respond.skips import SKIPS
 from fxnan.runtime.respond.updates import UPDATES
+from fxnan.runtime.state.snapshot import weights_of
 
-_MOST_UNREAD = 1024  # refusals
+LAST_TESTED = "2.14"
+_SHOWN = "__warningregistry__"
+_UNSEEN_REPLAY = (
+    "fxnan cannot see inside the replay of a CUDA graph that the script has captured, "
+    "so it checks the weights only at an optimizer's step, at a save and at the end"
+)
 _SHOW = "_showwarnmsg"  # every warning passes through it, whoever shows or records it
 
 
@@ -44,20 +56,34 @@ def attach(user: object, *, confines: bool = False) -> None:
     for patches in (_gates, _wrappers, _kernels) if confines else (_gates, _wrappers):
         patches.attach(user)
     compiled_functions.attach(user)
+    _note_version(str(torch.__version__))
+
+
+@functools.cache
+def _note_version(version: str) -> None:
+    if tuple(map(int, version.split(".")[:2])) > tuple(map(int, LAST_TESTED.split("."))):
+        notify(f"fxnan has been tested up to torch {LAST_TESTED}; under torch {version} it may miss a part of the run")
 
 
 def detach(user: object) -> None:
-    """The optimizers' hooks stay until a faulty step has been skipped."""
+    """The gates stay until a faulty step has been skipped, a check has been read, or spoiled weights are gone."""
     compiled_functions.detach(user)
     _kernels.detach(user)
     _wrappers.detach(user)
-    _gates.detach(user, lingers=SKIPS.needs_optimizers())
+    _gates.detach(user, lingers=SKIPS.needs_optimizers() or bool(UPDATES.unread) or _has_stopped())
+
+
+def _has_stopped() -> bool:
+    """Tell whether a fault that has spoiled the state is being raised, so that a `finally` may yet save it."""
+    spoiled = getattr(getattr(sys.exception(), "event", None), "spoiled", ())
+    return "weights" in spoiled or "optimizer" in spoiled
 
 
 @Shared
 def _wrappers() -> Iterator[None]:
     with intercepting(), noting_batches(BATCHES.note_batch), contextlib.ExitStack() as undo:
         undo.enter_context(replacing(warnings, _SHOW, functools.partial(_show, getattr(warnings, _SHOW))))
+        undo.enter_context(wrapping({"torch.cuda:CUDAGraph.replay": _replaying}))
         for kind in (kinds := [GradScaler]):
             kinds += kind.__subclasses__()
             if "scale" in vars(kind):
@@ -66,12 +92,28 @@ def _wrappers() -> Iterator[None]:
 
 
 def _show(show: Callable[..., None], warning: warnings.WarningMessage) -> None:
-    """A warning names the frame that called PyTorch, which may now be one of fxnan's wrappers."""
-    if warning.filename.startswith(FXNAN_FOLDER) and warning.category is not GuardWarning:
-        running = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
-        users = (at for at in running if not at[0].startswith((FXNAN_FOLDER, TORCH_FOLDER, warnings.__file__)))
-        warning.filename, warning.lineno = next(users, (warning.filename, warning.lineno))
-    show(warning)
+    """A warning names the frame that called PyTorch, which may now be one of fxnan's wrappers. It is given anew."""
+    running = list(frames()) if warning.filename.startswith(FXNAN_FOLDER) else []
+    own = next((frame for frame in running if frame.f_code.co_filename == warning.filename), None)
+    hidden = (FXNAN_FOLDER, TORCH_FOLDER, warnings.__file__)
+    user = next((frame for frame in running if not frame.f_code.co_filename.startswith(hidden)), None)
+    if own is None or user is None or warning.category is GuardWarning:
+        return show(warning)
+    own.f_globals.pop(_SHOWN, None)
+    place = user.f_code.co_filename, user.f_lineno, user.f_globals.get("__name__")
+    return warnings.warn_explicit(warning.message, warning.category, *place, user.f_globals.setdefault(_SHOWN, {}))
+
+
+def _replaying(replay: Callable[..., Any], graph: Any) -> Any:
+    """Inductor's own graphs are replayed inside a compiled call, whose results are checked."""
+    if not sys._getframe(2).f_code.co_filename.startswith(TORCH_FOLDER) and not is_paused():
+        _notify_once(_UNSEEN_REPLAY)
+    return replay(graph)
+
+
+@functools.cache
+def _notify_once(text: str) -> None:
+    notify(text)
 
 
 def _noting_scaler(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,7 +132,11 @@ def _noting_scaler(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @Shared
 def _gates() -> Iterator[Any]:
-    with register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step) as last:
+    with (
+        hearing_saves(before_save, before_loss),
+        register_optimizer_step_pre_hook(_before_step),
+        register_optimizer_step_post_hook(_after_step) as last,
+    ):
         yield last
 
 
@@ -102,12 +148,22 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
     if autograd.running_backward() >= 0:
         UPDATES.inside_backward(optimizer)
     if not (listener() or SKIPS.has_pending_fault()):
+        if len(args) == 1 and not kwargs:
+            _check_changed_gradients(optimizer)
         return None
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": functools.partial(_call_closure, closure, optimizer)}
     if len(args) == 2 and callable(args[1]):
         return (args[0], functools.partial(_call_closure, args[1], optimizer)), kwargs
     return _begin_update(optimizer, sys._getframe(1))
+
+
+def _check_changed_gradients(optimizer: Optimizer) -> None:
+    """The guard sees nothing after `backward()`, but a gradient shows that it has been changed. A device would wait."""
+    history = HISTORIES.find(weights := weights_of(optimizer))
+    if history is not None and history.has_changed_gradients(weights) and (policy := UPDATES.policy_of(history)):
+        journal = THIS_THREAD.journal
+        journal.do(open_gate, optimizer, policy, journal, lambda weights: weights[0].is_cpu)
 
 
 @autograd.passed_through
@@ -126,8 +182,8 @@ def _begin_update(optimizer: Optimizer, frame: FrameType) -> None:
     try:
         if SKIPS.has_pending_fault():
             UPDATES.intercept(optimizer)
-        if journal is not None and (follower := journal.reader) is not None and follower.has_gate:
-            journal.do(follower.before_update, optimizer)
+        if journal is not None and journal.reader is not None:
+            journal.do(journal.reader.before_update, optimizer)
     except BaseException:
         if journal is not None:
             journal.end_update(frame)
@@ -155,19 +211,3 @@ def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None
 def _kernels() -> Iterator[None]:
     with before_kernels(demanding_ops(), confined):
         yield
-
-
-def confined(op: Op, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Keep a bad value from a kernel that would assert on it, since a GPU cannot run a step again after that.
-
-    A BCE then gives NaN. It does so on the CPU too if the step may be skipped.
-    """
-    follower, is_bce = getattr(listener(), "reader", None), "binary_cross_entropy" in op.name() and "out" not in kwargs
-    if follower is None or (policy := follower.door.policy) is None:
-        return run(*args, **kwargs)
-    if args[demands_of(op)[0].domain.operand].is_cpu and not (is_bce and policy.on_fault != "raise"):
-        return run(*args, **kwargs)
-    args, refusals = confine_values(op, args)
-    if len(follower.passes.refusals) < _MOST_UNREAD:
-        follower.passes.refusals += refusals
-    return spoiled_if(run(*args, **kwargs), refusals) if is_bce else run(*args, **kwargs)

@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fxnan._torch.interception import paused
+from fxnan._torch.interception import hearing_distributions_whole, paused
+from fxnan._torch.patches import Shared
 from fxnan.errors import GrowthWarning, GuardWarning, InputError
 from fxnan.findings import Event, Forecast
 from fxnan.report.run import RunReport, check_output
@@ -20,13 +20,23 @@ from fxnan.runtime.diagnosis.trial import trial_of
 from fxnan.runtime.history.forecast import forecast_for
 from fxnan.runtime.history.history import HISTORIES, History
 from fxnan.runtime.history.timeline import curves_of
+from fxnan.runtime.journal.journal import THIS_THREAD
 from fxnan.runtime.journal.models import names_in_running_code, root_of
+from fxnan.runtime.journal.notices import REPORTS, warn
 from fxnan.runtime.monitor.blocks import Block
-from fxnan.runtime.monitor.follower import Door
-from fxnan.runtime.respond.policy import AUDIENCE, Action, Policy, warn
+from fxnan.runtime.monitor.follower import Door, Follower
+from fxnan.runtime.monitor.threads import Threads
+from fxnan.runtime.respond.policy import AUDIENCE, Action, Policy
 
 _MOST_FAULTS, _MOST_HISTORIES = 100, 4
 _LEAP = 100.0  # times the losses before
+
+
+@Shared
+def _distributions() -> Iterator[None]:
+    """They are many, so a block that lasts only one step leaves them alone."""
+    with hearing_distributions_whole():
+        yield
 
 
 @dataclass(kw_only=True, eq=False)
@@ -49,12 +59,16 @@ class run(Policy):
     faults: list[Event] = field(default_factory=list, init=False, repr=False)
     """It holds the first 100."""
     warnings: list[Forecast] = field(default_factory=list, init=False, repr=False)
+    notices: list[str] = field(default_factory=list, init=False, repr=False)
+    """Each tells of a part of the run that was not checked, or of a spoiled step that the script has left out."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._path = None if self.output is None else check_output(self.output)
         self._exits: contextlib.ExitStack | None = None
         self._block: Block | None = None
+        self._threads = Threads(Door(policy=self, on_backward=self._on_backward))
+        self._show: Callable[[Warning], None] = warn
         self._histories: dict[History, dict[int, str]] = {}
         """The last few stand here with the names of their weights, which a report needs after the model is gone."""
         self._subject, self._stopped = "", list[tuple[Event, str]]()
@@ -68,7 +82,12 @@ class run(Policy):
             exits.callback(self._write)
             AUDIENCE.append(self._hear)
             exits.callback(AUDIENCE.remove, self._hear)
+            REPORTS.append(self._take_notice)
+            exits.callback(REPORTS.remove, self._take_notice)
+            _distributions.attach(self)
+            exits.callback(_distributions.detach, self)
             self._block = exits.enter_context(Block(Door(policy=self, on_backward=self._on_backward)))
+            exits.enter_context(self._threads.following())
             self._exits = exits.pop_all()
         return self
 
@@ -79,15 +98,24 @@ class run(Policy):
 
     @property
     def _has_seen_anything(self) -> bool:
-        block = self._block
-        return block is not None and bool(self._histories or block.follower.passes.count or block.journal.has_failed)
+        return self._threads.has_seen_anything or (self._block is not None and self._block.follower.has_seen_anything)
 
-    def _on_backward(self, roots: list[torch.Tensor]) -> None:
-        assert self._block is not None
-        journal, vitals = self._block.journal, self._block.follower.vitals
-        if (history := vitals.history) is None:
+    def _tell(self, warning: Warning) -> None:
+        self._show(warning)
+
+    def _take_notice(self, text: str) -> None:
+        if len(self.notices) < _MOST_FAULTS:
+            self.notices.append(text)
+            self._write()
+            self._tell(GuardWarning(text))
+
+    def _on_backward(self, roots: list[torch.Tensor], weights: list[torch.Tensor]) -> None:
+        journal = THIS_THREAD.journal
+        assert isinstance(journal.reader, Follower)
+        if (history := HISTORIES.find(weights)) is None:
             return
-        if weights := vitals.new_weights if history in self._histories else vitals.weights:
+        vitals = journal.reader.vitals
+        if weights := vitals.new_weights if history in self._histories else weights:
             name_of = names_in_running_code(root_of(journal.stretch.models))
             names = self._histories.setdefault(history, {})
             names |= {id(weight): name_of(weight) for weight in weights}
@@ -100,19 +128,19 @@ class run(Policy):
         has_leapt = history.backwards == 1 or any(loss.has_leapt(history.step, _LEAP) for loss in history.of("loss"))
         is_new = history.shock is None or history.shock[0] < history.step - 8
         if has_leapt and is_new and (suspects := (batch := batch_of()).absurd()):
-            history.shock = history.step, (suspects, batch)
+            history.shock = history.step, batch.culprits(suspects)
         if history.has_warned:
             return
         if forecast := forecast_for(history, names_in_running_code(None), lambda: batch_of().typical_size()):
             history.has_warned = True
             self.warnings.append(forecast)
             self._write()
-            warn(GrowthWarning(render_forecast(forecast)))
+            self._tell(GrowthWarning(render_forecast(forecast)))
 
     def _placed(self, event: Event) -> Event:
         if event.step is not None or (history := HISTORIES.latest()) is None:
             return event
-        return replace(event, step=max(history.step - (event.phase == "update"), 0))
+        return replace(event, step=max(history.step - (event.phase == "update" and not history.since_update), 0))
 
     def _hear(self, event: Event, action: Action, message: str) -> None:
         """It also hears of the faults that the script's own guard, `watch` block or callback has caught."""
@@ -127,7 +155,7 @@ class run(Policy):
         with paused():
             curves = [curve for history, names in list(histories.items())[-1:] for curve in curves_of(history, names)]
         steps = max((history.step for history in histories), default=0)
-        return RunReport(self._subject, self.faults, self.warnings, steps, curves)
+        return RunReport(self._subject, self.faults, self.warnings, steps, curves, self.notices)
 
     def _write(self) -> None:
         """Every rank writes a fault before it raises. One with nothing to tell overwrites no other's report."""
@@ -138,7 +166,7 @@ class run(Policy):
             try:
                 self._report().write(self._path)
             except OSError as error:  # a full disk must neither stop the run nor hide its fault
-                warnings.warn(f"fxnan could not write {self._path}: {error}", GuardWarning, stacklevel=1)
+                self._tell(GuardWarning(f"fxnan could not write {self._path}: {error}"))
             self._written = None if is_news else _time_of(self._path)
 
     def _repr_html_(self) -> str:

@@ -22,7 +22,6 @@ from fxnan.runtime.respond.ranks import Replicas
 from fxnan.runtime.respond.skips import SKIPS, Weights
 from fxnan.runtime.state.finite import FiniteCheck
 
-SAFE_SCALE = 256.0  # a healthy run hardly overflows under a loss scale as low as this
 _LARGEST_LOSS = 2**16  # a scaled loss is taken to have overflowed if one of this size would
 
 
@@ -48,13 +47,15 @@ class StepEvidence:
     first_spoiled: int | None = None
     is_inherited: bool = False
     """The weights had gradients already, which no check has seen."""
-    highest_scale: float = math.inf
-    """Above this loss scale an overflow is left to the scaler, and the user's code does not run again."""
+    gradients: Sequence[torch.Tensor] | None = None
+    """`autograd.grad` has given these for the `leaves`."""
 
     def __post_init__(self) -> None:
         # A step that is being skipped may keep its NaN where no `.grad` shows it yet, as FSDP does until it reduces.
-        self.leaves = () if SKIPS.is_being_skipped(self.leaves) else SKIPS.untainted(self.leaves)
-        self._check = FiniteCheck([*self.losses, *(leaf.grad for leaf in self.leaves), *self.buffers])
+        if self.gradients is None:
+            self.leaves = () if SKIPS.is_being_skipped(self.leaves) else SKIPS.untainted(self.leaves)
+        gradients = [leaf.grad for leaf in self.leaves] if self.gradients is None else self.gradients
+        self._check = FiniteCheck([*self.losses, *gradients[: len(self.leaves)], *self.buffers])
 
     def spoiled(self, scale: float = 1.0) -> list[tuple[SinkRole, torch.Tensor]]:
         """Give each spoiled tensor with its role. A gradient is given by its leaf."""
@@ -74,7 +75,7 @@ class StepEvidence:
         """Explain the step. There is no event for a mask, nor for gradients that are finite without the scale."""
         roles = {role for role, _ in self.spoiled(scale)}
         phase: Phase = "forward" if self.was_refused or roles - {"gradient"} else "backward"
-        if not (roles or self.was_refused) or (phase == "backward" and scale > self.highest_scale):
+        if not (roles or self.was_refused):
             return None
         if (event := birth_of(self.trial)) is not None or (phase == "backward" and scale > 1):
             return event
@@ -91,6 +92,12 @@ class StepEvidence:
         if not self.start.roots:
             cause = "the gradients hold Inf or NaN as the optimizer steps, and no backward() was seen to leave it there"
             fix = "look at the code that makes, clips or changes the gradients before this line"
+            gradients = [leaf.grad for role, leaf in self.spoiled() if role == "gradient"]
+            makers = (value.call for value in self.journal.results_among([g for g in gradients if g is not None]))
+            if (call := next(self.journal.writers_of(gradients), None) or next(makers, None)) is not None:
+                cause = "this line was the last to write a gradient that holds Inf or NaN as the optimizer steps"
+                fix = "look for a division by 0 here or just before, as by the norm of a gradient that is all 0"
+                return events.unexplained(sites.caller_among(call.positions), phase, cause, fix)
         elif self.trial.obstacle:
             cause += f"; {self.trial.obstacle}"
         return events.unexplained(sites.users(sites.caller_of(self.start.frame)), phase, cause, fix)

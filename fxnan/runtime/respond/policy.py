@@ -1,19 +1,18 @@
 """Decide whether a fault raises, warns or is skipped, tell the user, and keep a capture."""
 
 import os
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from fxnan._util.files import check_directory
 from fxnan.errors import InputError, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event
-from fxnan.graph.sites import caller
+from fxnan.graph.devices import as_the_users
 from fxnan.report.text import render_event
 from fxnan.runtime.diagnosis.trial import Trial
-from fxnan.runtime.journal.journal import USERS_OWN
+from fxnan.runtime.journal.notices import warn
 from fxnan.runtime.journal.step import ModelCall
 from fxnan.runtime.respond.capture.store import FROZEN, LEAST_BYTES, write_capture
 from fxnan.runtime.state.snapshot import rewound
@@ -35,6 +34,8 @@ class Policy:
     capture_dir: str | os.PathLike[str] | None = None
     max_captures: int = 10
     max_capture_bytes: int = 2**28
+    _lasting: tuple[Event, Action] | None = field(default=None, init=False, repr=False)
+    """This fault has left state spoiled, and got this action."""
 
     def __post_init__(self) -> None:
         if not callable(self.on_fault) and self.on_fault not in ACTIONS:
@@ -57,17 +58,18 @@ class Policy:
         """A trainer's callback knows the batch."""
         return None
 
+    def _tell(self, warning: Warning) -> None:
+        """The command prints its own."""
+        warn(warning)
+
     def _log(self, event: Event) -> None:
         """A trainer's callback has a logger."""
 
 
 def choose(policy: Policy, event: Event) -> Action:
     event = policy._placed(event)
-    try:
+    with as_the_users():
         action = policy.on_fault(event) if callable(policy.on_fault) else policy.on_fault
-    except Exception as failure:
-        setattr(failure, USERS_OWN, True)
-        raise
     if action not in ACTIONS:
         error = InputError(f"on_fault must return 'raise', 'warn' or 'skip', not {action!r}")
         raise error from NonFiniteError(render_event(event), event)
@@ -95,9 +97,10 @@ def announce(
 
     A fault that is not this rank's own is captured by the rank that has the batch. An `obstacle` makes a skip raise.
     """
-    outcome = ""
-    if action == "skip" and "weights" in event.spoiled:
-        action, outcome = "raise", "skipping cannot mend a weight: load a checkpoint"
+    outcome, is_lasting = "", "weights" in event.spoiled or "optimizer" in event.spoiled
+    if action == "skip" and is_lasting:
+        what = "a weight" if "weights" in event.spoiled else "an optimizer's state"
+        action, outcome = "raise", f"skipping cannot mend {what}: load a checkpoint"
     elif action == "skip" and obstacle:
         action, outcome = "raise", obstacle
     elif action == "skip" and skipped > policy.max_skips:
@@ -109,18 +112,14 @@ def announce(
     if policy.capture_dir is not None and is_own:
         event, trouble = _captured(event, call, Path(policy.capture_dir), policy)
     message = render_event(event, "error" if action == "raise" else "warning", trouble, outcome)
+    if is_lasting or action == "warn":
+        policy._lasting = event, action
     policy._log(event)
     for hear in AUDIENCE:
         hear(event, action, message)
     if action == "raise":
         raise NonFiniteError(message, event)
-    warn(NonFiniteWarning(message, event))
-
-
-def warn(warning: Warning) -> None:
-    """Warn at the user's line. With no registry, Python shows a warning again although its text is the same."""
-    file, line = next(((frame.file, frame.line) for frame in caller()), ("fxnan", 0))
-    warnings.warn_explicit(warning, None, file, line)
+    policy._tell(NonFiniteWarning(message, event))
 
 
 def _captured(event: Event, call: ModelCall | None, directory: Path, policy: Policy) -> tuple[Event, str]:

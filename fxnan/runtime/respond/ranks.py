@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fxnan._torch import distributed
 from fxnan.findings import Event
+from fxnan.graph.devices import as_the_users
 from fxnan.runtime.journal.step import ModelCall
 from fxnan.runtime.respond.policy import Policy
 
@@ -44,7 +45,7 @@ def replicated(modules: Sequence[nn.Module]) -> nn.Module | None:
     return next(wrappers, None)
 
 
-def replicas_among(called: dict[nn.Module, bool], weights: Sequence[torch.Tensor]) -> Replicas:
+def replicas_among(called: MutableMapping[nn.Module, bool], weights: Sequence[torch.Tensor]) -> Replicas:
     """Give those that a `backward()` to the weights ran through. One of FSDP's counts once for each call."""
     found, reached = [], set(map(id, weights))
     for module, reduces in list(called.items()):
@@ -103,16 +104,18 @@ class Ranks:
             return holds
         device = distributed.device_for_collectives(self.modules[0])
         count = torch.full((1,), int(holds), dtype=torch.int32, device=device)
-        for group in self._groups:
-            dist.all_reduce(count, dist.ReduceOp.MAX, group)
-        return bool(count.item())
+        with as_the_users():
+            for group in self._groups:
+                dist.all_reduce(count, dist.ReduceOp.MAX, group)
+            return bool(count.item())
 
     def gather(self, own: Shared) -> list[Shared]:
         """Give every rank's value, in the same order on all."""
         values = [own]
         for group in self._groups:
             lists: list[Any] = [None] * group.size()
-            dist.all_gather_object(lists, values, group)
+            with as_the_users():
+                dist.all_gather_object(lists, values, group)
             values = [value for part in lists for value in part]
         return values
 

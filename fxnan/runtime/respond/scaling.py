@@ -23,6 +23,18 @@ def loss_scale(roots: Sequence[torch.Tensor], engine: Any) -> float:
     return next((float(note[SCALER].get_scale()) for note in notes if SCALER in note), 1.0)
 
 
+def is_multiplied(loss: torch.Tensor) -> bool:
+    """Tell whether the loss is another times something without a gradient, as under a loss scale made by hand."""
+    node = loss.grad_fn
+    while node is not None and node.name() in ("MulBackward0", "MulBackward1", "DivBackward0", "ToCopyBackward0"):
+        if len(following := [after for after, _ in node.next_functions if after is not None]) != 1:
+            return False
+        if node.name().startswith("Mul"):
+            return True
+        node = following[0]
+    return False
+
+
 def deepspeed_engine(modules: Iterable[nn.Module], frame: FrameType | None) -> Any:
     """Look for it among the modules that a step called, and the objects whose methods led to the frame."""
     if (kind := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)) is None:

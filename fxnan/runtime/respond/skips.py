@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -17,6 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxnan._torch import autograd
 from fxnan._torch.tensors import local
+from fxnan._torch.weak import by_tensor
+from fxnan.findings import Event
 from fxnan.graph.later import Later
 from fxnan.graph.tensors import peaks_of
 from fxnan.runtime.respond.policy import Policy
@@ -24,8 +26,18 @@ from fxnan.runtime.state.finite import spoiled_gradients
 from fxnan.runtime.state.snapshot import Snapshot, weights_of
 
 Weights = Sequence[torch.Tensor]
-Taint = Literal["skip", "warn"] | Policy
-"""This is done if an optimizer meets a spoiled gradient. A policy decides about one that was left to a scaler."""
+
+
+class Overflow(NamedTuple):
+    """Gradients have overflowed under a loss scale. The policy decides if they are used all the same."""
+
+    policy: Policy
+    event: Event | None
+    """There is one if the script scales its loss by hand."""
+
+
+Taint = Literal["skip", "warn"] | Overflow
+"""This is done if an optimizer meets a spoiled gradient."""
 
 
 @dataclass(eq=False)
@@ -40,7 +52,7 @@ class _SkippedStep:
     backward: int = -1
     """This `backward()` was the last to add to it."""
     hooks: list[RemovableHandle] = field(default_factory=list)
-    gradients: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    gradients: WeakIdKeyDictionary = field(default_factory=by_tensor)
     """Each weight stands with whether its gradient was all zeros and with its version, or with None if it had none."""
 
     def was_cleared(self) -> bool:
@@ -69,16 +81,23 @@ class Skips:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._steps: list[_SkippedStep] = []
-        self._tainted = WeakIdKeyDictionary()
+        self._tainted = by_tensor()
         """The gradients of these weights were left with Inf or NaN. Each has its `Taint`."""
-        self._counts = WeakIdKeyDictionary()
+        self._counts = by_tensor()
         """Each weight stands with its count of skipped steps in a row, and whether any optimizer has updated it."""
-        self._inside = WeakIdKeyDictionary()
+        self._inside = by_tensor()
         """These weights are stepped inside `backward()`. Each has the last one, and whether it was updated there."""
-        self._starts = WeakIdKeyDictionary()
+        self._starts = by_tensor()
         """A weight of each model stands with its version, and the snapshots from the start of the accumulation."""
-        self._optimized = WeakIdKeyDictionary()
+        self._optimized = by_tensor()
         """An optimizer steps these among them. For any other, every optimizer ends the accumulation."""
+        self.skipped: Event | None = None
+        self.with_counters = False
+        """The last skip, which was for that event, has also put back Python numbers and generators."""
+
+    def overflow_among(self, weights: Weights) -> Event | None:
+        taints = (self._tainted.get(weight) for weight in weights)
+        return next((taint.event for taint in taints if isinstance(taint, Overflow)), None)
 
     def has_pending_fault(self) -> bool:
         """Tell whether a fault has left anything behind, which is all that a healthy step has to ask."""

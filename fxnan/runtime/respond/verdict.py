@@ -2,23 +2,29 @@
 
 import warnings
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
+
+import torch
 
 from fxnan._torch import frames
 from fxnan._torch.interception import paused
 from fxnan.errors import GuardWarning
 from fxnan.findings import Diagnosis, Event
 from fxnan.graph import sites
+from fxnan.graph.devices import is_the_users
+from fxnan.kinds.kind import KINDS
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.journal.step import ModelCall
+from fxnan.runtime.respond.aftermath import Aftermath
+from fxnan.runtime.respond.draws import take_back_draws
 from fxnan.runtime.respond.evidence import StepEvidence
 from fxnan.runtime.respond.policy import ACTIONS, Action, Policy, announce, call_to_capture, choose
 from fxnan.runtime.respond.ranks import Ranks, replica_of
-from fxnan.runtime.respond.scaling import CANNOT_SKIP, deepspeed_engine, loss_scale
-from fxnan.runtime.respond.skips import SKIPS
+from fxnan.runtime.respond.scaling import CANNOT_SKIP, deepspeed_engine, is_multiplied, loss_scale
+from fxnan.runtime.respond.skips import SKIPS, Overflow
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.state.finder import still_spoiled
 from fxnan.runtime.state.finite import spoiled_gradients
@@ -41,13 +47,23 @@ def conclude(evidence: StepEvidence) -> bool:
         return _Judge(evidence, is_suspect).conclude() == Judgement()
 
 
-def respond(event: Event, trial: Trial, policy: Policy, action: Action | None = None) -> None:
+def respond(event: Event, trial: Trial, policy: Policy, action: Action | None = None, *, obstacle: str = "") -> None:
     """Act on a fault that has left no gradients to drop. Without an `action`, the policy chooses one."""
     event = diagnosed(UPDATES.fault_among(list(trial.noted.root.parameters())) or event, trial)
     action = action or choose(policy, event)
     if action != "warn":
-        restore(trial.snapshots)
-    announce(event, action, policy, call=call_to_capture(policy, trial))
+        restore(trial.snapshots, with_counters=action == "skip" and _is_the_batchs(event, trial))
+    announce(event, action, policy, call=call_to_capture(policy, trial), obstacle=obstacle)
+
+
+def _is_the_batchs(event: Event, trial: Trial) -> bool:
+    """If a random draw or a module's counter has brought the fault, it would come back with them at every step."""
+    return (event.diagnosis is not None and event.diagnosis.cause == "data") or trial.fails_afresh()
+
+
+def _stop_update(event: Event, policy: Policy) -> None:
+    obstacle = "the step cannot be skipped after all: the script is about to update a weight by hand, with Inf or NaN"
+    announce(event, "skip", policy, is_own=False, obstacle=obstacle)
 
 
 class _Judge:
@@ -57,6 +73,7 @@ class _Judge:
         self._weights = list(dict.fromkeys((*evidence.weights, *self._ranks.weights)))
         self._engine = deepspeed_engine(evidence.models, evidence.start.frame)
         self._held: tuple[Event, ModelCall | None] | None = None
+        self._overflow: Event | None = None
 
     def conclude(self) -> Judgement:
         evidence = self._evidence
@@ -64,9 +81,10 @@ class _Judge:
         judgement = self._agreed() if can_talk else self._diagnosed()
         if judgement.event is None:
             if judgement.is_overflow:
-                SKIPS.taint(self._weights, self._policy)
+                SKIPS.taint(self._weights, Overflow(self._policy, self._overflow))
             if can_talk and SKIPS.joins_a_spoiled_step(self._weights):
                 self._roll_back()
+                self._follow_aftermath(SKIPS.skipped)
         elif can_talk:
             self._respond(judgement.event)
         else:  # the response is left to the next `backward()` that all ranks run
@@ -86,6 +104,8 @@ class _Judge:
         try:
             event = evidence.fault(self._scale)
         except Exception as error:  # the fault must still be reported, and other ranks are waiting
+            if is_the_users(error):
+                raise
             warnings.warn(f"fxnan could not explain a fault: {error!r}", GuardWarning, stacklevel=1)
             cause, stack = "Inf or NaN escaped from the step that ends here", sites.caller_of(evidence.start.frame)
             event = events.unexplained(stack, "forward", cause, "run fxnan.analyze on this batch")
@@ -94,7 +114,24 @@ class _Judge:
         damage = list(evidence.damage(self._scale))
         read = list(dict.fromkeys((*self._weights, *evidence.trial.noted.root.parameters())))
         event = UPDATES.fault_among(read) or (events.with_damage(event, damage) if damage else event)
-        return Judgement(diagnosed(event, evidence.trial, self._weights))
+        event = diagnosed(event, evidence.trial, self._weights)
+        if self._is_left_to_the_script(event):
+            self._overflow = event
+            return Judgement(is_overflow=True)
+        return Judgement(event)
+
+    def _is_left_to_the_script(self, event: Event) -> bool:
+        """Recognise an overflow of float16 under a loss scale made by hand. It does harm only if it is used."""
+        roots, trial, is_overflow = (
+            self._evidence.start.roots,
+            self._evidence.trial,
+            KINDS[event.kind].goal == "overflow",
+        )
+        is_scaled_loss = is_overflow and event.op == "mul" and event.index == ()
+        if self._scale > 1 or not roots or not (event.spoiled == ("gradients",) or is_scaled_loss):
+            return False
+        is_scaled = any(map(is_multiplied, roots)) if is_overflow else not event.op and trial.again.fails is False
+        return is_scaled and torch.float16 in {*(weight.dtype for weight in self._weights), *trial.again.narrow}
 
     def _agreed(self) -> Judgement:
         """Take the event of the lowest rank among those that can tell most. Reduced gradients alarm the others too."""
@@ -128,9 +165,23 @@ class _Judge:
             action = max(ranks.gather(action), key=ACTIONS.index)
             if ranks.are_uneven and not spoiled_gradients(ranks.weights):
                 action = "warn"  # the other ranks have seen nothing, and will take the step
+            SKIPS.with_counters = action == "skip" and _is_the_batchs(event, self._evidence.trial)
             skipped = self._protect(action)
         obstacle, is_own = self._obstacle() if action == "skip" else "", event.rank in (None, ranks.own)
         announce(event, action, policy, skipped, self._call(), is_own=is_own, obstacle=obstacle)
+        if action == "skip":
+            SKIPS.skipped = policy._placed(event)
+            self._follow_aftermath(SKIPS.skipped)
+            if SKIPS.with_counters:
+                take_back_draws(self._evidence.trial)
+
+    def _follow_aftermath(self, event: Event | None) -> None:
+        evidence = self._evidence
+        if event is not None and evidence.start.frame is not None:
+            evidence.journal.end_aftermath()
+            models, stop = [*evidence.models, *evidence.trial.noted.models], partial(_stop_update, event, self._policy)
+            evidence.journal.aftermath = Aftermath(evidence.journal, self._weights, models, stop)
+            evidence.journal.aftermath.begin(evidence.start.frame)
 
     def _call(self) -> ModelCall | None:
         return self._held[1] if self._held else call_to_capture(self._policy, self._evidence.trial)
@@ -146,7 +197,7 @@ class _Judge:
         return skipped
 
     def _roll_back(self) -> None:
-        restore(self._snapshots)
+        restore(self._snapshots, with_counters=SKIPS.with_counters)
         self._intercept()
 
     @cached_property
@@ -159,6 +210,8 @@ class _Judge:
             return CANNOT_SKIP
         if SKIPS.were_updated_inside_backward(self._weights):
             return "the step cannot be skipped: an optimizer inside backward() has already updated some weights"
+        if any(call.carries_fault for call in self._evidence.trial.noted.units):
+            return "skipping cannot mend what the script carries from step to step"
         for name in still_spoiled({*self._evidence.models, *self._evidence.trial.noted.models}, self._snapshots):
             return f"skipping cannot mend `{name}`, which holds NaN and of which there is no copy: load a checkpoint"
         return self._policy._obstacle()

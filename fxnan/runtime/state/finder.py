@@ -1,10 +1,11 @@
-"""Find the state that a model's own code keeps: the tensors in its buffers, frozen weights and attributes."""
+"""Find the state that a model's own code keeps: its buffers, frozen weights and attributes."""
 
 import itertools
 import math
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,13 @@ from torch import nn
 from fxnan._torch.autograd import version_of
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.modules import own_buffers, own_weights, users_path
-from fxnan.graph.holdings import LONGEST, attributes_of, holdings
+from fxnan.graph.holdings import LONGEST, attributes_of, holdings, is_generator
+from fxnan.graph.later import Later
 from fxnan.graph.tensors import peaks_of
 from fxnan.runtime.state.snapshot import Snapshot, Table, holds_plain_floats, is_state
 
 _LARGEST = 2**16  # elements; a larger tensor is most often a constant table, and is copied only once it has changed
-_TRIAL_CALLS = 3
+_TRIAL_CALLS, _SAMPLED = 3, 64
 
 
 class StateFinder:
@@ -31,29 +33,67 @@ class StateFinder:
         self._custom: list[weakref.ref[nn.Module]] = []
         self._versions: dict[int, int] = {}
         """Each large tensor had this version when it was first seen."""
+        self._numbers: dict[int, int] = {}
+        """The Python numbers of each custom module had this hash when it was first seen."""
+        self._moving: set[str] = set()
+        """The model's own code writes to the frozen weights under these children, as to a momentum encoder's."""
+        self._frozen: list[tuple[str, weakref.ref[nn.Module]]] = []
+        """These of PyTorch's layers have frozen weights. Each stands with the child of the model that it lies in."""
+        self._probes: list[tuple[str, Later]] = []
+        self._taken: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+
+    def clear(self) -> None:
+        """Hear that the model is gone, so that no snapshot keeps its weights alive."""
+        for snapshot in list(self._taken):
+            snapshot.clear()
 
     def snapshot(self, root: nn.Module, *, copies: bool = True) -> Snapshot | None:
         """Without `copies` it covers only tensors that are replaced, for a caller that sees each write in place."""
         self._calls += 1
-        if self._calls <= _TRIAL_CALLS + 1 or self._calls.bit_count() == 1:
+        if is_searching := self._calls <= _TRIAL_CALLS + 1 or self._calls.bit_count() == 1:
             self._find(root)
-        if not (self._custom or (copies and self._layers)):
+        while self._probes and self._probes[-1][1].is_ready:
+            child, has_moved = self._probes.pop()
+            self._moving.update([child] if has_moved.read()[0] else ())
+        if not (self._custom or (copies and (self._layers or self._moving or (is_searching and self._frozen)))):
             return None
         trains = torch.is_grad_enabled()
         custom = [module for module in _alive(self._custom) if module.training or trains]
         layers = [layer for layer in _alive(self._layers if copies else ()) if layer.training]
         registered: list[Table] = [own_buffers(module) for module in (*layers, *custom) if own_buffers(module)]
         registered += (own_weights(module) for module in custom if _has_frozen_weights(module))
+        moving = [layer for child, layer in self._frozen if child in self._moving] if copies and self._moving else []
+        registered += map(own_weights, _alive(moving))
         held = [thing for module in custom for _, thing in _holdings(module)]
         tables = [*map(vars, custom), *(table for thing in held if (table := attributes_of(thing)) is not None)]
-        if not (registered or tables):
+        probed = self._unmoved() if is_searching and copies and root.training else {}
+        if not (registered or tables or probed):
             return None
         sequences = [thing for thing in held if isinstance(thing, list | deque) and len(thing) <= LONGEST]
         copied, uncopied = list[torch.Tensor](), list[torch.Tensor]()
-        for tensor in filter(is_state, itertools.chain(*(table.values() for table in registered), held)):
-            is_due = copies and (tensor.numel() <= _LARGEST or self._has_changed(tensor))
+        sure = {id(weight) for layer in _alive(moving) for weight in own_weights(layer).values()}
+        for tensor in filter(
+            is_state, itertools.chain(*(table.values() for table in registered), held, *probed.values())
+        ):
+            is_due = copies and (tensor.numel() <= _LARGEST or id(tensor) in sure or self._has_changed(tensor))
             (copied if is_due and not _repeats_elements(tensor) else uncopied).append(tensor)
-        return Snapshot(copied, uncopied=uncopied, registered=registered, tables=tables, sequences=sequences)
+        generators = filter(is_generator, held)
+        snapshot = Snapshot(
+            copied, uncopied=uncopied, registered=registered, tables=tables, sequences=sequences, generators=generators
+        )
+        if probed:
+            before = {child: _sample_of(weights) for child, weights in probed.items()}
+            snapshot.on_end = partial(_probe, self._probes, probed, before)
+        self._taken.add(snapshot)
+        return snapshot
+
+    def _unmoved(self) -> dict[str, list[torch.Tensor]]:
+        found: dict[str, list[torch.Tensor]] = {}
+        for child, reference in self._frozen:
+            for layer in _alive([] if child in self._moving else [reference]):
+                weights = (weight for weight in own_weights(layer).values() if is_state(weight) and weight.numel())
+                found.setdefault(child, []).extend(w for w in weights if holds_plain_floats(w) and w.is_contiguous())
+        return {child: weights for child, weights in found.items() if weights}
 
     def _has_changed(self, tensor: torch.Tensor) -> bool:
         if len(self._versions) > _LARGEST:  # a tensor that is replaced at each step leaves its id behind
@@ -66,7 +106,33 @@ class StateFinder:
         is_managed = any(map(is_sharded, modules))
         custom = {module: None for module in modules if not (is_managed or _is_torchs(module))}
         self._layers = [weakref.ref(module) for module in modules if module not in custom and own_buffers(module)]
-        self._custom = [weakref.ref(module) for module in custom if self._calls <= _TRIAL_CALLS or _has_state(module)]
+        layers = (pair for pair in root.named_modules() if not is_managed and pair[1] not in custom)
+        frozen = ((users_path(path), layer) for path, layer in layers if _has_frozen_weights(layer))
+        self._frozen = [(path.removeprefix("module.").partition(".")[0], weakref.ref(layer)) for path, layer in frozen]
+        kept = (
+            module for module in custom if self._counts(module) or self._calls <= _TRIAL_CALLS or _has_state(module)
+        )
+        self._custom = list(map(weakref.ref, kept))
+
+    def _counts(self, module: nn.Module) -> bool:
+        """Tell whether one of the module's Python numbers has changed."""
+        tables = (vars(module), *filter(None, (attributes_of(thing) for _, thing in _holdings(module))))
+        now = hash(tuple(value for table in tables for value in table.values() if type(value) in (int, float)))
+        return self._numbers.setdefault(id(module), now) != now
+
+
+def _sample_of(weights: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A write through `.data` leaves no mark, so a few values have to show it."""
+    return torch.cat([weight.flatten()[:_SAMPLED].to(weights[0].device, torch.float32) for weight in weights])
+
+
+def _probe(
+    probes: list[tuple[str, Later]], weights: dict[str, list[torch.Tensor]], before: dict[str, torch.Tensor]
+) -> None:
+    for child, old in before.items():
+        is_alike = all(map(is_state, weights[child])) and (new := _sample_of(weights[child])).shape == old.shape
+        if is_alike and new.device == old.device:
+            probes.append((child, Later((new.nan_to_num() != old.nan_to_num()).any())))
 
 
 def still_spoiled(roots: Collection[nn.Module], snapshots: Collection[Snapshot]) -> list[str]:
@@ -97,7 +163,7 @@ def _has_frozen_weights(module: nn.Module) -> bool:
 
 
 def _has_state(module: nn.Module) -> bool:
-    holds_tensors = any(isinstance(thing, torch.Tensor) for _, thing in _holdings(module))
+    holds_tensors = any(isinstance(thing, torch.Tensor) or is_generator(thing) for _, thing in _holdings(module))
     return holds_tensors or bool(own_buffers(module)) or _has_frozen_weights(module)
 
 

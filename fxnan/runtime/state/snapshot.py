@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from fxnan._torch.autograd import storage_of, version_of
 from fxnan._torch.tensors import flat_copy, is_freed
-from fxnan.graph.holdings import refill
+from fxnan.graph.holdings import refill, restorer
 
 Table = dict[Any, Any]
 CLOCK = itertools.count()
@@ -21,8 +21,6 @@ CLOCK = itertools.count()
 class Snapshot:
     """The values of some tensors, and what each name in some tables was bound to."""
 
-    __slots__ = ("_after", "_before", "_copies", "_is_exact", "_registered", "_sequences", "_uncopied", "key", "time")
-
     def __init__(
         self,
         copied: Sequence[torch.Tensor] = (),
@@ -31,19 +29,23 @@ class Snapshot:
         registered: Sequence[Table] = (),
         tables: Sequence[Table] = (),
         sequences: Iterable[Any] = (),
+        generators: Iterable[Any] = (),
         is_exact: bool = False,
     ) -> None:
         """The `registered` tables hold buffers and weights. Of an `uncopied` tensor only the memory is noted.
 
-        An exact snapshot puts back all that its tables held, and any other only what a step has replaced by a tensor.
+        An exact snapshot puts back all that its tables held. Any other puts back
+        only the tensors and numbers that a step has replaced.
         """
         self._is_exact, self._registered = is_exact, len(registered)
         self._before = [(table, dict(table)) for table in (*registered, *tables)]
         self._after: list[Table] = [{}] * len(self._before)
         self._sequences = [(sequence, list(sequence)) for sequence in sequences]
+        self._generators = [(generator, restorer(generator)) for generator in generators]
         self._uncopied = [(tensor, tensor.data, version_of(tensor)) for tensor in uncopied]
         self._copies: list[tuple[list[torch.Tensor], torch.Tensor, list[torch.Size]]] = []
         self._copy(copied)
+        self.on_end: Callable[[], None] | None = None
         self.time, self.key = next(CLOCK), tuple(map(id, (*registered, *tables) or copied))
 
     @staticmethod
@@ -73,6 +75,23 @@ class Snapshot:
     def note_end(self) -> None:
         """Note that the call has returned. What is bound anew after this is put back only if it holds NaN."""
         self._after = [dict(table) for table, _ in self._before]
+        if (action := self.on_end) is not None:
+            self.on_end = None
+            action()
+
+    def clear(self) -> None:
+        """Let go of everything, since the model is gone."""
+        self._before, self._after, self._sequences, self._generators, self._uncopied, self._copies = (
+            [],
+            [],
+            [],
+            [],
+            [],
+            [],
+        )
+
+    def covers(self, table: Table) -> bool:
+        return any(own is table for own, _ in self._before)
 
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for group, _, _ in self._copies for tensor in group]
@@ -99,9 +118,16 @@ class Snapshot:
         copied = list({id(tensor): tensor for tensor in (*self.tensors(), *self.buffers())}.values())
         every = [*copied, *(tensor for tensor, _, _ in self._uncopied)]  # a copy must go back into its own memory
         tables, sequences = [table for table, _ in self._before], [sequence for sequence, _ in self._sequences]
-        return Snapshot(copied, uncopied=every, tables=tables, sequences=sequences, is_exact=True)
+        generators = [generator for generator, _ in self._generators]
+        return Snapshot(
+            copied, uncopied=every, tables=tables, sequences=sequences, generators=generators, is_exact=True
+        )
 
-    def restore(self) -> None:
+    def restore(self, *, with_counters: bool = True) -> None:
+        """The counters are the Python numbers and the generators, with which a fault may come back at every step."""
+        for _, reset in self._generators:
+            if with_counters and reset is not None:
+                reset()
         for tensor, memory, _ in self._uncopied:
             if is_state(tensor) and is_state(memory) and tensor.shape == memory.shape and not tensor.is_set_to(memory):
                 tensor.data = memory
@@ -116,7 +142,11 @@ class Snapshot:
                 refill(table, list(before.items()))
             for name, old in before.items():
                 # `functional_call` swaps its own tensors back, and a loop may hand its batch over in an attribute.
-                if _has_replaced(now := table.get(name), old) and (after.get(name) is not old or _holds_nan(now)):
+                is_tensor = _has_replaced(now := table.get(name), old) and (
+                    after.get(name) is not old or _holds_nan(now)
+                )
+                is_counter = {type(old), type(now)} <= {int, float} and after.get(name, old) != old
+                if is_tensor or (is_counter and with_counters):
                     table[name] = old
         for sequence, items in self._sequences:
             known = set(map(id, items))
@@ -124,18 +154,18 @@ class Snapshot:
                 refill(sequence, items)
 
 
-def restore(snapshots: Iterable[Snapshot]) -> None:
+def restore(snapshots: Iterable[Snapshot], *, with_counters: bool = True) -> None:
     """Give each piece of state the oldest of its values."""
     for snapshot in sorted(snapshots, key=lambda snapshot: -snapshot.time):
-        snapshot.restore()
+        snapshot.restore(with_counters=with_counters)
 
 
 @contextlib.contextmanager
-def rewound(snapshots: Sequence[Snapshot]) -> Iterator[None]:
+def rewound(snapshots: Sequence[Snapshot], *, with_counters: bool = True) -> Iterator[None]:
     """Have the state as it was before a step for a while, and then as it is now."""
     present = [snapshot.again() for snapshot in snapshots]
     try:
-        restore(snapshots)
+        restore(snapshots, with_counters=with_counters)
         yield
     finally:
         restore(present)

@@ -436,8 +436,8 @@ def an_update_that_fails_in_a_calm_run_before_a_rollout():
             torch.distributions.Normal(model(x), 1).sample()
         optimizer.zero_grad()
         F.mse_loss(model(x), y).backward()
-        model.bias.grad /= step != 43
-        optimizer.step()  # culprit
+        model.bias.grad /= step != 43  # culprit
+        optimizer.step()
 
 
 @expect("weights", says=["optimizer's state"])

@@ -322,26 +322,29 @@ def test_an_optimizer_that_makes_a_nan_is_named():
 
 
 @pytest.mark.parametrize("writer", ["optimizer", "user"])
-def test_later_in_training_the_next_step_names_the_last_to_write_the_weight(writer):
+def test_later_in_training_the_last_to_write_the_weight_is_named(writer):
     model = Model()
     step, optimizer = torch.compile(model, backend=EAGER), torch.optim.SGD(model.parameters(), lr=0.01)
     train(step, optimizer, [[batch()]] * 30)
     optimizer.param_groups[0]["weight_decay"] = math.nan if writer == "optimizer" else 0.0
     step(*batch()).backward()
-    optimizer.step()  # culprit
-    if writer == "user":
-        nn.init.constant_(model.linear.weight, math.nan)
-    event = event_of(step, *batch())
+    with pytest.raises(fxnan.NonFiniteError) as caught:
+        optimizer.step()  # culprit
+        assert writer == "user"
+        model.linear.weight.data.fill_(math.nan)
+        step(*batch()).backward()
+    event = caught.value.event
     assert (event.source, "weights" in event.spoiled) == ("linear.weight", True)
     assert (is_culprit(event) and "SGD.step()" in event.cause) == (event.phase == "update") == (writer == "optimizer")
 
 
-def test_a_gradient_that_is_spoiled_after_backward_is_not_put_down_to_the_optimizers_settings():
+def test_a_gradient_that_is_spoiled_after_backward_is_kept_from_the_weights():
     model = nn.Linear(2, 2)
     torch.compile(model, backend=EAGER)(torch.zeros(2)).sum().backward()
     model.weight.grad /= model.weight.grad.norm()
-    with pytest.raises(fxnan.NonFiniteError, match=r"between backward\(\) and this line"):
+    with pytest.raises(fxnan.NonFiniteError, match=r"between backward\(\) and the update"):
         torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert is_finite(model)
 
 
 def test_a_compiled_optimizer_that_makes_a_nan_is_named():

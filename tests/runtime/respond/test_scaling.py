@@ -80,12 +80,12 @@ def test_a_nan_target_that_only_the_gradient_sees_is_reported():
         train(step, model, [(torch.ones(4, 4), torch.full((4, 1), math.nan))], scale=2.0)
 
 
-def test_a_fault_in_an_uncompiled_loss_is_reported_once_the_scale_is_down_to_256():
+def test_a_fault_in_an_uncompiled_loss_is_reported_at_any_scale():
     model, seen, idle = nn.Linear(4, 1), [], torch.amp.GradScaler("cpu")
     step = torch.compile(model, backend=EAGER)
     with pytest.raises(fxnan.NonFiniteError, match="infinite gradient"):
-        train(lambda x, y: seen.append(1) or (0 * step(x)).sqrt().sum(), model, healthy(9), scale=1024.0)
-    assert len(seen) == 3 and idle.get_scale() > 1
+        train(lambda x, y: seen.append(1) or (0 * step(x)).sqrt().sum(), model, healthy(9), scale=2.0**16)
+    assert len(seen) == 1 and idle.get_scale() > 1
 
 
 def test_without_a_scaler_an_overflow_is_a_fault():

@@ -1,0 +1,115 @@
+"""Check what a script writes into weights by itself: an update by hand, a projection, or an average of weights."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from fxnan import kinds
+from fxnan._torch.frames import Position
+from fxnan._torch.weak import Ref
+from fxnan.findings import Diagnosis, Event
+from fxnan.graph.sites import caller_among
+from fxnan.graph.step import SinkRole
+from fxnan.runtime.diagnosis import events
+from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.history.history import HISTORIES
+from fxnan.runtime.journal.entries import Call, NotedTensor, holder_of, name_of
+from fxnan.runtime.journal.journal import Journal
+from fxnan.runtime.journal.models import names_in_running_code
+from fxnan.runtime.respond.policy import Policy, announce, choose
+from fxnan.runtime.respond.skips import SKIPS
+from fxnan.runtime.state.finite import FiniteCheck, largest_of, spoiled_among
+from fxnan.runtime.state.snapshot import holds_plain_floats
+
+_ARITHMETIC = "add sub mul div truediv pow lerp addcmul addcdiv addmm index_add sqrt clamp clip renorm".split()
+_COMPUTING = frozenset(form for name in _ARITHMETIC for form in (f"{name}_", f"__i{name}__", f"_foreach_{name}_"))
+_MOST_UNREAD = 4096
+_FIX = "look for a division by 0 or the root of a negative number in this update, and check its step size"
+
+
+class _Write(NamedTuple):
+    check: FiniteCheck
+    holders: list[Ref[torch.Tensor]]
+    op: str
+    positions: list[Position]
+    is_computed: bool
+
+
+class Writes:
+    """Each write is checked as it is made, and judged at the next gate. By then a later line may have mended it."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self.pending = journal, list[_Write]()
+
+    def note(self, call: Call) -> None:
+        name, targets = name_of(call.function), call.targets
+        others = [holder_of(value) for value in call.operands if value not in targets]
+        is_computed = is_arithmetic(call) or any(value.call is not None and value.call.operands for value in others)
+        pairs = list(_state_among(targets, others, is_computed=is_computed))
+        if pairs and (not (check := FiniteCheck([target for target, _ in pairs])).is_ready or check.read()):
+            op = "assignment" if name.startswith("__set") else name.removeprefix("__i").removeprefix("_foreach")
+            holders = [Ref(holder) for _, holder in pairs]
+            self.pending.append(_Write(check, holders, op.strip("_"), call.positions, is_computed))
+            self._journal.is_unsettled |= check.is_ready or len(self.pending) > _MOST_UNREAD
+
+    def judge(self, policy: Policy) -> None:
+        pending, self.pending = self.pending, []
+        for write in pending:
+            holders = [write.holders[position]() for position in write.check.read()]
+            spoiled = [holder for holder in spoiled_among([h for h in holders if h is not None]) if _is_new(holder)]
+            spoiled = [holder for holder in spoiled if not _takes_as_mask(holder, write)]
+            if spoiled or any(holder is None for holder in holders):
+                event = _event_for(write, spoiled)
+                for holder in spoiled:
+                    HISTORIES.give_up(holder)
+                return announce(event, choose(policy, event), policy)
+        return None
+
+
+def is_arithmetic(call: Call) -> bool:
+    return name_of(call.function) in _COMPUTING
+
+
+def _state_among(
+    targets: list[NotedTensor], others: list[NotedTensor], *, is_computed: bool
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Give each target that is state, with its holder. A weight that has not trained may be loaded with anything."""
+    weights = (value.reference() for value in others if value.is_weight)
+    shapes = {weight.shape for weight in weights if weight is not None}
+    for value in targets:
+        target, holder = value.reference(), (root := holder_of(value)).reference()
+        if target is not None and holder is not None and root.call is None and holds_plain_floats(target):
+            is_state = isinstance(holder, nn.Parameter) or (holder.shape in shapes and holder.grad_fn is None)
+            if (is_state and is_computed) or HISTORIES.find([holder]) is not None:
+                yield target, holder
+
+
+def _is_new(holder: torch.Tensor) -> bool:
+    return not HISTORIES.has_given_up(holder)
+
+
+def _takes_as_mask(holder: torch.Tensor, write: _Write) -> bool:
+    largest = largest_of(holder.detach()) if "fill" in write.op or not write.is_computed else None
+    if is_mask := largest is not None and largest.read()[0] < torch.inf:
+        HISTORIES.take_as_mask(holder)
+    return is_mask
+
+
+def _event_for(write: _Write, spoiled: list[torch.Tensor]) -> Event:
+    names = [names_in_running_code(None)(holder) or str(number) for number, holder in enumerate(spoiled)] or ["0"]
+    damage: list[tuple[SinkRole, str]] = [("weight", name) for name in names]
+    if (overflow := SKIPS.overflow_among(spoiled)) is not None:
+        return events.with_damage(overflow, damage)
+    whose = "a weight" if names[0].isdigit() else f"`{names[0]}`"
+    event = events.unexplained(
+        caller_among(write.positions), "update", f"this line wrote Inf or NaN into {whose}", _FIX
+    )
+    event = events.with_damage(replace(event, kind=kinds.UPDATE.name, op=write.op), damage)
+    if write.is_computed:
+        return diagnosed(event, Trial(Journal()), spoiled)
+    diagnosis = Diagnosis(cause="weights", summary=f"{whose} was given values that were spoiled already")
+    return replace(event, diagnosis=diagnosis, fix="mend the checkpoint or the code that these values come from")

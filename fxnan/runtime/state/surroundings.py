@@ -1,0 +1,63 @@
+"""Keep a second run from leaving a trace outside the model: in its arguments, its hooks' lists or a global."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxnan._torch.modules import hooks_of
+from fxnan.graph.holdings import LONGEST, is_in_a_library, is_users, restorer
+from fxnan.graph.variables import Slot, variables_of
+
+_DEPTH = 4
+_LEFT_ALONE = (int, float, str, bytes, type(None), type, ModuleType, torch.Tensor, nn.Module)
+
+
+@contextlib.contextmanager
+def leaving_alone(modules: Iterable[nn.Module], functions: Iterable[Any], arguments: Iterable[Any]) -> Iterator[None]:
+    """Put back afterwards what the modules' code and hooks, the functions and the arguments can reach."""
+    modules = list(modules)
+    methods = (method for kind in set(map(type, modules)) if is_users(kind) for method in vars(kind).values())
+    hooks = [hook for module in modules for hook in hooks_of(module)]
+    owners = (getattr(hook, "__self__", hook) for hook in hooks)
+    with contextlib.ExitStack() as undo:
+        for action in _restorers((*methods, *functions, *hooks), (*arguments, *owners)):
+            undo.callback(action)
+        yield
+
+
+def _restorers(code: Iterable[Any], given: Iterable[Any]) -> Iterator[Callable[[], object]]:
+    """A library's objects are looked into only if they were `given`, as a cache of keys and values is."""
+    pending = [*((thing, _DEPTH, True) for thing in given), *((thing, _DEPTH, False) for thing in code)]
+    seen: set[int] = set()
+    for thing, depth, is_given in pending:
+        if id(thing) in seen or isinstance(thing, _LEFT_ALONE):
+            continue
+        seen.add(id(thing))
+        parts: list[Any] = []
+        if isinstance(thing, FunctionType):
+            slots = [] if is_in_a_library(thing.__code__.co_filename) else list(variables_of(thing))
+            yield from (partial(_put_back, slot) for slot in slots)
+            parts, is_given = [*(slot.value for slot in slots), *(thing.__defaults__ or ())], False
+        elif isinstance(thing, MethodType | partial):
+            parts = [thing.__func__, thing.__self__] if isinstance(thing, MethodType) else [thing.func, *thing.args]
+            parts += getattr(thing, "keywords", {}).values()
+        elif isinstance(thing, dict | list | tuple | deque | set):
+            if len(thing) <= LONGEST:
+                parts = list(thing.values() if isinstance(thing, dict) else thing)
+                yield from filter(None, [restorer(thing)])
+        elif hasattr(thing, "__dict__") and (is_given or is_users(type(thing))):
+            pending.append((vars(thing), depth, is_given))
+        else:
+            yield from filter(None, [restorer(thing)])
+        pending += ((part, depth - 1, is_given) for part in parts if depth)
+
+
+def _put_back(slot: Slot) -> None:
+    if slot.get() is not slot.value:
+        slot.put(slot.value)
