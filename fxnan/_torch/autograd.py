@@ -31,6 +31,10 @@ after_backward: Callable[[Callable[[], None]], None] = cast(
 """Run a callback at the end of the current `backward()`. To come after DDP's and FSDP's, call it from a callback."""
 
 
+is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+"""Tell whether it is one of the tensors inside `torch.func`, which have no memory of their own."""
+
+
 def storage_of(tensor: torch.Tensor) -> Storage:
     """A key for the tensor's memory that keeps no data alive and is never reused."""
     if tensor.layout == torch.sparse_coo:

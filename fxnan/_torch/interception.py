@@ -36,6 +36,8 @@ _LAST_TO_APPLY: Any = _SingleLevelFunction if isinstance(vars(Function)["apply"]
 
 has_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 _count_modes, _mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
+_has_gradients, _count_op_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
+_is_transformed, _is_jit_traced = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 _pop_mode, _push_mode = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
 
 _listeners: dict[int, "Listener"] = {}
@@ -44,8 +46,13 @@ _paused: set[int] = set()
 
 def is_tracing() -> bool:
     """Whether the tensors have no values to read: under `vmap` or its kin, a tracer, or a CUDA graph's capture."""
-    is_traced = torch._C._are_functorch_transforms_active() or torch._C._is_tracing() or fake_mode() is not None
+    is_traced = _is_transformed() or _is_jit_traced() or fake_mode() is not None
     return is_traced or is_capturing()
+
+
+def is_ordinary() -> bool:
+    """Tell whether gradients are on, and nothing else is: no autocast, no dispatch mode and no tracer."""
+    return _has_gradients() and not (has_autocast() or _count_op_modes() or _is_transformed() or _is_jit_traced())
 
 
 def is_capturing() -> bool:
@@ -76,6 +83,10 @@ class Listener(TorchFunctionMode, abc.ABC):
         """A dispatch mode of its own, which is kept out of updates."""
         self.sketched: Any = None
         """This call gave this result, and is to be noted only if anything but the result's `backward()` follows."""
+        self.reader: Any = None
+        self.jottings: list[list[Any]] = []
+        """A step that repeats the one before is only jotted down here. Each entry has a function, its arguments,
+        keywords, positions and random state, and then its autograd numbers and its result."""
         self.aftermath: Any = None
         """A step has been skipped, and this follows the rest of its turn of the loop."""
         self.is_in_backward = self.has_differentiated = False
@@ -93,6 +104,14 @@ class Listener(TorchFunctionMode, abc.ABC):
     def backward(self, run: Callable[[], Any], roots: Sequence[Any], *, retains: bool) -> Any: ...
 
     @abc.abstractmethod
+    def routine_backward(self, root: torch.Tensor, backward: Callable[[torch.Tensor], None]) -> bool:
+        """Run the `backward()` of a step that has been jotted down, or say that it has to take the long way."""
+
+    @abc.abstractmethod
+    def stop_if_done(self) -> None:
+        """Hear that a call has ended, while nothing reads what is heard."""
+
+    @abc.abstractmethod
     def call_whole(self, function: Any, run: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         """Call `run`, which is a method of a distribution, and hear of it as one tensor function."""
 
@@ -101,7 +120,7 @@ class Listener(TorchFunctionMode, abc.ABC):
         """Hear, perhaps on another thread, that a reentrant checkpoint is about to run a `backward()` of its own."""
 
     @abc.abstractmethod
-    def end_pass(self) -> None:
+    def before_batch(self) -> None:
         """Hear that a loader is about to give the next batch."""
 
     def start(self) -> None:
@@ -136,6 +155,8 @@ class Listener(TorchFunctionMode, abc.ABC):
         self.is_inside, was_on_top = outside
         if was_on_top and self.hears_functions:
             _push_mode(self)
+        if self.reader is None and not (self.is_inside or self.aftermath) and (was_on_top or not self.hears_functions):
+            self.stop_if_done()
 
     def begin_update(self, frame: FrameType) -> None:
         """Go inside for the optimizer's step that runs in this frame."""
@@ -244,6 +265,8 @@ _plain_call = nn.Module.__call__
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None:
         return _plain_call(module, *args, **kwargs)
+    if own.jottings and own.is_inside:
+        return _plain_call(module, *args, **kwargs)
     outer, own.module = own.module, module
     try:
         if not own.is_inside:
@@ -272,7 +295,7 @@ def _backward_by(original: Callable[..., Any]) -> Callable[..., Any]:
     def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("accumulate_grad"):
             return original(roots, *args, **kwargs)
-        if (own := _listeners.get(get_ident())) is not None:
+        if (own := _listeners.get(get_ident())) is not None and (not own.is_in_backward or running_backward() >= 0):
             return own.backward(functools.partial(original, roots, *args, **kwargs), roots, retains=args[1])
         if running_backward() >= 0 and (own := listener_in_charge()) is not None:
             own.nested_backward(roots)
@@ -359,7 +382,10 @@ def _inside(original: Callable[..., Any], *, is_backward: bool = False) -> Calla
                 own.start()
                 own.hear_functions()
             return None
-        own.leave_failed_update()
+        if is_backward and own.jottings and len(args) == 1 and not kwargs and own.routine_backward(args[0], original):
+            return None
+        if own._update is not None:
+            own.leave_failed_update()
         outside = own.suspend()
         try:
             return original(*args, **kwargs)

@@ -50,7 +50,7 @@ def noting_batches(on_batch: Callable[[Any, Draw, object], None]) -> Iterator[No
             outside = own.suspend()
         try:
             if is_heard:
-                own.end_pass()
+                own.before_batch()
             batch = plain_fetch(iterator)
             on_batch(batch, _last_draw(iterator), iterator)
             return batch

@@ -47,6 +47,9 @@ flattened: Callable[[list[torch.Tensor]], torch.Tensor] = torch._C._nn.flatten_d
 """All the elements of tensors that share a device and a dtype. Of a single tensor it gives a view."""
 
 
+each_norm: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]] = torch._foreach_norm
+
+
 def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
     """One copy of all the tensors, which share a device and a dtype."""
     return flattened(tensors).clone() if len(tensors) == 1 else flattened(tensors)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxnan._torch.autograd import Storage, base_of, set_version, storage_of, version_of
+from fxnan._torch.autograd import Storage, base_of, is_transformed, set_version, storage_of, version_of
 from fxnan._torch.modules import state_tables
 from fxnan._torch.ops import DispatchMode, Op, outside_modes, written_tensors
 from fxnan.graph.aliases import Layout, tensors_in
@@ -87,7 +87,8 @@ class Undo(DispatchMode):
         """Remember the attributes of one module, which a step may rebind or append to."""
         with outside_modes():
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                self.keep_tensor(tensor)
+                if not is_transformed(tensor):  # `functional_call` has put it there for a while
+                    self.keep_tensor(tensor)
         for thing in (*state_tables(module), *(each for _, each in holdings(module))):
             self._keep_contents(thing)
 

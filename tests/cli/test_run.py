@@ -154,3 +154,34 @@ dist.barrier()
 def test_bad_flags_are_refused_before_the_script_starts(tmp_path, monkeypatch, capsys, arguments, said):
     monkeypatch.chdir(write(tmp_path / "train.py", "raise SystemExit(5)").parent)
     assert main(["run", *arguments]) == 2 and said in capsys.readouterr().err
+
+
+HIDES_ALL_IT_CAN = """
+import logging, sys, threading, time, warnings
+warnings.simplefilter("ignore")
+logging.captureWarnings(True)
+sys.stdout.close()
+
+def train():
+    time.sleep(0.3)
+    for inputs, targets in DataLoader(TensorDataset(x, y), 4):
+        (model(inputs) - targets).square().mean().backward()
+        optimizer.step()
+
+threading.Thread(target=train).start()
+"""
+
+
+@pytest.mark.parametrize(("action", "code"), [("skip", 0), ("raise", 1)])
+def test_a_fault_is_told_once_past_filters_and_from_a_thread_that_nobody_joins(tmp_path, action, code):
+    write(tmp_path / "train.py", LOOP + HIDES_ALL_IT_CAN)
+    report = "r" * 245 + ".json"
+    ended, _, said = python(tmp_path, "-m", "fxnan", "run", "--on-fault", action, "--output", report, "train.py")
+    assert ended == code and said.count("diagnosis[data]: sample 25") == 1 and "Traceback" not in said
+    assert len(json.loads((tmp_path / report).read_text())["faults"]) == 1
+
+
+def test_the_guard_tells_at_the_exit_of_a_weight_that_no_step_has_read(tmp_path):
+    guarded = "import fxnan\ntorch.compile(model, backend=fxnan.Guard(compiler='aot_eager'))(x[:4]).sum().backward()\n"
+    write(tmp_path / "train.py", LOOP + guarded + "optimizer.step()\nmodel.bias.data /= 0")
+    assert "`bias` holds Inf or NaN as the run ends" in python(tmp_path, "train.py")[2]

@@ -1,9 +1,12 @@
 """On CUDA a kernel that refuses a value asserts, and the process loses its GPU. None may be launched."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxnan
 from tests.devices.entries import ENTRIES, event_under, moved
@@ -73,3 +76,24 @@ def test_probes_and_the_search_give_the_cpus_findings(kind, each_device):
 @pytest.mark.parametrize("entry", [each for each in ENTRIES if "compiled" not in each])
 def test_the_line_is_named_and_the_kernel_never_sees_the_value(entry, kind, device):
     assert is_culprit(event_under(entry, kind(1, 1), [chances(), chances(bad=True)], device))
+
+
+def test_nor_does_it_when_a_checkpoint_runs_it_again_on_the_devices_thread(device):
+    model, (x,) = Bernoulli(1, 1).to(device), moved(chances(bad=True), device)
+    with pytest.raises(fxnan.NonFiniteError) as raised, fxnan.run():
+        checkpoint(model, x, use_reentrant=False).backward()
+    assert is_culprit(raised.value.event)
+
+
+def test_nothing_that_is_allocated_for_the_swap_outlives_the_models_call(device):
+    """A CUDA graph tree rejects a tensor that does, unless it is an output."""
+
+    def count():
+        return sum(type(thing) is torch.Tensor and not thing.is_cpu for thing in gc.get_objects())
+
+    model, (x,), counts = Multinomial(1, 1).to(device), moved(chances(), device), []
+    model.register_forward_pre_hook(lambda *_: counts.append(count()))
+    model.register_forward_hook(lambda *_: counts.append(count() - 1))
+    with fxnan.run():
+        model(x)
+    assert counts[0] == counts[1]

@@ -197,6 +197,7 @@ def _noting_changes(root: nn.Module, changes: Attributes) -> Iterator[None]:
 
 def trial_of(journal: Journal, roots: Sequence[torch.Tensor], units: Sequence[Call] = ()) -> Trial:
     """Set up the step that ends in a `backward()` from the roots. If those were not noted, it ends with the `units`."""
+    journal.catch_up()
     if journal.unit is not None:
         trial = Trial(journal, [] if roots else [journal.unit.results()], [journal.unit])
     elif values := journal.results_among(roots):

@@ -98,6 +98,16 @@ class History:
             self._levels[key] = loss, gradients
         return True
 
+    def is_uneventful(self, key: Hashable, loss: float, gradients: float) -> bool:
+        """Tell whether `is_worth_noting` will turn the next `backward()` down."""
+        last = self._levels.get(key)
+        is_level = last is not None and loss <= 3 * last[0] and gradients <= 3 * last[1]
+        return is_level and self.backwards >= self.alert_until and self.step % _NOTED_EVERY > 0
+
+    def stepped(self) -> list[torch.Tensor]:
+        """Give the weights of the optimizers that have stepped."""
+        return [weight for optimizer in list(self._updates) for weight in weights_of(optimizer)]
+
     def of(self, measure: Measure) -> list[Series]:
         return [series for (its, _), series in self.series.items() if its == measure]
 

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -36,6 +37,8 @@ class Vitals:
         """The running `backward()` has this loss, if reading it took no wait."""
         self.has_noted = False
         """The last `backward()` has added to the history."""
+        self.key: Hashable = None
+        """It tells the last `backward()` from those of other lines."""
         self._is_sharded = self._is_tight = False
         self._peaks: list[tuple[Measure, weakref.ref[nn.Module], torch.Tensor]] = []
 
@@ -44,7 +47,10 @@ class Vitals:
         if not call.has_gradients or len(self._peaks) > _MOST_PEAKS:
             return False
         history = self.history or HISTORIES.find(call.models[0].parameters())
-        return not self._peaks if history is None else not history.backwards % _MEASURED_EVERY or self._is_tight
+        return not self._peaks if history is None else self.is_due(history)
+
+    def is_due(self, history: History) -> bool:
+        return not history.backwards % _MEASURED_EVERY or self._is_tight
 
     def measure(self, module: nn.Module, args: Arguments, result: Any) -> None:
         """Measure a layer with weights. In float16 its operand counts too, which may be the product of two layers."""
@@ -58,14 +64,16 @@ class Vitals:
                         ("float16" if is_half else "activations", weakref.ref(module), high.maximum(-low))
                     )
 
-    def before_backward(self, roots: list[torch.Tensor], only: list[torch.Tensor] | None = None) -> None:
-        """`autograd.grad` gives the gradients of `only` some weights."""
+    def before_backward(
+        self, roots: list[torch.Tensor], only: list[torch.Tensor] | None = None, *, is_late: bool = False
+    ) -> None:
+        """`autograd.grad` gives the gradients of `only` some weights. If it `is_late`, those were clear before."""
         is_real = bool(roots) and has_values(roots[0]) and not interception.is_tracing()
         is_plain = is_real and len(roots) == 1 and type(roots[0]) is torch.Tensor
         self.loss = roots[0].item().real if is_plain and roots[0].is_cpu and roots[0].numel() == 1 else None
         self._is_sharded = bool(self._journal.replicas) and any(map(is_sharded, self._journal.replicas))
-        leaves = autograd.leaves_behind(roots, self._journal.walked) if is_real else []
-        self._take_in(only or leaves if is_real and not self._is_sharded else [])
+        leaves = autograd.leaves_behind(roots, self._journal.walked) if is_real and not self._journal.jottings else []
+        self._take_in(only or leaves if is_real and not self._is_sharded else [], is_late=is_late)
 
     def add_weights(self, roots: list[torch.Tensor]) -> None:
         """A reentrant checkpoint shows its weights only as its own `backward()` begins."""
@@ -76,13 +84,15 @@ class Vitals:
             self.history, new = HISTORIES.take_in(self.weights)
             self.new_weights += new
 
-    def _take_in(self, weights: list[torch.Tensor]) -> None:
+    def _take_in(self, weights: list[torch.Tensor], *, is_late: bool = False) -> None:
         self.weights, self.history = weights, None
         if weights:
             self.history, self.new_weights = HISTORIES.take_in(weights)
             self.history.backwards += 1
             self.history.since_update += 1
-            if not self._is_sharded:
+            if is_late:
+                self.history.cleared[id(weights[0])] = self.history.step
+            elif not self._is_sharded:
                 self.history.note_gradient(weights[0])
             own = [] if self.history.has_optimizer else [own for own in weights if id(own) in self.history.subjects]
             if own:
@@ -106,9 +116,11 @@ class Vitals:
         scale = [] if journal.scaler is None else [scale_of(journal.scaler)]
         loss = Later(losses[0].detach().reshape(())) if losses and self.loss is None else self.loss
         measured = Norms([*gradients.values(), *buffers, *(losses if self.loss is None else ()), *scale])
-        value = journal.known(roots[0])
-        places = () if value is None or value.call is None else value.call.positions[-1:]
-        key = tuple((id(code), instruction) for code, instruction in places) or len(gradients)
+        if not journal.jottings:  # a step that has only been jotted down is like the last
+            value = journal.known(roots[0])
+            places = () if value is None or value.call is None else value.call.positions[-1:]
+            self.key = tuple((id(code), instruction) for code, instruction in places) or len(gradients)
+        key = self.key
         owners, count, is_scaled = tuple(gradients), len(buffers), bool(scale)
 
         def note(sizes: list[float]) -> None:

@@ -19,6 +19,8 @@ from fxnan._torch.weak import Ref
 from fxnan.graph.generators import drawing_from, random_state
 from fxnan.graph.nested import named_tensors
 
+_ONLY_TENSORS = frozenset({torch.Tensor})
+_RECENT = "fxnan_recent"
 _MOST_RECENT = 16  # a trainer fetches all the batches of a step ahead
 
 
@@ -34,29 +36,32 @@ class Batches:
     """Remembers the origins of tensors. Each entry ends with its tensor or its iterator."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, tuple[Ref[torch.Tensor], Origin]] = {}
-        self._recent: weakref.WeakKeyDictionary[Any, deque[Draw]] = weakref.WeakKeyDictionary()
+        self._origins: dict[int, tuple[Ref[torch.Tensor], Draw, object]] = {}
+        self._iterators: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @untraced
     def note_batch(self, batch: Any, draw: Draw, iterator: object) -> None:
         try:
-            is_flat = type(batch) is list and {type(tensor) for tensor in batch} == {torch.Tensor}
+            is_flat, origins = type(batch) is list and _ONLY_TENSORS.issuperset(map(type, batch)), self._origins
             for field, tensor in enumerate(batch) if is_flat else named_tensors(batch).items():
-                self.note(tensor, Origin(draw, str(field)))
-            (self._recent.get(iterator) or self._recent.setdefault(iterator, deque(maxlen=_MOST_RECENT))).append(draw)
+                origins[id(tensor)] = Ref(tensor, functools.partial(origins.pop, id(tensor))), draw, field
+            if (recent := vars(iterator).get(_RECENT)) is None:
+                recent = vars(iterator)[_RECENT] = deque(maxlen=_MOST_RECENT)
+                self._iterators.add(iterator)
+            recent.append(draw)
         except Exception:  # a batch may be any object, and its loader must go on
             return
 
     def note(self, tensor: torch.Tensor, origin: Origin) -> None:
-        self._origins[id(tensor)] = Ref(tensor, functools.partial(self._origins.pop, id(tensor))), origin
+        self._origins[id(tensor)] = Ref(tensor, functools.partial(self._origins.pop, id(tensor))), *origin
 
     def origin_of(self, tensor: torch.Tensor) -> Origin | None:
         noted = self._origins.get(id(tensor))
-        return None if noted is None else noted[1]
+        return None if noted is None else Origin(noted[1], str(noted[2]))
 
     def search_for(self, tensor: torch.Tensor) -> Origin | None:
         """Load the last batches again to find the origin of a copy that was made unseen, as on a device."""
-        recent = (draw for draws in list(self._recent.values()) for draw in reversed(draws))
+        recent = (draw for iterator in list(self._iterators) for draw in reversed(vars(iterator)[_RECENT]))
         draws = [draw for draw in recent if draw.collate and draw.indices]
         values = tensor.detach().cpu() if draws else tensor
         for draw in draws:

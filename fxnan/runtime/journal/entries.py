@@ -142,6 +142,8 @@ class Stretch:
     is_judged: bool = False
     is_spoiled: bool = False
     kept_bytes: int = 0
+    follows_fault: bool = False
+    """It has taken over results of a step that was reported."""
     has_loose_ends: bool = False
     """A second run would need something that is not kept alive."""
 

@@ -1,5 +1,6 @@
 """Note the calls of a thread. This runs on every healthy step, and an error in it never reaches the user's code."""
 
+import cmath
 import contextlib
 import functools
 import sys
@@ -14,36 +15,34 @@ from torch.compiler import is_dynamo_compiling
 
 from fxnan._torch import autograd, interception
 from fxnan._torch.distributed import reduces_next_backward
-from fxnan._torch.interception import Arguments, Keywords, Listener, Outside
+from fxnan._torch.interception import Arguments, Keywords, Listener
 from fxnan._torch.ops import has_modes, outside_modes
-from fxnan._torch.tensors import fake_mode, has_values
+from fxnan._torch.tensors import fake_mode
 from fxnan._torch.weak import Ref
 from fxnan.errors import FxnanError
 from fxnan.graph.checks import is_overwritten
 from fxnan.graph.devices import current_autocast, is_the_users
 from fxnan.graph.generators import random_state, torch_random_state
-from fxnan.graph.nested import map_tensors, named_tensors
+from fxnan.graph.nested import named_tensors
 from fxnan.graph.sites import positions_to_caller
 from fxnan.runtime.journal.batches import BATCHES
 from fxnan.runtime.journal.entries import (
     LONGEST_STRETCH,
     Call,
-    Nested,
     NotedTensor,
     Stretch,
     Trait,
-    calls_behind,
     traits_of,
 )
+from fxnan.runtime.journal.ledger import SCALARS, SMALL, Ledger
 from fxnan.runtime.journal.models import facts_of, models_of
 from fxnan.runtime.journal.notices import notify
 from fxnan.runtime.state.finite import FiniteCheck
 from fxnan.runtime.state.snapshot import CLOCK, Snapshot
 
-_SMALL_SOURCES = 2**22  # bytes of data that a stretch keeps although no `backward()` would
 _MOST_BACKWARDS = 4  # that a value with a gradient is followed through
-_SCALARS = frozenset({int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device})
-_IN_ITS_PLACE = torch.empty(0, device="cpu")
+_NUMBERS = {torch.Tensor.item, torch.Tensor.__float__, torch.Tensor.__int__, torch.Tensor.__bool__}
+_FLAT = SCALARS | {torch.Tensor, nn.Parameter}
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
@@ -75,6 +74,12 @@ class Reader(Protocol):
     def before_backward(self, roots: list[torch.Tensor], *, is_nested: bool = False) -> None:
         """A reentrant checkpoint runs a nested `backward()` of its own."""
 
+    def before_routine(self, root: torch.Tensor, positions: list[Any]) -> bool:
+        """Say whether a `backward()` of a step that has only been jotted down is like the one before."""
+
+    def after_routine(self, root: torch.Tensor) -> None:
+        """It stands for `after_backward`, and has the journal catch up if it needs to."""
+
     def after_backward(self, roots: list[torch.Tensor]) -> None:
         """This is called even after the journal has stepped aside, since other ranks may be waiting."""
 
@@ -105,12 +110,11 @@ def _safely(
     return run
 
 
-class Journal(Listener):
+class Journal(Ledger, Listener):
     def __init__(self) -> None:
         super().__init__()
-        self.reader: Reader | None = None
+        self.reader: Reader | None
         """Without one the journal serves the guard alone, and stops as soon as no `backward()` can follow."""
-        self.stretch = Stretch()
         self.earlier: Stretch | None = None
         """Under `watch`, the last healthy `backward()` had this stretch."""
         self.walked: set[Any] = set()
@@ -127,8 +131,9 @@ class Journal(Listener):
         self.around_second_run: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.has_failed = self.is_unsettled = False
         """The latter says that the reader has something to judge before the next model runs."""
-        self._known = self.stretch.known
-        self._backwards = self._began = 0
+        self.plain_models: dict[int, Ref[nn.Module]] = {}
+        """The reader has found that a step of these, by id, repeats itself. Such a step is only jotted down."""
+        self._began, self._room, self._stateless, self._draws = 0, 0, False, True
 
     def step_aside(self, error: Exception) -> None:
         self.has_failed, self.measures = True, False
@@ -158,7 +163,7 @@ class Journal(Listener):
 
     def forget(self) -> None:
         self.stretch, self.earlier, self.sketched = Stretch(), None, None
-        self._known = self.stretch.known
+        self._known, self.jottings, self.plain_models = self.stretch.known, [], {}
 
     @contextlib.contextmanager
     def revisiting(self, stretch: Stretch) -> Iterator[None]:
@@ -169,34 +174,19 @@ class Journal(Listener):
         finally:
             self.stretch, self._known = present, present.known
 
-    def resume(self, outside: Outside) -> None:
-        super().resume(outside)
-        if (
-            self.reader is None
-            and self.aftermath is None
-            and not outside[0]
-            and (outside[1] or not self.hears_functions)
-        ):
-            self.catch_up()
-            if self.stretch.is_full or not self.stretch.awaits_backward():
-                self.stop()
+    def stop_if_done(self) -> None:
+        self.catch_up()
+        if self.stretch.is_full or not (self.stretch.awaits_backward() or self.stretch.follows_fault):
+            self.stop()
 
-    def known(self, tensor: torch.Tensor) -> NotedTensor | None:
-        value = self._known.get(id(tensor))
-        return value if value is not None and value.reference() is tensor else None
+    def trust(self, models: Sequence[nn.Module]) -> None:
+        """Have the steps of these models jotted down. What has been jotted must not outlive any of them."""
+        self.plain_models = {id(model): Ref(model, self._drop_jottings) for model in models}
+        self._stateless = all(facts_of(model).state.is_idle for model in models)
+        self._draws = any(facts_of(model).draws for model in models)
 
-    def results_among(self, tensors: Sequence[torch.Tensor]) -> list[NotedTensor]:
-        return [value for value in map(self.known, tensors) if value is not None and value.call is not None]
-
-    def writers_of(self, tensors: Sequence[torch.Tensor | None]) -> Iterator[Call]:
-        """Give the calls of this stretch that wrote to any of the tensors or to a view of one, and the last first."""
-        wanted = {id(tensor) for tensor in tensors if tensor is not None}
-        for call in reversed(self.stretch.calls):
-            target = next(iter(call.written), None)
-            while target is not None and id(target.reference()) not in wanted:
-                target = next(iter(target.call.operands), None) if target.call else None
-            if target is not None:
-                yield call
+    def _drop_jottings(self, _: object) -> None:
+        self.jottings, self.plain_models = [], {}
 
     def keep_state(self, model: nn.Module) -> Snapshot | None:
         """Take a snapshot of a model whose code is about to run."""
@@ -217,6 +207,12 @@ class Journal(Listener):
                 if (result := function(*args, **kwargs)) is args[0]:
                     return result
                 call = self._before_function(function, args, kwargs, *traits)
+            elif self.jottings and traits[0] is Trait.PLAIN and self._jot(function, args, kwargs, draws=traits[1]):
+                return self._jot_result(function(*args, **kwargs))
+            elif self.jottings and function in _NUMBERS and type(args[0]) is torch.Tensor and args[0].is_cpu:
+                if cmath.isfinite(result := function(*args, **kwargs)):
+                    return result
+                call = self._before_function(function, args, kwargs, *traits)
             else:
                 call = self.running = self._before_function(function, args, kwargs, *traits)
                 if traits[0] is Trait.READS and call is not None and self.reader is not None and not args[0].is_cpu:
@@ -233,6 +229,12 @@ class Journal(Listener):
     def call(self, function: Any, run: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         outside = self.suspend()
         try:
+            is_plain = id(function) in self.plain_models and (self.jottings or not self.stretch.results)
+            reference = self.plain_models[id(function)] if is_plain and function.training else None
+            if reference is not None and self._jot(reference, args, kwargs, draws=self._draws):
+                if not self._stateless:
+                    self.keep_state(function)
+                return self._jot_result(run(*args, **kwargs))
             call = self.unit = self.running = self._before_unit(function, args, kwargs)
             if call is not None or self.has_failed:
                 result = run(*args, **kwargs)
@@ -251,19 +253,77 @@ class Journal(Listener):
         outside, is_new = self.suspend(), isinstance(function, type)
         try:
             draws = not is_new and "sample" in function.__name__
+            if self.jottings and self._jot(function, args[is_new:], kwargs, draws=draws, is_method=not is_new):
+                result = run(*args, **kwargs)
+                self._jot_result(args[0] if is_new else result)
+                return result
             call = self.running = self._before_function(function, args[is_new:], kwargs, Trait.PLAIN, draws)
             first, result = autograd.next_sequence_number(), run(*args, **kwargs)
             if call is not None:
-                call.numbers, call.has_ended = range(first, autograd.next_sequence_number()), True
-                if not is_new:
-                    self._after_function(call, Trait.PLAIN, args, kwargs, result)
-                elif call.is_derived:
-                    value = self._known[id(args[0])] = NotedTensor(args[0], call)
-                    value.is_float = True
+                call.numbers = range(first, autograd.next_sequence_number())
+                self._after_function(call, Trait.PLAIN, args[is_new:], kwargs, args[0] if is_new else result)
             return result
         finally:
             self.running, self.is_blind = None, False
             self.resume(outside)
+
+    def _jot(self, function: Any, args: Any, kwargs: Any, *, draws: bool, is_method: bool = False) -> bool:
+        """Jot down a call that is about to run, if that is enough to note it later."""
+        if not _FLAT.issuperset(map(type, args[is_method:])):
+            args = tuple(argument[:] if type(argument) is list else argument for argument in args)
+            parts = (
+                part for argument in args for part in (argument if type(argument) in (list, tuple) else [argument])
+            )
+            if is_method or not _FLAT.issuperset(map(type, parts)):
+                return False
+        if not interception.is_ordinary() or (kwargs and not _are_plain(kwargs)):
+            return False
+        if not self.jottings:
+            self._room = SMALL
+        random, first = torch_random_state() if draws else None, autograd.next_sequence_number()
+        self.jottings.append([function, args, kwargs or None, positions_to_caller(sys._getframe(2)), random, first])
+        return True
+
+    def _jot_result(self, result: Any) -> Any:
+        if not (jottings := self.jottings):  # it has been noted in full while it ran
+            if self.unit is not None:
+                self._after_unit(self.unit, result)
+            return result
+        jottings[-1] += autograd.next_sequence_number(), result
+        if type(result) is torch.Tensor and result.layout is torch.strided:
+            self._room -= max(result.nbytes, SMALL // LONGEST_STRETCH) if result.is_cpu else SMALL
+        elif type(result) is tuple and all(type(part) is torch.Tensor and part.is_cpu for part in result):
+            self._room -= sum(part.numel() * part.itemsize for part in result) + SMALL // LONGEST_STRETCH
+        elif not isinstance(jottings[-1][0], type):
+            self._room = 0
+        if self._room <= 0:
+            self.catch_up()
+        return result
+
+    def _note_jottings(self) -> None:
+        jottings, self.jottings = self.jottings, []
+        for function, args, kwargs, positions, random, first, *ending in jottings:
+            is_unit = type(function) is Ref
+            call = self._new_call(function, args, kwargs or {}, positions, is_unit=is_unit, has_gradients=True)
+            call.random = random
+            if is_unit:
+                call.owners, call.was_training, self.stretch.owners[id(function())] = [function], True, function
+                call.snapshots = list(filter(None, [self.stretch.firsts.get((id(function()), True, True))]))
+            if is_unit or isinstance(function, type) or (args[:1] and type(args[0]) not in _FLAT):
+                call.numbers = range(first, ending[0] if ending else first)
+            if ending and is_unit:
+                self._add_results(call, ending[1])
+            elif ending:
+                self._after_function(call, Trait.PLAIN, args, kwargs or {}, ending[1])
+            elif is_unit and self.module is not None:
+                self.unit = self.running = call
+
+    def _note(self, function: Any, args: Any, kwargs: Any, *, is_unit: bool) -> Call:
+        positions, has_gradients = positions_to_caller(sys._getframe(4)), torch.is_grad_enabled()
+        call = self._new_call(function, args, kwargs, positions, is_unit=is_unit, has_gradients=has_gradients)
+        if interception.has_autocast():
+            call.autocast = current_autocast()
+        return call
 
     def sketch(self, function: Any, models: Sequence[nn.Module], args: Arguments, kwargs: Keywords) -> Call:
         """Keep the least of a call that is one graph, which itself copies what it overwrites. The rest can wait."""
@@ -276,10 +336,12 @@ class Journal(Listener):
 
     @_safely
     def catch_up(self) -> None:
-        """Note the call that has been sketched. An argument with a gradient is not kept, since it may be large."""
+        """Note what has been jotted down or sketched. Of the latter no argument with a gradient is kept."""
+        if self.jottings:
+            self.do(self._note_jottings)
         if self.sketched is not None:
             (call, result), self.sketched, self.stretch = self.sketched, None, Stretch(known=self._known)
-            noted = self._new_call(call.function, call.args, call.kwargs, is_unit=True)
+            noted = self._note(call.function, call.args, call.kwargs, is_unit=True)
             call.args, call.kwargs, call.operands, self.stretch.calls = noted.args, noted.kwargs, noted.operands, [call]
             self.stretch.owners = {id(model): Ref(model) for model in call.models}
             self.stretch.snapshots, call.target = list(call.snapshots), Ref(call.function)
@@ -294,6 +356,30 @@ class Journal(Listener):
             self.reader.measure(module, args, result)
 
     @autograd.passed_through
+    def routine_backward(self, root: torch.Tensor, backward: Callable[[torch.Tensor], None]) -> bool:
+        if self.is_inside or self.jottings[-1][-1] is not root or (reader := self.reader) is None:
+            return False
+        outside = self.suspend()
+        try:
+            if not reader.before_routine(root, self.jottings[-1][3]):
+                return False
+            self.is_in_backward = True
+            try:
+                backward(root)
+                self.do(reader.after_routine, root)
+            finally:
+                self.is_in_backward = False
+                self._backwards, walked, self.walked = self._backwards + 1, self.walked, set()
+                if self.jottings and sys.exception() is None:
+                    self.stretch, self.jottings, self._spent_below = Stretch(), [], autograd.next_sequence_number()
+                    self._known = self.stretch.known
+                elif not self.jottings:
+                    self.turn_over(walked)
+            return True
+        finally:
+            self.resume(outside)
+
+    @autograd.passed_through
     def backward(self, run: Callable[[], Any], roots: Sequence[Any], *, retains: bool) -> Any:
         if self.is_in_backward:
             self.nested_backward(roots)
@@ -303,6 +389,8 @@ class Journal(Listener):
         try:
             if self.aftermath is not None:
                 self.end_aftermath()
+            if self.jottings:
+                self.catch_up()
             if reader is not None:
                 self.do(reader.before_backward, tensors)
             with self.op_mode.in_backward(tensors) if self.op_mode else contextlib.nullcontext():
@@ -320,6 +408,7 @@ class Journal(Listener):
     @_safely
     def nested_backward(self, roots: Sequence[Any]) -> None:
         if self.reader is not None:
+            self.plain_models = {}
             self.reader.before_backward([root for root in roots if isinstance(root, torch.Tensor)], is_nested=True)
 
     @_safely
@@ -332,12 +421,19 @@ class Journal(Listener):
     def note_scaled(self, scaler: torch.amp.GradScaler, outputs: Any, scaled: Any) -> None:
         """A scaled loss stands for the loss itself, since a second run is to go without the scale."""
         self.scaler = scaler
+        self.catch_up()
         for loss, result in zip(named_tensors(outputs).values(), named_tensors(scaled).values(), strict=False):
             if (value := self.known(loss)) is not None and value.call is not None:
                 self._add_result(result, value.call, value.position)
 
+    def before_batch(self) -> None:
+        if self.jottings or self.stretch.calls or self.is_unsettled or self.aftermath is not None:
+            self.end_pass()
+
     @_safely
     def end_pass(self) -> None:
+        if self.jottings:
+            self.catch_up()
         if self.aftermath is not None:
             self.end_aftermath()
         if self.is_unsettled and self.reader is not None:
@@ -372,21 +468,22 @@ class Journal(Listener):
             if value.call and value.call.oldest >= since and isinstance(tensor := value.reference(), torch.Tensor):
                 if (value.call.follows_fault and value.is_derived) or (tensor.requires_grad and not spent):
                     stretch.known[key] = value
+                    stretch.follows_fault |= value.call.follows_fault
                 elif tensor.requires_grad and autograd.base_of(tensor).grad_fn is not None:
                     stretch.known[key] = value if tensor.grad_fn not in spent else NotedTensor(tensor)
                     stretch.known[key].is_derived = stretch.known[key].call is not None
-        self.stretch, self._known = stretch, stretch.known
+        self.stretch, self._known, self.jottings = stretch, stretch.known, []
 
     @_safely
     def _before_function(self, function: Any, args: Any, kwargs: Any, trait: Trait, is_random: bool) -> Call | None:
         if interception.is_tracing():
             self.is_blind = True
             return None
-        if self.sketched is not None:
+        if self.sketched is not None or self.jottings:
             self.catch_up()
         if len((stretch := self.stretch).calls) > LONGEST_STRETCH or (stretch.is_full and not stretch.owners):
             self.end_pass() if stretch.results and self.reader else self.turn_over()
-        call = self._new_call(function, args, kwargs, is_unit=False)
+        call = self._note(function, args, kwargs, is_unit=False)
         if is_random:
             generator = kwargs.get("generator")
             call.random = torch_random_state() if generator is None else random_state(generator)
@@ -405,7 +502,7 @@ class Journal(Listener):
     def _after_function(self, call: Call, trait: Trait, args: Any, kwargs: Any, result: Any) -> None:
         call.has_ended = True
         if trait is Trait.READS:
-            call.read = result if type(result) in _SCALARS else None
+            call.read = result if type(result) in SCALARS else None
             if call.is_derived and self.reader is not None:
                 self.reader.after_read(call)
         elif call.written:
@@ -424,6 +521,10 @@ class Journal(Listener):
                     self._after_derived(call, trait, result)
                 if self.aftermath is not None:
                     self.aftermath.after(call, result)
+        elif isinstance(call.target, type):
+            if call.is_derived:
+                value = self._known[id(result)] = NotedTensor(result, call)
+                value.is_float = True
         elif isinstance(result, list | tuple):
             for position, tensor in enumerate(named_tensors(result).values()):
                 self._add_result(tensor, call, position)
@@ -453,7 +554,7 @@ class Journal(Listener):
     def _before_unit(self, function: Any, args: Arguments, kwargs: Keywords) -> Call | None:
         if interception.is_tracing():
             return None
-        if self.sketched is not None:
+        if self.sketched is not None or self.jottings:
             self.catch_up()
         if self.aftermath is not None:
             self.end_aftermath()
@@ -470,7 +571,7 @@ class Journal(Listener):
                     self.replicas[replica] = reduces_next_backward(replica)
             if facts.is_open and function is models[0]:
                 return None
-        call = self._new_call(function, args, kwargs, is_unit=True)
+        call = self._note(function, args, kwargs, is_unit=True)
         call.random = torch_random_state() if facts is None else facts.random_state()
         call.owners, call.snapshots = list(map(Ref, models)), list(filter(None, map(self.keep_state, models)))
         if facts is not None and facts.has_weights:
@@ -498,14 +599,18 @@ class Journal(Listener):
             self._known |= data
         self._began = next(CLOCK)
 
-    @_safely
-    def _after_unit(self, call: Call, result: Any) -> None:
-        call.has_ended, call.numbers = True, range(call.numbers.start, autograd.next_sequence_number())
-        for snapshot in call.snapshots:
-            snapshot.note_end()
-        tensors = [result] if isinstance(result, torch.Tensor) else list(named_tensors(result).values())
+    def _add_results(self, call: Call, result: Any) -> list[torch.Tensor]:
+        call.has_ended, tensors = True, list(named_tensors(result).values())
         for position, tensor in enumerate(tensors):
             self._add_result(tensor, call, position)
+        return tensors
+
+    @_safely
+    def _after_unit(self, call: Call, result: Any) -> None:
+        call.numbers = range(call.numbers.start, autograd.next_sequence_number())
+        for snapshot in call.snapshots:
+            snapshot.note_end()
+        tensors = self._add_results(call, result)
         if (model := call.owners[0]() if call.owners else None) is not None:
             (facts := facts_of(model)).note_draws(call.random or {})
             if facts.calls == 1 and call.has_gradients:  # it may have been made for this call alone
@@ -515,105 +620,6 @@ class Journal(Listener):
             if self.measures:
                 self.reader.measure(call.function, (), result)
             self.reader.after_unit(call, tensors)
-
-    def _new_call(self, function: Any, args: Any, kwargs: Any, *, is_unit: bool) -> Call:
-        operands: list[NotedTensor] = []
-        noted = self._noted(args, operands)
-        named = {key: arg if type(arg) in _SCALARS else self._noted(arg, operands) for key, arg in kwargs.items()}
-        is_derived, oldest, has_gradients, follows_fault = is_unit, self._backwards, torch.is_grad_enabled(), False
-        for value in operands:
-            if value.is_derived and (has_gradients or value.call is not None):
-                is_derived = True
-                if value.call is not None:
-                    oldest, follows_fault = min(oldest, value.call.oldest), follows_fault or value.call.follows_fault
-        for value in operands:
-            if value.is_weight or (value.is_derived and value.call is not None):
-                continue
-            if is_derived and has_gradients:
-                self._keep(value)
-            elif value.kept is None and (is_derived or value.call is None):
-                self._keep_values(value, is_needed=is_derived)
-        positions, time = positions_to_caller(sys._getframe(4)), next(CLOCK)
-        call = Call(function, noted, named, operands, positions, time, oldest, is_derived, has_gradients, is_unit)
-        if follows_fault:
-            call.follows_fault, call.carries_fault = not is_unit, is_unit and _carries_fault(call, self.stretch)
-        if interception.has_autocast():
-            call.autocast = current_autocast()
-        self.stretch.calls.append(call)
-        return call
-
-    def _noted(self, argument: Any, operands: list[NotedTensor]) -> Any:
-        if isinstance(argument, torch.Tensor):
-            value = self._known.get(id(argument))
-            if value is None or value.reference() is not argument:
-                value = self._add_source(argument)
-            operands.append(value)
-            return value
-        if (kind := type(argument)) in _SCALARS:
-            return argument
-        if kind is tuple or kind is list:
-            return kind([value if type(value) in _SCALARS else self._noted(value, operands) for value in argument])
-        if (value := self._known.get(id(argument))) is not None and value.reference() is argument:
-            operands.append(value)  # it is a distribution
-            return value
-        if not (tensors := named_tensors(argument)):
-            if torch.is_grad_enabled() or callable(argument) or not hasattr(argument, "__weakref__"):
-                return argument
-            self.stretch.has_loose_ends = True
-            return Ref(argument)  # it may be a cache of keys and values
-        values = {name: self._noted(tensor, operands) for name, tensor in tensors.items()}
-        return Nested(map_tensors(lambda _, tensor: _IN_ITS_PLACE, argument), values)
-
-    def _add_source(self, tensor: torch.Tensor) -> NotedTensor:
-        value = self._known[id(tensor)] = NotedTensor(tensor)
-        if isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor):
-            value.is_weight = True
-        else:
-            value.version, value.origin = autograd.version_of(tensor), BATCHES.origin_of(tensor)
-        return value
-
-    def _keep(self, value: NotedTensor) -> None:
-        """Keep the tensor itself, as autograd most often does until `backward()`."""
-        if (tensor := value.reference()) is not None and value.kept is not tensor:
-            if value.kept is None:
-                value.version = autograd.version_of(tensor)
-                self.stretch.kept_bytes += _size(tensor)
-            value.kept = tensor
-
-    def _keep_values(self, value: NotedTensor, *, is_needed: bool) -> None:
-        """Without gradients, only small data is kept, and the batches that a loader or a wait will soon let go of."""
-        if (tensor := value.reference()) is None:
-            return None
-        if tensor.requires_grad or type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
-            if tensor.requires_grad and tensor.is_leaf:
-                value.is_weight = not torch.is_grad_enabled()
-            return self._keep(value) if is_needed and not value.is_weight else None
-        size = tensor.untyped_storage().nbytes() + (0 if is_needed else self.stretch.kept_bytes)
-        if size <= _SMALL_SOURCES or value.origin is not None or (is_needed and not tensor.is_cpu):
-            value.kept, value.version = tensor.detach(), autograd.version_of(tensor)
-            self.stretch.kept_bytes += _size(tensor)
-        else:
-            self.stretch.has_loose_ends |= is_needed
-        return None
-
-    def _add_result(self, tensor: torch.Tensor, call: Call, position: int) -> NotedTensor | None:
-        """A new leaf, such as a weight that is kept outside any module, is a source from here on."""
-        if type(tensor) is not torch.Tensor and not has_values(tensor):
-            return None
-        # A view of a weight that is made without gradients claims to have them, and raises if asked for its node.
-        if tensor.requires_grad and (call.has_gradients or autograd.base_of(tensor) is tensor):
-            if tensor.grad_fn is None:
-                value = self.known(tensor)
-                self._known.pop(id(tensor), None)
-                if value is not None and value.origin is not None:
-                    BATCHES.note(tensor, value.origin)
-                return None
-            self.stretch.has_gradients = True
-        value = self._known[id(tensor)] = NotedTensor(tensor, call, position)
-        if tensor.is_floating_point():
-            value.is_float = True
-            (self.stretch.results if call.is_derived else self.stretch.data).append(value)
-        return value
 
 
 class _PerThreadJournal(threading.local):
@@ -635,16 +641,9 @@ class _Hold:
             self.watch = weakref.ref(token, lambda _: setattr(own() or _Hold(None), "thing", None))
 
 
-def _carries_fault(unit: Call, stretch: Stretch) -> bool:
-    """Tell whether a unit is given what it spoiled itself in an earlier step, as a recurrent cell is."""
-    values = [value for value in unit.operands if value.call is not None and value.call.follows_fault]
-    spoiled = [values[at] for at in FiniteCheck([value.reference() for value in values]).read()]
-    return any(call.function is unit.function for call in calls_behind(spoiled, stretch))
+def _are_plain(kwargs: Keywords) -> bool:
+    return _FLAT.issuperset(map(type, kwargs.values())) and not (kwargs.get("inplace") or kwargs.get("out") is not None)
 
 
 def _has_weights(model: nn.Module) -> bool:
     return facts_of(model).has_weights
-
-
-def _size(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.itemsize

@@ -21,7 +21,7 @@ from fxnan.graph.variables import modules_near
 from fxnan.runtime.state.finder import StateFinder
 
 _OWN_REFERENCES = 3  # the frame's, a variable's and an argument's; any more is the user's own `locals()`
-_TRIAL_CALLS = 3
+_TRIAL_CALLS, _LOOKED_EVERY = 3, 4
 
 
 class ModelFacts:
@@ -39,6 +39,8 @@ class ModelFacts:
         weakref.finalize(module, self.state.clear)
         self.innocent_alarms = 0
         """So often did its result hold an Inf or NaN that did no harm."""
+        self.draws = False
+        """It has been seen to draw from PyTorch's generator on the CPU."""
         self.calls, self._draws_outside_torch = 0, False
         frames = [frame for frame in outward(sys._getframe(2)) if not is_plumbing(frame.f_code.co_filename)]
         owners = (_locals_of(frame).get("self") for frame in reversed(frames))
@@ -46,6 +48,12 @@ class ModelFacts:
         self.owner: weakref.ref[nn.Module] = weakref.ref(unwrapped(owner))
         """This is the outermost module that holds it, among those whose methods were running."""
         self.name = variable_for(module if owner is inner else owner) or type(owner).__name__
+
+    @property
+    def is_plain(self) -> bool:
+        """Tell whether a call of it needs nothing but its arguments and PyTorch's random state to be noted."""
+        is_known = self.calls > _TRIAL_CALLS and not self._draws_outside_torch
+        return is_known and not (self.is_open or self.replicas or self.is_compiled)
 
     def random_state(self) -> RandomState:
         """Reading Python's and NumPy's is slow, so those are kept only for a module that was seen to use them."""
@@ -55,6 +63,8 @@ class ModelFacts:
     def note_draws(self, before: RandomState) -> None:
         if self.calls <= _TRIAL_CALLS:
             self._draws_outside_torch |= _has_drawn_outside_torch(before)
+        if (self.calls <= _TRIAL_CALLS or not self.calls % _LOOKED_EVERY) and not self.draws and "cpu" in before:
+            self.draws = not before["cpu"].equal(random_state("cpu")["cpu"])
 
 
 def _replicas_in(module: nn.Module) -> list[nn.Module]:

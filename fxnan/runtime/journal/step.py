@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fxnan._torch.distributed import is_distributed, is_sharded
+from fxnan._torch.interception import is_transform
 from fxnan._torch.modules import is_compiled_function, owner_of, unwrapped
 from fxnan._torch.weak import Ref
 from fxnan.findings import Frame
@@ -19,7 +20,7 @@ from fxnan.graph.devices import current_autocast
 from fxnan.graph.generators import random_state
 from fxnan.graph.program import Program, positional_names
 from fxnan.runtime.journal.batches import Origin
-from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, calls_behind, name_of
+from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, Stretch, calls_behind, name_of
 from fxnan.runtime.journal.inputs import Preparation, Selection
 from fxnan.runtime.journal.models import facts_of, root_of, variable_for
 from fxnan.runtime.journal.rerun import arguments_of, made_by, results_of
@@ -58,7 +59,7 @@ class NotedStep:
         It starts where data meets the model, or further back for data that is not finite there. `from_batches`
         has it start at the loader or the table throughout.
         """
-        self._roots, self._stretch, self._preparation = roots, stretch, Preparation(stretch)
+        self.roots, self._stretch, self._preparation = roots, stretch, Preparation(stretch)
         derived = {call for call in self._calls_for(roots, also) if call.is_derived or call in also}
         operands = (value for call in sorted(derived, key=lambda call: call.time) for value in call.operands)
         met = [value for value in dict.fromkeys(operands) if value.call not in derived]
@@ -132,7 +133,7 @@ class NotedStep:
         given = {value: tensor for value, tensor in self._given.items() if tensor is not None}
         data = {value: tensor for value, tensor in given.items() if not _is_learned(value, tensor, self.units)}
         found = {value: self._preparation.source_of(value) for value in data}
-        behind = calls_behind(self._roots, self._stretch) or self.calls  # the others may only have chosen an action
+        behind = calls_behind(self.roots, self._stretch) or self.calls  # the others may only have chosen an action
         used = dict.fromkeys(value for call in behind for value in call.operands if value in data)
         unit = next((call for call in (*behind, *self.units) if call in self.units), None)
         first = [value for value in (unit.operands if unit else ()) if value in data]
@@ -188,7 +189,7 @@ class NotedStep:
 
     def as_program(self, *, reseeds: bool) -> Program:
         """If it `reseeds`, each call draws the random numbers that it drew at first."""
-        calls, roots = self.calls, self._roots
+        calls, roots = self.calls, self.roots
         given = {key: tensor for key, tensor in self._given.items() if tensor is not None}
         constants = {key: tensor if tensor.is_leaf else tensor.detach() for key, tensor in given.items()}
         names, trains = self.names, any(call.has_gradients for call in self.calls)
@@ -217,7 +218,7 @@ class NotedStep:
         first = next(
             (call for call in reads if any(used is value or used.call in tainted for used in call.operands)), None
         )
-        is_masked = any(name_of(call.function) in ("isnan", "isfinite") for call in self._calls_for(self._roots, ()))
+        is_masked = any(name_of(call.function) in ("isnan", "isfinite") for call in self._calls_for(self.roots, ()))
         return sites.caller_among(first.positions) if first is not None and is_masked and not first.is_unit else None
 
     def model_call(self) -> ModelCall:
@@ -263,6 +264,10 @@ def _is_alone(call: Call) -> bool:
 
 def _is_learned(value: NotedTensor, tensor: torch.Tensor, units: Sequence[Call]) -> bool:
     """An input may want a gradient too, as for a gradient penalty."""
+    for call in (call for call in units if is_transform(call.function)):  # its first dict holds the weights
+        given = (part for argument in call.args for part in (argument if type(argument) is tuple else [argument]))
+        if value in next((part.values.values() for part in given if isinstance(part, Nested)), ()):
+            return value.origin is None
     is_argument = tensor.is_leaf and any(value in call.operands for call in units)
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and not is_argument)
 

@@ -39,6 +39,7 @@ class Block:
             return self
         with contextlib.ExitStack() as exits:
             exits.callback(hooks.detach, self)
+            self._leave_routine()
             hooks.attach(self, confines=self.door.policy is not None and not self.door.takes_notes)
             if journal.reader is None:
                 exits.enter_context(journal.read_by(follower, is_lazy=self._is_lazy))
@@ -53,12 +54,18 @@ class Block:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._exits:
+            self._leave_routine()
             if (policy := self.door.policy) is None or self.door not in self.follower.doors:
                 return
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 self.journal.do(self._finish, policy)
             elif isinstance(error, Exception | SystemExit) and not isinstance(error, FxnanError):
                 self.journal.do(self._explain, error, policy)
+
+    def _leave_routine(self) -> None:
+        if self.journal.reader is not None and not is_paused():
+            self.journal.catch_up()
+            self.journal.trust([])
 
     def _finish(self, policy: Policy) -> None:
         journal, follower, is_watchful = self.journal, self.follower, self.door.is_watchful

@@ -32,6 +32,7 @@ from fxnan.runtime.journal.journal import Journal, Reader
 from fxnan.runtime.journal.step import copy_of_batch
 from fxnan.runtime.monitor.passes import Passes
 from fxnan.runtime.monitor.refusals import any_was_set
+from fxnan.runtime.monitor.routine import Routine, can_become_routine
 from fxnan.runtime.respond.evidence import StepEvidence
 from fxnan.runtime.respond.policy import Policy
 from fxnan.runtime.respond.ranks import Presence, Replicas, replicas_among
@@ -98,6 +99,7 @@ class Follower(Reader):
         self._put_off: list[_Backward] = []
         """These micro-batches ran on a device, and will be judged with the last of their step."""
         self._has_new_gradients = False
+        self._routine: Routine | None = None
 
     @property
     def door(self) -> Door:
@@ -165,7 +167,12 @@ class Follower(Reader):
         self.passes.judge(self.door.policy, with_numbers=not self.door.is_watchful)
 
     def before_backward(
-        self, roots: list[torch.Tensor], *, is_nested: bool = False, only: list[torch.Tensor] | None = None
+        self,
+        roots: list[torch.Tensor],
+        *,
+        is_nested: bool = False,
+        only: list[torch.Tensor] | None = None,
+        is_late: bool = False,
     ) -> None:
         vitals, journal = self.vitals, self.journal
         if is_nested:
@@ -174,13 +181,41 @@ class Follower(Reader):
             self.settle()
         if journal.replicas:
             self._presence.announce()
-        vitals.before_backward(roots, only)
+        vitals.before_backward(roots, only, is_late=is_late)
         if SKIPS.has_pending_fault():
             SKIPS.forget_cleared(vitals.weights)
-        journal.stretch.is_judged, is_fresh = False, bool(vitals.weights) and vitals.weights[0].grad is None
+        journal.stretch.is_judged, is_fresh = (
+            False,
+            is_late or (bool(vitals.weights) and vitals.weights[0].grad is None),
+        )
         first = None if math.isfinite(vitals.loss or 0.0) else first_spoiled(roots)
         self._backward = _Backward(roots, [], None, journal.stretch, self.passes.forget(), vitals.loss, first, is_fresh)
         return None
+
+    def before_routine(self, root: torch.Tensor, positions: list[frames.Position]) -> bool:
+        routine = self._routine
+        if routine is None or positions != routine.positions or root.numel() != 1 or not routine.is_fresh():
+            return False
+        routine.loss, routine.is_quiet = abs(root.item()), False
+        return routine.loss < math.inf and not (self.journal.is_unsettled or self.passes.refusals.touched)
+
+    def after_routine(self, root: torch.Tensor) -> None:
+        """Only a step with something to note or to judge takes the long way."""
+        journal, routine, policy = self.journal, self._routine, self.doors[-1].policy
+        history, size = (routine.history(), routine.gradient_size()) if routine else (None, math.nan)
+        if routine is None or history is None or policy is None or not (size < math.inf and journal.plain_models):
+            journal.catch_up()
+        elif not (journal.stretch.snapshots or UPDATES.unread) and history.is_uneventful(
+            routine.key, routine.loss, size
+        ):
+            history.backwards, history.since_update = history.backwards + 1, history.since_update + 1
+            history.gradient_size, self.backwards, routine.is_quiet = size, self.backwards + 1, True
+            history.cleared[routine.first] = history.step
+            if self.vitals.is_due(history):
+                journal.trust([])
+            return None
+        self.before_backward([root], only=routine.weights() if routine and journal.jottings else None, is_late=True)
+        return self.after_backward([root])
 
     def after_gradients(self, roots: Sequence[Any], inputs: Sequence[Any], gradients: Sequence[Any]) -> bool:
         """The gradient of an input, as in an attack or a saliency map, does not train anything."""
@@ -231,6 +266,9 @@ class Follower(Reader):
     def _conclude(self, backward: _Backward) -> None:
         journal, history, measured = self.journal, backward.history, backward.measured
         policy = None if backward.stretch.is_judged else self.door.policy
+        trusted, journal.plain_models = journal.plain_models, {}
+        if self._routine is not None:
+            self._routine.is_quiet = False
         try:
             if measured is not None and history is not None and policy is not None:
                 is_clear = math.isfinite(sum(measured.read(), backward.loss or 0.0))
@@ -247,15 +285,38 @@ class Follower(Reader):
             count = history.step if history.has_optimizer else history.backwards
             if count.bit_count() <= 1 or not count % _COPIED_EVERY or history.backwards <= 2:
                 self.histories.add(history)
+                journal.catch_up()
                 self.passes.note_training(journal.results_among(backward.roots))
                 if history.shock is None or history.shock[0] != history.step:
                     history.earlier = dict(list((history.earlier | copy_of_batch(backward.stretch)).items())[-32:])
+            if policy is not None and not (self.vitals.is_due(history) or SKIPS.has_pending_fault()):
+                self._expect_routine(backward, history, trusted)
+
+    def _expect_routine(self, backward: _Backward, history: History, trusted: dict[int, Ref[nn.Module]]) -> None:
+        journal, stretch, door = self.journal, backward.stretch, self.door
+        if journal.jottings or not journal.walked:
+            journal.plain_models = trusted
+        elif (
+            history.per_update == 1
+            and backward.is_fresh
+            and len(self.doors) == 1
+            and not (door.is_watchful or door.supervises)
+        ):
+            last = stretch.calls[-1] if stretch.calls and backward.loss is not None else None
+            is_root = last is not None and [value.call for value in journal.results_among(backward.roots)] == [last]
+            if last is not None and is_root and can_become_routine(journal, stretch, backward.weights):
+                was_alike = self._routine is not None and self._routine.positions == last.positions
+                self._routine = Routine(last.positions, self.vitals.key, history, backward.weights)
+                return journal.trust(stretch.models if was_alike else [])
+            self._routine = None
+        return None
 
     def _judge(self, backward: _Backward, policy: Policy, *, is_clear: bool) -> bool:
         journal, roots, weights, replicas = self.journal, backward.roots, backward.weights, backward.replicas
         was_refused = bool(backward.refusals) and any_was_set(backward.refusals)
         if is_clear and not (was_refused or replicas or SKIPS.has_pending_fault() or UPDATES.unread):
             return True
+        journal.catch_up()
         if any(is_sharded(module) for module, _ in replicas):  # autograd reaches other tensors than the optimizer steps
             weights = [*weights, *autograd.leaves_behind(roots)]
         evidence = StepEvidence(
@@ -280,7 +341,9 @@ class Follower(Reader):
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Hear that the optimizer's gradients are final. Code after `backward()` may have spoiled them."""
-        door, calls = self.door, self.journal.stretch.calls
+        if self.journal.jottings:
+            self.journal.catch_up()
+        door, calls = self.doors[-1], self.journal.stretch.calls
         if door.policy is None or door.is_watchful or calls or self._put_off or not self._has_new_gradients:
             for other in self.doors:
                 if other.on_update is not None:
@@ -304,6 +367,19 @@ class Follower(Reader):
             return bool(journal.stretch.calls or journal.stretch.notes)
         calls = (*journal.writers_of(gradients), *(value.call for value in journal.results_among(gradients)))
         return any(call and not frames.is_clipping(name_of(call.function), call.positions) for call in calls)
+
+    def counts_update(self, optimizer: Optimizer) -> bool:
+        """Count an update of a quiet step that cannot have failed. Any other is left to `after_update`."""
+        routine, policy = self._routine, self.doors[-1].policy
+        if routine is None or not routine.is_quiet or (history := routine.history()) is None or policy is None:
+            return False
+        routine.is_quiet = False
+        if self.journal.stretch.calls or not UPDATES.passes_unchecked(optimizer, history):
+            UPDATES.vouch(history, policy)
+            return False
+        history.count_update(optimizer)
+        self.updates += 1
+        return True
 
     def after_update(self, optimizer: Optimizer, frame: FrameType) -> None:
         journal, self.updates = self.journal, self.updates + 1

@@ -60,7 +60,8 @@ def judge_state(history: History, policy: Policy) -> None:
 
 def _idle_journal() -> Journal | None:
     """The files that are written inside a step are a compiler's, or a dump of that step."""
-    journal = THIS_THREAD.journal
+    if (journal := THIS_THREAD.journal).jottings and not is_paused():
+        journal.catch_up()
     return None if is_paused() or is_tracing() or journal.unit or autograd.running_backward() >= 0 else journal
 
 

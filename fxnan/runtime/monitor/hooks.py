@@ -25,6 +25,7 @@ from fxnan._torch.loaders import noting_batches
 from fxnan._torch.ops import before_kernels
 from fxnan._torch.patches import Shared, replacing, wrapping
 from fxnan._torch.saves import hearing_saves
+from fxnan._torch.tensors import built_for, has_values
 from fxnan.errors import GuardWarning
 from fxnan.findings import TORCH_FOLDER
 from fxnan.graph.aliases import tensors_in
@@ -32,7 +33,7 @@ from fxnan.graph.refusals import demanding_ops
 from fxnan.graph.sites import frames
 from fxnan.runtime.history.history import HISTORIES
 from fxnan.runtime.journal.batches import BATCHES
-from fxnan.runtime.journal.journal import THIS_THREAD
+from fxnan.runtime.journal.journal import THIS_THREAD, Journal
 from fxnan.runtime.journal.notices import notify
 from fxnan.runtime.monitor.follower import open_gate
 from fxnan.runtime.monitor.gates import before_loss, before_save
@@ -143,6 +144,15 @@ def _gates() -> Iterator[Any]:
 @autograd.untraced
 def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
     """The gradients are final now or, if the step has a closure, once that has run."""
+    if (
+        (journal := listener()) is not None
+        and journal.plain_models
+        and len(args) == 1
+        and not kwargs
+        and _is_quiet(journal)
+    ):
+        journal.begin_update(sys._getframe(1))
+        return None
     if is_paused():
         return None
     if autograd.running_backward() >= 0:
@@ -156,6 +166,11 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
     if len(args) == 2 and callable(args[1]):
         return (args[0], functools.partial(_call_closure, args[1], optimizer)), kwargs
     return _begin_update(optimizer, sys._getframe(1))
+
+
+def _is_quiet(journal: Journal) -> bool:
+    """Tell whether nothing has happened since a healthy `backward()` that repeats the one before."""
+    return not (journal.is_inside or journal.jottings or journal.stretch.calls)
 
 
 def _check_changed_gradients(optimizer: Optimizer) -> None:
@@ -180,7 +195,7 @@ def _begin_update(optimizer: Optimizer, frame: FrameType) -> None:
     if (journal := listener()) is not None:
         journal.begin_update(frame)
     try:
-        if SKIPS.has_pending_fault():
+        if SKIPS.has_pending_fault() and all(map(has_values, weights_of(optimizer))):
             UPDATES.intercept(optimizer)
         if journal is not None and journal.reader is not None:
             journal.do(journal.reader.before_update, optimizer)
@@ -192,10 +207,12 @@ def _begin_update(optimizer: Optimizer, frame: FrameType) -> None:
 
 @autograd.untraced
 def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None:
-    if is_paused():
-        return
     frame, journal = sys._getframe(1), listener()
+    if journal is None and is_paused():
+        return
     try:
+        if journal is not None and journal.plain_models and journal.reader.counts_update(optimizer):
+            return
         if journal is not None and journal.reader is not None and not journal.has_failed:
             journal.do(journal.reader.after_update, optimizer, frame)
         else:
@@ -203,11 +220,12 @@ def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None
     finally:
         if journal is not None:
             journal.end_update(frame)
-    if not _gates.users and autograd.can_remove_itself(_gates.handle):
+    if journal is None and not _gates.users and autograd.can_remove_itself(_gates.handle):
         detach(optimizer)
 
 
 @Shared
 def _kernels() -> Iterator[None]:
-    with before_kernels(demanding_ops(), confined):
+    ops = [op for op in demanding_ops() if built_for() is not None or "binary_cross_entropy" in op.name()]
+    with before_kernels(ops, confined):
         yield

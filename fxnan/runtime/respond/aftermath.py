@@ -75,6 +75,8 @@ class Aftermath:
         self._olds: dict[int, tuple[list[Snapshot], object]] = {}
         """Each tensor that has been written to stands here, with its old values and the function that wrote."""
         self._due: set[int] = set()
+        self._writers: list[object] = []
+        """These functions have written what comes from the weights, as one does that keeps an average."""
         self._averages: dict[NotedTensor, torch.Tensor] = {}
         self._turn: _Turn | None = None
 
@@ -107,8 +109,11 @@ class Aftermath:
             if self._turn is not None and (target.shape in self._shapes or not target.dim()):
                 olds = self._olds.setdefault(id(holder), ([], [code for code, _ in call.positions[:1]]))[0]
                 olds.append(Snapshot([target], uncopied=[target]))
-                is_running = is_arithmetic(call) and (is_weight or any(map(self._is_state, self._sources(others))))
-                if is_running or any(other in self._averages for other in others):
+                if is_from_state := any(map(self._is_state, self._sources(others))):
+                    self._writers.append(self._olds[id(holder)][1])
+                if (is_arithmetic(call) and (is_weight or is_from_state)) or any(
+                    other in self._averages for other in others
+                ):
                     self._due.add(id(holder))
 
     def after(self, call: Call, result: torch.Tensor) -> None:
@@ -134,13 +139,16 @@ class Aftermath:
         return storage_of(tensor) in self._state
 
     def end(self) -> None:
-        """Put back the averages, and the single numbers with which their functions count them."""
+        """Put back the averages, and the integers with which their functions count them."""
         self._exits.close()
-        writers = [self._olds[key][1] for key in self._due]
         for key, (olds, writer) in self._olds.items():
-            if key in self._due or (writer in writers and not any(part.dim() for part in olds[0].tensors())):
+            if key in self._due or (writer in self._writers and all(map(_is_a_count, olds[0].tensors()))):
                 restore(olds)
         for value, old in self._averages.items():
             if (average := value.reference()) is not None:
                 average.data.copy_(old)
         self._turn, self._olds, self._due, self._averages = None, {}, set(), {}
+
+
+def _is_a_count(tensor: torch.Tensor) -> bool:
+    return not (tensor.dim() or tensor.is_floating_point())

@@ -103,6 +103,10 @@ class Skips:
         """Tell whether a fault has left anything behind, which is all that a healthy step has to ask."""
         return bool(self._steps or self._tainted.data)
 
+    def follows_a_skip(self, weights: Weights) -> bool:
+        counts = [self._counts[weight] for weight in weights if weight in self._counts]
+        return bool(counts) and all(count for count, _ in counts)
+
     def needs_optimizers(self) -> bool:
         """Tell whether a step is still to be skipped, or to end a run of skipped ones."""
         is_counting = any(count for count, _ in self._counts.values())

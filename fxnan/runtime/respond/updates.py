@@ -43,6 +43,8 @@ class _LastUpdate:
     """Holds what is known of an optimizer's last step."""
 
     steps: int = 0
+    history: int = 0
+    """Its weights have the history with this id."""
     vouched_at: int = -1
     is_excused: bool = False
     """Its gradients were a faulty step's."""
@@ -125,6 +127,18 @@ class Updates:
             return []
         return [weight for weight in weights if weight.grad is not None and local(weight) is weight]
 
+    def passes_unchecked(self, optimizer: Optimizer, history: History) -> bool:
+        """It stands for `after_step` at a plain update of a quiet step, and says whether this is one."""
+        last = self._lasts.get(optimizer)
+        if (
+            last is None
+            or last.history != id(history)
+            or not (history.gradient_size < _MODEST and _is_plain(optimizer))
+        ):
+            return False
+        last.steps, last.versions = last.steps + 1, versions_of(optimizer)
+        return True
+
     def after_step(self, optimizer: Optimizer, history: History | None, frame: FrameType) -> None:
         last = self._last(optimizer)
         is_excused, last.is_excused, last.steps, last.versions = last.is_excused, False, last.steps + 1, {}
@@ -136,7 +150,7 @@ class Updates:
             return
         time, reference, checks_each = self._vouched.get(history) or (last.vouched_at, None, False)
         is_vouched, last.vouched_at = time != last.vouched_at and not is_excused, time
-        sizes = HISTORIES.note_update(history, optimizer)
+        sizes, last.history = HISTORIES.note_update(history, optimizer), id(history)
         if not (reference and is_vouched) or (policy := reference()) is None:
             return
         last.versions, last.positions = versions_of(optimizer), frames.positions_to_user(frame.f_back)

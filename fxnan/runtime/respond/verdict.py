@@ -19,7 +19,7 @@ from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.journal.step import ModelCall
 from fxnan.runtime.respond.aftermath import Aftermath
-from fxnan.runtime.respond.draws import take_back_draws
+from fxnan.runtime.respond.draws import lies_in_the_batch, take_back_draws
 from fxnan.runtime.respond.evidence import StepEvidence
 from fxnan.runtime.respond.policy import ACTIONS, Action, Policy, announce, call_to_capture, choose
 from fxnan.runtime.respond.ranks import Ranks, replica_of
@@ -52,13 +52,8 @@ def respond(event: Event, trial: Trial, policy: Policy, action: Action | None = 
     event = diagnosed(UPDATES.fault_among(list(trial.noted.root.parameters())) or event, trial)
     action = action or choose(policy, event)
     if action != "warn":
-        restore(trial.snapshots, with_counters=action == "skip" and _is_the_batchs(event, trial))
+        restore(trial.snapshots, with_counters=action == "skip" and lies_in_the_batch(event, trial))
     announce(event, action, policy, call=call_to_capture(policy, trial), obstacle=obstacle)
-
-
-def _is_the_batchs(event: Event, trial: Trial) -> bool:
-    """If a random draw or a module's counter has brought the fault, it would come back with them at every step."""
-    return (event.diagnosis is not None and event.diagnosis.cause == "data") or trial.fails_afresh()
 
 
 def _stop_update(event: Event, policy: Policy) -> None:
@@ -165,7 +160,9 @@ class _Judge:
             action = max(ranks.gather(action), key=ACTIONS.index)
             if ranks.are_uneven and not spoiled_gradients(ranks.weights):
                 action = "warn"  # the other ranks have seen nothing, and will take the step
-            SKIPS.with_counters = action == "skip" and _is_the_batchs(event, self._evidence.trial)
+            is_repeated = SKIPS.with_counters and SKIPS.follows_a_skip(self._weights)
+            trial = self._evidence.trial
+            SKIPS.with_counters = action == "skip" and lies_in_the_batch(event, trial, is_repeated=is_repeated)
             skipped = self._protect(action)
         obstacle, is_own = self._obstacle() if action == "skip" else "", event.rank in (None, ranks.own)
         announce(event, action, policy, skipped, self._call(), is_own=is_own, obstacle=obstacle)

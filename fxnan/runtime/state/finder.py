@@ -47,6 +47,11 @@ class StateFinder:
         for snapshot in list(self._taken):
             snapshot.clear()
 
+    @property
+    def is_idle(self) -> bool:
+        """Tell whether the model has not been seen to keep any state."""
+        return not (self._custom or self._layers or self._frozen)
+
     def snapshot(self, root: nn.Module, *, copies: bool = True) -> Snapshot | None:
         """Without `copies` it covers only tensors that are replaced, for a caller that sees each write in place."""
         self._calls += 1
