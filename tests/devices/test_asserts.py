@@ -93,7 +93,8 @@ def test_nothing_that_is_allocated_for_the_swap_outlives_the_models_call(device)
 
     model, (x,), counts = Multinomial(1, 1).to(device), moved(chances(), device), []
     model.register_forward_pre_hook(lambda *_: counts.append(count()))
-    model.register_forward_hook(lambda *_: counts.append(count() - 1))
+    model.register_forward_hook(lambda *_: counts.append(count()))
+    model(x)
     with fxnan.run():
         model(x)
-    assert counts[0] == counts[1]
+    assert counts[3] - counts[2] == counts[1] - counts[0]
