@@ -402,7 +402,9 @@ class Journal(Ledger, Listener):
             self.is_in_backward, self.scaler, walked, self.walked = False, None, self.walked, set()
             self._backwards += 1
             if not is_overwritten(sys.exception()):  # the stretch will explain that error
+                is_healthy = not self.stretch.is_spoiled
                 self.turn_over(() if retains else walked)
+                self.stretch.follows_fault &= not is_healthy
             self.resume(outside)
 
     @_safely

@@ -39,7 +39,7 @@ from fxnan.runtime.respond.ranks import Presence, Replicas, replicas_among
 from fxnan.runtime.respond.skips import SKIPS, Weights
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.respond.verdict import conclude, respond
-from fxnan.runtime.respond.writes import Writes
+from fxnan.runtime.respond.writes import WeightWrites
 from fxnan.runtime.state.finite import spoiled_among
 from fxnan.runtime.state.snapshot import weights_of
 
@@ -87,7 +87,7 @@ class Follower(Reader):
 
     def __init__(self, journal: Journal) -> None:
         self.journal, self.doors = journal, list[Door]()
-        self.vitals, self._presence, self._writes = Vitals(journal), Presence(), Writes(journal)
+        self.vitals, self._presence, self._writes = Vitals(journal), Presence(), WeightWrites(journal)
         self.passes = Passes(journal, self.vitals.masks)
         self.wants_measures, self.measure = self.vitals.wants_measures, self.vitals.measure
         self.after_test, self.read, self.has_met_nan = self.passes.note_test, self.passes.read, self.passes.has_met_nan

@@ -199,6 +199,8 @@ def _begin_update(optimizer: Optimizer, frame: FrameType) -> None:
             UPDATES.intercept(optimizer)
         if journal is not None and journal.reader is not None:
             journal.do(journal.reader.before_update, optimizer)
+        else:
+            _check_changed_gradients(optimizer)
     except BaseException:
         if journal is not None:
             journal.end_update(frame)

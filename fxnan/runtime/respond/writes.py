@@ -39,7 +39,7 @@ class _Write(NamedTuple):
     is_computed: bool
 
 
-class Writes:
+class WeightWrites:
     """Each write is checked as it is made, and judged at the next gate. By then a later line may have mended it."""
 
     def __init__(self, journal: Journal) -> None:
