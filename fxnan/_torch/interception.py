@@ -19,12 +19,11 @@ from torch import distributions, nn
 from torch._functorch import apis, eager_transforms
 from torch.autograd.function import Function, _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
-from torch.jit._builtins import _register_builtin
 from torch.optim.optimizer import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from fxnan._torch.autograd import passed_through, running_backward
-from fxnan._torch.patches import replacing
+from fxnan._torch.patches import patched, replacing
 from fxnan._torch.tensors import fake_mode
 
 Arguments = tuple[Any, ...]
@@ -40,6 +39,9 @@ _has_gradients, _count_op_modes = torch.is_grad_enabled, torch._C._len_torch_dis
 _is_transformed, _is_jit_traced = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 _pop_mode, _push_mode = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
 
+_FAST_PATHS = {
+    kind.forward.__code__ for kind in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+}
 _listeners: dict[int, "Listener"] = {}
 _paused: set[int] = set()
 
@@ -91,6 +93,7 @@ class Listener(TorchFunctionMode, abc.ABC):
         """A step has been skipped, and this follows the rest of its turn of the loop."""
         self.is_in_backward = self.has_differentiated = False
         """The latter says that the running unit has called `torch.func.grad`."""
+        self._hiding: contextlib.ExitStack | None = None
         self._update: tuple[FrameType, Outside, bool] | None = None
 
     @abc.abstractmethod
@@ -135,6 +138,8 @@ class Listener(TorchFunctionMode, abc.ABC):
     def stop(self) -> None:
         if self._update is not None:
             self.end_update()
+        if self._hiding is not None:
+            self._stop_hiding()
         self.is_inside, self.hears_functions = True, False
         _listeners.pop(get_ident(), None)
         if (count := _count_modes()) and _mode_at(count - 1) is self:
@@ -147,9 +152,32 @@ class Listener(TorchFunctionMode, abc.ABC):
     def suspend(self) -> Outside:
         """Go inside, and give what `resume` needs. A mode on the stack would slow every op, and change fast paths."""
         was_inside, self.is_inside = self.is_inside, True
+        if self._hiding is not None:
+            self._stop_hiding()
         if was_on_top := (count := _count_modes()) > 0 and _mode_at(count - 1) is self:
             _pop_mode()
         return was_inside, was_on_top
+
+    def hide_from_fast_path(self, frame: FrameType) -> None:
+        """PyTorch's attention layers ask for a tensor's `dim()` and then for modes, and leave their fast path for one.
+
+        So the next such question leaves the listener out. The patch must not last, or Dynamo would take it in.
+        """
+        if frame.f_code in _FAST_PATHS and self._hiding is None:
+            self._hiding = contextlib.ExitStack()
+            self._hiding.enter_context(patched(torch.overrides, "has_torch_function", self._ask_without))
+
+    def _ask_without(self, has_torch_function: Callable[[Any], bool], values: Any) -> bool:
+        outside = self.suspend()
+        try:
+            return has_torch_function(values)
+        finally:
+            self.resume(outside)
+
+    def _stop_hiding(self) -> None:
+        hiding, self._hiding = self._hiding, None
+        if hiding is not None:
+            hiding.close()
 
     def resume(self, outside: Outside) -> None:
         self.is_inside, was_on_top = outside
@@ -235,7 +263,6 @@ def intercepting() -> Iterator[None]:
         (torch.Tensor, "backward", _inside(torch.Tensor.backward, is_backward=True)),
         (Optimizer, "zero_grad", _inside(Optimizer.zero_grad)),
         (nn.Module, "zero_grad", _inside(nn.Module.zero_grad)),
-        (torch.overrides, "has_torch_function", _has_torch_function),
         (apis, "vmap_impl", _transform(vars(apis)["vmap_impl"])),
         (
             eager_transforms,
@@ -320,24 +347,6 @@ def _transform(original: Callable[..., Any], *, differentiates: bool = False) ->
 
 def is_transform(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch._functorch.")
-
-
-_plainly_has_torch_function = torch.overrides.has_torch_function
-
-
-@passed_through
-def _has_torch_function(values: Any) -> bool:
-    """PyTorch's attention layers ask this, and would leave their fast path for the listener's sake."""
-    if is_dynamo_compiling() or (own := _listeners.get(get_ident())) is None or own.is_inside:
-        return _plainly_has_torch_function(values)
-    outside = own.suspend()
-    try:
-        return _plainly_has_torch_function(values)
-    finally:
-        own.resume(outside)
-
-
-_register_builtin(_has_torch_function, "aten::has_torch_function")  # for TorchScript
 
 
 @contextlib.contextmanager

@@ -99,10 +99,12 @@ class _Builtin(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def __init__(self, original: Any, wrapper: Wrapper, name: str) -> None:
         super().__init__(original)
-        self._self_wrapper, self._self_name = wrapper, name
+        self._self_wrapper, self._self_name, self._self_is_ending = wrapper, name, sys.is_finalizing
 
     @passed_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._self_is_ending():  # the wrapper's module may be gone
+            return self.__wrapped__(*args, **kwargs)
         return self._self_wrapper(self.__wrapped__, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: object) -> Any:

@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 
+from fxnan._torch.autograd import is_transformed
+
 _ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 _PLAIN = {(kind, torch.float32, torch.strided) for kind in (torch.Tensor, torch.nn.Parameter)}
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -62,7 +64,8 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 def is_freed(tensor: torch.Tensor) -> bool:
     """FSDP keeps a gathered weight's shape, and takes its memory away. Reading it would crash the process."""
-    return tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+    has_storage = tensor.layout == torch.strided and not is_transformed(tensor)
+    return has_storage and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
 fake_mode: Callable[[], object] = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
@@ -77,6 +80,10 @@ def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor:
     """Without the wait of `get_scale`, for a scaler that has scaled a loss."""
     assert scaler._scale is not None
     return scaler._scale
+
+
+def state_of(scaler: torch.amp.GradScaler) -> list[torch.Tensor]:
+    return [tensor for tensor in (scaler._scale, scaler._growth_tracker) if tensor is not None]
 
 
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -31,8 +31,9 @@ from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, calls_behin
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.step import NotedStep
+from fxnan.runtime.state.finite import spoiled_among
 from fxnan.runtime.state.snapshot import Snapshot, rewound
-from fxnan.runtime.state.surroundings import leaving_alone
+from fxnan.runtime.state.surroundings import Added, leaving_alone
 from fxnan.trace.samples import batch_size, samples_of
 from fxnan.trace.tracer import Tracer
 
@@ -63,6 +64,8 @@ class Trial:
         self.roots: Sequence[torch.Tensor] = ()
         self.first_spoiled: int | None = None
         """The autograd node with this number was the first to save a NaN."""
+        self.added, self._added = Added(), Added()
+        """The control has shown that the step added these items to these lists, as a hook does."""
         self.failed_call: dict[str, Any] = {}
         """The guard knows which of the calls failed, and gives these fields of the `ModelCall` for a capture."""
 
@@ -101,7 +104,7 @@ class Trial:
                 undo.enter_context(context)
             plain = [argument for argument in arguments if not isinstance(argument, NotedTensor)]
             modules = {module: None for model in (self.noted.root, *self.noted.models) for module in model.modules()}
-            undo.enter_context(leaving_alone(modules, functions, plain))
+            self._added = undo.enter_context(leaving_alone(modules, functions, plain))
             undo.enter_context(rewound(self.snapshots, with_counters=with_counters))
             if not all(call.has_ended for call in self.noted.units):  # such a unit may call backward() itself
                 for weight in self.noted.root.parameters():
@@ -147,6 +150,7 @@ class Trial:
             events.failed_replay(error)
             self.program, self.obstacle = None, "the replay ran out of memory"
             return PlainRun(None)
+        self.added = self._added
         for (module, name), new in changes.items():
             if isinstance(new, torch.Tensor) or not any(kept.covers(vars(module)) for kept in self.snapshots):
                 self.doubts.append(f"its forward pass changes `{name}`")
@@ -161,6 +165,10 @@ class Trial:
             return None
         step, tracer = recorded
         if not (faults := tracer.faults(step)):
+            return None
+        arrived = faults[0].source.tensor if faults[0].source and faults[0].source.role == "weight" else None
+        if arrived is not None and arrived.grad_fn is not None and not spoiled_among(self.noted.strays):
+            self.doubts.append("part of it ran in another thread")
             return None
         given = ((node, source) for node, source in step.sources.items() if source.role in ("input", "gradient"))
         batch = {node for node, source in given if source.name not in self.noted.time_first}

@@ -75,6 +75,7 @@ class History:
         """The optimizer that stepped last had these."""
         self.shock: tuple[int, Any] | None = None
         """At this step the loss last leapt on a batch that held these absurd values."""
+        self.shapes: set[torch.Size] = set()
         self.earlier: dict[Hashable, torch.Tensor] = {}
         """This is a copy of a batch on which a step was healthy, by the places at which its tensors were used."""
         self.since_update = self.per_update = 0
@@ -230,6 +231,7 @@ class Histories:
         if new and history.first_sizes:
             new = [weight for weight in new if isinstance(weight, nn.Parameter)]
         for weight in new:
+            history.shapes.add(weight.shape)
             history.subjects[id(weight)] = Ref(weight, functools.partial(self._forget, id(weight)))
             self._of[id(weight)] = history.subjects[id(weight)], history
         if owners := tuple(map(id, new)):

@@ -15,9 +15,11 @@ from fxnan._torch.frames import Position
 from fxnan._torch.weak import Ref
 from fxnan.graph.generators import RandomState
 from fxnan.runtime.journal.batches import Origin
-from fxnan.runtime.state.snapshot import Snapshot
+from fxnan.runtime.state.snapshot import Snapshot, is_plain
 
 LONGEST_STRETCH = 4096  # calls
+MIXING = frozenset({"add", "__add__", "__radd__", "lerp"})
+"""An average that takes the place of the old one is made by one of these."""
 MOST_KEPT = 2**26  # bytes, past which a module that is called again begins a new stretch
 
 
@@ -250,6 +252,13 @@ def calls_behind(values: Iterable[NotedTensor], stretch: Stretch, *, stop_at: It
                 found.add(call)
                 pending += call.operands
     return sorted(found, key=lambda call: call.time)
+
+
+def sources_behind(values: Sequence[NotedTensor], stretch: Stretch) -> list[torch.Tensor]:
+    """Give the tensors from before the stretch on which the values depend, as far as they are at hand."""
+    every = (*values, *(value for call in calls_behind(values, stretch) for value in call.operands))
+    sources = (value.reference() if value.kept is None else value.kept for value in every if value.call is None)
+    return [source for source in sources if source is not None and is_plain(source)]
 
 
 def comes_from_floats(value: NotedTensor) -> bool:

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fxnan._torch import autograd, interception
 from fxnan._torch.distributed import reduces_next_backward
-from fxnan._torch.interception import Arguments, Keywords, Listener
+from fxnan._torch.interception import Arguments, Keywords
 from fxnan._torch.ops import has_modes, outside_modes
 from fxnan._torch.tensors import fake_mode
 from fxnan._torch.weak import Ref
@@ -28,60 +28,26 @@ from fxnan.graph.sites import positions_to_caller
 from fxnan.runtime.journal.batches import BATCHES
 from fxnan.runtime.journal.entries import (
     LONGEST_STRETCH,
+    MIXING,
     Call,
     NotedTensor,
     Stretch,
     Trait,
+    name_of,
     traits_of,
 )
-from fxnan.runtime.journal.ledger import SCALARS, SMALL, Ledger
+from fxnan.runtime.journal.jottings import FLAT, Jotter
+from fxnan.runtime.journal.ledger import SCALARS, Hold
 from fxnan.runtime.journal.models import facts_of, models_of
 from fxnan.runtime.journal.notices import notify
+from fxnan.runtime.journal.reader import Reader
 from fxnan.runtime.state.finite import FiniteCheck
 from fxnan.runtime.state.snapshot import CLOCK, Snapshot
 
 _MOST_BACKWARDS = 4  # that a value with a gradient is followed through
 _NUMBERS = {torch.Tensor.item, torch.Tensor.__float__, torch.Tensor.__int__, torch.Tensor.__bool__}
-_FLAT = SCALARS | {torch.Tensor, nn.Parameter}
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-
-
-class Reader(Protocol):
-    """Acts on what the journal notes. The journal does not see what these methods do."""
-
-    wants_measures: Callable[..., bool]
-    """It says whether to measure the modules inside a unit that is about to run."""
-    measure: Callable[..., None]
-    before_unit: Callable[[], None]
-    after_unit: Callable[..., None]
-    after_read: Callable[..., None]
-    after_test: Callable[..., None]
-    after_write: Callable[..., None]
-    read: Callable[..., Any]
-    """It makes a call that gives Python the values of a tensor on a device."""
-    has_met_nan: Callable[[], bool]
-
-    def after_gradients(self, roots: Sequence[Any], inputs: Sequence[Any], gradients: Sequence[Any]) -> bool:
-        """Hear that `autograd.grad` has returned, and say whether it has ended a step."""
-
-    def settle(self) -> None:
-        """Judge what has been left over."""
-
-    def after_pass(self) -> None:
-        """Hear that the stretch is ending without a `backward()`."""
-
-    def before_backward(self, roots: list[torch.Tensor], *, is_nested: bool = False) -> None:
-        """A reentrant checkpoint runs a nested `backward()` of its own."""
-
-    def before_routine(self, root: torch.Tensor, positions: list[Any]) -> bool:
-        """Say whether a `backward()` of a step that has only been jotted down is like the one before."""
-
-    def after_routine(self, root: torch.Tensor) -> None:
-        """It stands for `after_backward`, and has the journal catch up if it needs to."""
-
-    def after_backward(self, roots: list[torch.Tensor]) -> None:
-        """This is called even after the journal has stepped aside, since other ranks may be waiting."""
 
 
 def _safely(
@@ -110,7 +76,7 @@ def _safely(
     return run
 
 
-class Journal(Ledger, Listener):
+class Journal(Jotter):
     def __init__(self) -> None:
         super().__init__()
         self.reader: Reader | None
@@ -123,7 +89,6 @@ class Journal(Ledger, Listener):
         """This one has scaled a loss of the stretch."""
         self.replicas: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         """These DDP and FSDP modules were called. The value says whether `backward()` will reduce the gradients."""
-        self.unit: Call | None = None
         self.running: Call | None = None
         """This unit or tensor function is being called."""
         self.is_blind = False
@@ -131,9 +96,7 @@ class Journal(Ledger, Listener):
         self.around_second_run: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.has_failed = self.is_unsettled = False
         """The latter says that the reader has something to judge before the next model runs."""
-        self.plain_models: dict[int, Ref[nn.Module]] = {}
-        """The reader has found that a step of these, by id, repeats itself. Such a step is only jotted down."""
-        self._began, self._room, self._stateless, self._draws = 0, 0, False, True
+        self._began = 0
 
     def step_aside(self, error: Exception) -> None:
         self.has_failed, self.measures = True, False
@@ -179,15 +142,6 @@ class Journal(Ledger, Listener):
         if self.stretch.is_full or not (self.stretch.awaits_backward() or self.stretch.follows_fault):
             self.stop()
 
-    def trust(self, models: Sequence[nn.Module]) -> None:
-        """Have the steps of these models jotted down. What has been jotted must not outlive any of them."""
-        self.plain_models = {id(model): Ref(model, self._drop_jottings) for model in models}
-        self._stateless = all(facts_of(model).state.is_idle for model in models)
-        self._draws = any(facts_of(model).draws for model in models)
-
-    def _drop_jottings(self, _: object) -> None:
-        self.jottings, self.plain_models = [], {}
-
     def keep_state(self, model: nn.Module) -> Snapshot | None:
         """Take a snapshot of a model whose code is about to run."""
         stretch, key = self.stretch, (id(model), model.training, torch.is_grad_enabled())
@@ -199,7 +153,11 @@ class Journal(Ledger, Listener):
     @autograd.passed_through
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling() or self.is_inside or (traits := traits_of(function))[0] is Trait.IGNORED:
+        if is_dynamo_compiling() or self.is_inside:
+            return function(*args, **kwargs)
+        if (traits := traits_of(function))[0] is Trait.IGNORED:
+            if function is torch.Tensor.dim:
+                self.hide_from_fast_path(sys._getframe(1))
             return function(*args, **kwargs)
         self.is_inside = True
         try:
@@ -232,8 +190,6 @@ class Journal(Ledger, Listener):
             is_plain = id(function) in self.plain_models and (self.jottings or not self.stretch.results)
             reference = self.plain_models[id(function)] if is_plain and function.training else None
             if reference is not None and self._jot(reference, args, kwargs, draws=self._draws):
-                if not self._stateless:
-                    self.keep_state(function)
                 return self._jot_result(run(*args, **kwargs))
             call = self.unit = self.running = self._before_unit(function, args, kwargs)
             if call is not None or self.has_failed:
@@ -267,39 +223,6 @@ class Journal(Ledger, Listener):
             self.running, self.is_blind = None, False
             self.resume(outside)
 
-    def _jot(self, function: Any, args: Any, kwargs: Any, *, draws: bool, is_method: bool = False) -> bool:
-        """Jot down a call that is about to run, if that is enough to note it later."""
-        if not _FLAT.issuperset(map(type, args[is_method:])):
-            args = tuple(argument[:] if type(argument) is list else argument for argument in args)
-            parts = (
-                part for argument in args for part in (argument if type(argument) in (list, tuple) else [argument])
-            )
-            if is_method or not _FLAT.issuperset(map(type, parts)):
-                return False
-        if not interception.is_ordinary() or (kwargs and not _are_plain(kwargs)):
-            return False
-        if not self.jottings:
-            self._room = SMALL
-        random, first = torch_random_state() if draws else None, autograd.next_sequence_number()
-        self.jottings.append([function, args, kwargs or None, positions_to_caller(sys._getframe(2)), random, first])
-        return True
-
-    def _jot_result(self, result: Any) -> Any:
-        if not (jottings := self.jottings):  # it has been noted in full while it ran
-            if self.unit is not None:
-                self._after_unit(self.unit, result)
-            return result
-        jottings[-1] += autograd.next_sequence_number(), result
-        if type(result) is torch.Tensor and result.layout is torch.strided:
-            self._room -= max(result.nbytes, SMALL // LONGEST_STRETCH) if result.is_cpu else SMALL
-        elif type(result) is tuple and all(type(part) is torch.Tensor and part.is_cpu for part in result):
-            self._room -= sum(part.numel() * part.itemsize for part in result) + SMALL // LONGEST_STRETCH
-        elif not isinstance(jottings[-1][0], type):
-            self._room = 0
-        if self._room <= 0:
-            self.catch_up()
-        return result
-
     def _note_jottings(self) -> None:
         jottings, self.jottings = self.jottings, []
         for function, args, kwargs, positions, random, first, *ending in jottings:
@@ -309,7 +232,7 @@ class Journal(Ledger, Listener):
             if is_unit:
                 call.owners, call.was_training, self.stretch.owners[id(function())] = [function], True, function
                 call.snapshots = list(filter(None, [self.stretch.firsts.get((id(function()), True, True))]))
-            if is_unit or isinstance(function, type) or (args[:1] and type(args[0]) not in _FLAT):
+            if is_unit or isinstance(function, type) or (args[:1] and type(args[0]) not in FLAT):
                 call.numbers = range(first, ending[0] if ending else first)
             if ending and is_unit:
                 self._add_results(call, ending[1])
@@ -521,8 +444,11 @@ class Journal(Ledger, Listener):
                     BATCHES.note(result, origin)
                 if call.is_derived and self.reader is not None:
                     self._after_derived(call, trait, result)
-                if self.aftermath is not None:
-                    self.aftermath.after(call, result)
+                if not result.requires_grad and name_of(call.target) in MIXING:
+                    if self.reader is not None:
+                        self.reader.after_mixing(call, result)
+                    if self.aftermath is not None:
+                        self.aftermath.after(call, result)
         elif isinstance(call.target, type):
             if call.is_derived:
                 value = self._known[id(result)] = NotedTensor(result, call)
@@ -617,7 +543,7 @@ class Journal(Ledger, Listener):
             (facts := facts_of(model)).note_draws(call.random or {})
             if facts.calls == 1 and call.has_gradients:  # it may have been made for this call alone
                 nodes = filter(None, (tensor.grad_fn for tensor in tensors))
-                self.stretch.holds += (_Hold(call.function, node) for node in list(nodes)[:1])
+                self.stretch.holds += (Hold(call.function, node) for node in list(nodes)[:1])
         if self.reader is not None:
             if self.measures:
                 self.reader.measure(call.function, (), result)
@@ -631,20 +557,6 @@ class _PerThreadJournal(threading.local):
 
 THIS_THREAD = _PerThreadJournal()
 """Each thread has one journal, whether or not it is listening."""
-
-
-class _Hold:
-    """Keeps a thing alive until the stretch that has this ends, or the autograd node does."""
-
-    def __init__(self, thing: Any, node: Any = None) -> None:
-        self.thing, own = thing, weakref.ref(self)
-        if node is not None:
-            token = node.metadata.setdefault("fxnan_token", _Hold(None))
-            self.watch = weakref.ref(token, lambda _: setattr(own() or _Hold(None), "thing", None))
-
-
-def _are_plain(kwargs: Keywords) -> bool:
-    return _FLAT.issuperset(map(type, kwargs.values())) and not (kwargs.get("inplace") or kwargs.get("out") is not None)
 
 
 def _has_weights(model: nn.Module) -> bool:

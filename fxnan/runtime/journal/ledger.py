@@ -1,5 +1,6 @@
 """Turn the arguments and results of calls into noted values, and decide which of them to keep alive."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from fxnan.graph.nested import map_tensors, named_tensors
 from fxnan.runtime.journal.batches import BATCHES
 from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, Stretch, calls_behind
 from fxnan.runtime.state.finite import FiniteCheck
-from fxnan.runtime.state.snapshot import CLOCK
+from fxnan.runtime.state.snapshot import CLOCK, is_plain
 
 SCALARS = frozenset({int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device})
 SMALL = 2**22  # bytes that a stretch keeps although no `backward()` would
@@ -116,7 +117,7 @@ class Ledger:
         """Without gradients, only small data is kept, and the batches that a loader or a wait will soon let go of."""
         if (tensor := value.reference()) is None:
             return None
-        if tensor.requires_grad or type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+        if tensor.requires_grad or not is_plain(tensor):
             if tensor.requires_grad and tensor.is_leaf:
                 value.is_weight = not torch.is_grad_enabled()
             return self._keep(value) if is_needed and not value.is_weight else None
@@ -157,3 +158,13 @@ def _carries_fault(unit: Call, stretch: Stretch) -> bool:
 
 def _size(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.itemsize
+
+
+class Hold:
+    """Keeps a thing alive until the stretch that has this ends, or the autograd node does."""
+
+    def __init__(self, thing: Any, node: Any = None) -> None:
+        self.thing, own = thing, weakref.ref(self)
+        if node is not None:
+            token = node.metadata.setdefault("fxnan_token", Hold(None))
+            self.watch = weakref.ref(token, lambda _: setattr(own() or Hold(None), "thing", None))

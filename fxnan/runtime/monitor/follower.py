@@ -28,7 +28,8 @@ from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.history.history import HISTORIES, History, Norms, trained_by
 from fxnan.runtime.history.vitals import Vitals
 from fxnan.runtime.journal.entries import MOST_KEPT, Call, Stretch, name_of
-from fxnan.runtime.journal.journal import Journal, Reader
+from fxnan.runtime.journal.journal import Journal
+from fxnan.runtime.journal.reader import Reader
 from fxnan.runtime.journal.step import copy_of_batch
 from fxnan.runtime.monitor.passes import Passes
 from fxnan.runtime.monitor.refusals import any_was_set
@@ -91,7 +92,7 @@ class Follower(Reader):
         self.passes = Passes(journal, self.vitals.masks)
         self.wants_measures, self.measure = self.vitals.wants_measures, self.vitals.measure
         self.after_test, self.read, self.has_met_nan = self.passes.note_test, self.passes.read, self.passes.has_met_nan
-        self.after_write = self._writes.note
+        self.after_write, self.after_mixing = self._writes.note, self._writes.note_average
         self.backwards = self.updates = 0
         self.histories: weakref.WeakSet[History] = weakref.WeakSet()
         self.last_update: Update | None = None
@@ -289,7 +290,7 @@ class Follower(Reader):
                 self.passes.note_training(journal.results_among(backward.roots))
                 if history.shock is None or history.shock[0] != history.step:
                     history.earlier = dict(list((history.earlier | copy_of_batch(backward.stretch)).items())[-32:])
-            if policy is not None and not (self.vitals.is_due(history) or SKIPS.has_pending_fault()):
+            if policy is not None and not (self.vitals.is_due(history) or SKIPS.awaits_optimizer(backward.weights)):
                 self._expect_routine(backward, history, trusted)
 
     def _expect_routine(self, backward: _Backward, history: History, trusted: dict[int, Ref[nn.Module]]) -> None:
@@ -353,7 +354,9 @@ class Follower(Reader):
                 if SKIPS.has_pending_fault():
                     UPDATES.intercept(optimizer)
             if door.policy is not None and (door.is_watchful or self._may_have_changed(weights_of(optimizer))):
-                open_gate(optimizer, door.policy, self.journal, self._may_have_changed)
+                open_gate(
+                    optimizer, door.policy, self.journal, self._may_have_changed, has_seen_backward=self.backwards > 0
+                )
             if door.is_watchful:
                 stepped = [Ref(weight) for weight in weights_of(optimizer) if weight.grad is not None]
                 self.last_update = type(optimizer).__name__, frames.positions_to_user(sys._getframe(1)), stepped
@@ -370,15 +373,13 @@ class Follower(Reader):
 
     def counts_update(self, optimizer: Optimizer) -> bool:
         """Count an update of a quiet step that cannot have failed. Any other is left to `after_update`."""
-        routine, policy = self._routine, self.doors[-1].policy
-        if routine is None or not routine.is_quiet or (history := routine.history()) is None or policy is None:
+        routine = self._routine
+        if routine is None or not routine.is_quiet or (history := routine.history()) is None:
             return False
-        routine.is_quiet = False
         if self.journal.stretch.calls or not UPDATES.passes_unchecked(optimizer, history):
-            UPDATES.vouch(history, policy)
             return False
         history.count_update(optimizer)
-        self.updates += 1
+        routine.is_quiet, self.updates = False, self.updates + 1
         return True
 
     def after_update(self, optimizer: Optimizer, frame: FrameType) -> None:
@@ -386,6 +387,10 @@ class Follower(Reader):
         if (history := HISTORIES.find(optimizer.param_groups[0]["params"])) is None:
             weights = [weight for weight in trained_by(optimizer) if has_values(weight)]
             self.histories.add(history := HISTORIES.take_in(weights)[0]) if weights else None
+        if (routine := self._routine) and routine.is_quiet and history and history is routine.history():
+            routine.is_quiet = False
+            if (policy := self.door.policy) is not None:
+                UPDATES.vouch(history, policy)
         UPDATES.after_step(optimizer, history, frame)
         if journal.stretch.calls and not (journal.stretch.results or journal.unit or journal.is_in_backward):
             journal.turn_over()  # clipping has put the gradients among its sources
@@ -397,9 +402,25 @@ def supervisor_of(journal: Journal) -> Policy | None:
     return door.policy if door is not None and door.supervises else None
 
 
-def open_gate(optimizer: Optimizer, policy: Policy, journal: Journal, is_due: Callable[[Weights], bool]) -> None:
+def open_gate(
+    optimizer: Optimizer,
+    policy: Policy,
+    journal: Journal,
+    is_due: Callable[[Weights], bool],
+    *,
+    has_seen_backward: bool = True,
+) -> None:
     """Check the final gradients if that `is_due`, and have the weights checked after the update."""
     weights, start = UPDATES.unchecked_gradients(optimizer), frames.BackwardStart([], True, sys._getframe(1))
     leaves = weights if weights and is_due(weights) else ()
-    if conclude(StepEvidence(journal=journal, policy=policy, start=start, weights=leaves, leaves=leaves)):
+    if conclude(
+        StepEvidence(
+            journal=journal,
+            policy=policy,
+            start=start,
+            weights=leaves,
+            leaves=leaves,
+            has_seen_backward=has_seen_backward,
+        )
+    ):
         UPDATES.vouch(HISTORIES.take_in(trained_by(optimizer))[0], policy, checks_each=True)

@@ -1,5 +1,6 @@
 """Judge the state itself where it could do harm: before a save, before a checkpoint is lost, and at the end."""
 
+import contextlib
 import math
 import os
 from collections import Counter
@@ -67,7 +68,9 @@ def _idle_journal() -> Journal | None:
 
 def _path_of(target: Any) -> str:
     target = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-    return os.path.abspath(os.fsdecode(target)) if isinstance(target, str | os.PathLike) else ""
+    with contextlib.suppress(OSError, TypeError):  # it is no path, or the working directory is gone
+        return os.path.abspath(os.fsdecode(target))
+    return ""
 
 
 def _holds_anything(path: str) -> bool:

@@ -170,7 +170,7 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
 
 def _is_quiet(journal: Journal) -> bool:
     """Tell whether nothing has happened since a healthy `backward()` that repeats the one before."""
-    return not (journal.is_inside or journal.jottings or journal.stretch.calls)
+    return not (journal.is_inside or journal.jottings or journal.stretch.calls or SKIPS.has_pending_fault())
 
 
 def _check_changed_gradients(optimizer: Optimizer) -> None:

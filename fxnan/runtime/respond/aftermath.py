@@ -1,11 +1,13 @@
 """Follow the rest of the turn of the loop in which a step was skipped, and undo what belongs to that step.
 
-That is an average of the weights, a decay by hand and a step of the scheduler: what a `continue` would have left out.
+That is an average of the weights, a decay by hand, a step of the scheduler or the scaler, and what hooks have
+collected: all that a `continue` would have left out.
 """
 
 import ast
 import contextlib
 import linecache
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
@@ -18,15 +20,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from fxnan._torch.autograd import storage_of
 from fxnan._torch.frames import outward
 from fxnan._torch.patches import patched
+from fxnan._torch.tensors import state_of
 from fxnan.findings import Frame
 from fxnan.graph.sites import is_plumbing
-from fxnan.runtime.journal.entries import Call, NotedTensor, calls_behind, holder_of, name_of
+from fxnan.runtime.journal.entries import Call, NotedTensor, holder_of, sources_behind
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.respond.writes import is_arithmetic
 from fxnan.runtime.state.finite import spoiled_among
 from fxnan.runtime.state.snapshot import Snapshot, is_plain, restore
-
-_MIXING = ("add", "__add__", "__radd__", "lerp")
 
 
 class _Turn:
@@ -79,6 +80,10 @@ class Aftermath:
         """These functions have written what comes from the weights, as one does that keeps an average."""
         self._averages: dict[NotedTensor, torch.Tensor] = {}
         self._turn: _Turn | None = None
+        self._scale = Snapshot([] if journal.scaler is None else state_of(journal.scaler))
+        """A scaler takes the step's NaN for an overflow."""
+        self.added: list[tuple[list[Any], list[Any]]] = []
+        """The step's hooks have added these items to these lists."""
 
     def begin(self, frame: FrameType | None) -> None:
         """The turn is that of the `backward()` at first, and then that of the optimizer which skips."""
@@ -109,7 +114,7 @@ class Aftermath:
             if self._turn is not None and (target.shape in self._shapes or not target.dim()):
                 olds = self._olds.setdefault(id(holder), ([], [code for code, _ in call.positions[:1]]))[0]
                 olds.append(Snapshot([target], uncopied=[target]))
-                if is_from_state := any(map(self._is_state, self._sources(others))):
+                if is_from_state := any(map(self._is_state, sources_behind(others, self._journal.stretch))):
                     self._writers.append(self._olds[id(holder)][1])
                 if (is_arithmetic(call) and (is_weight or is_from_state)) or any(
                     other in self._averages for other in others
@@ -118,22 +123,20 @@ class Aftermath:
 
     def after(self, call: Call, result: torch.Tensor) -> None:
         """An average that takes the place of the old one lies between that and a weight."""
-        is_mixed = name_of(call.function) in _MIXING and result.shape in self._shapes and result.is_floating_point()
-        if self._turn is None or not is_mixed or result.requires_grad or (value := self._journal.known(result)) is None:
+        is_mixed = result.shape in self._shapes and result.is_floating_point()
+        if self._turn is None or not is_mixed or (value := self._journal.known(result)) is None:
             return
-        alike = {storage_of(source): source for source in self._sources(call.operands) if source.shape == result.shape}
+        alike = {
+            storage_of(source): source
+            for source in sources_behind(call.operands, self._journal.stretch)
+            if source.shape == result.shape
+        }
         olds = [source.detach() for source in alike.values() if not self._is_state(source)]
         if len(alike) == 2 and len(olds) == 1:
             first, second = (source.detach().to(result) for source in alike.values())
             slack = 4 * torch.finfo(result.dtype).eps * first.abs().maximum(second.abs())
             if ((first.minimum(second) - slack <= result) & (result <= first.maximum(second) + slack)).all():
                 self._averages[value] = olds[0].clone()
-
-    def _sources(self, values: Sequence[NotedTensor]) -> list[torch.Tensor]:
-        calls = calls_behind(values, self._journal.stretch)
-        every = (*values, *(value for call in calls for value in call.operands))
-        sources = (value.reference() if value.kept is None else value.kept for value in every if value.call is None)
-        return [source for source in sources if source is not None and is_plain(source)]
 
     def _is_state(self, tensor: torch.Tensor) -> bool:
         return storage_of(tensor) in self._state
@@ -144,6 +147,11 @@ class Aftermath:
         for key, (olds, writer) in self._olds.items():
             if key in self._due or (writer in self._writers and all(map(_is_a_count, olds[0].tensors()))):
                 restore(olds)
+        self._scale.restore()
+        for items, added in self.added:
+            if len(items) > len(added) and all(map(operator.is_, items[-len(added) :], added)):
+                del items[-len(added) :]
+        self._scale, self.added = Snapshot(), []
         for value, old in self._averages.items():
             if (average := value.reference()) is not None:
                 average.data.copy_(old)

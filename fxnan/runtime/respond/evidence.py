@@ -47,6 +47,7 @@ class StepEvidence:
     first_spoiled: int | None = None
     is_inherited: bool = False
     """The weights had gradients already, which no check has seen."""
+    has_seen_backward: bool = True
     gradients: Sequence[torch.Tensor] | None = None
     """`autograd.grad` has given these for the `leaves`."""
 
@@ -85,7 +86,11 @@ class StepEvidence:
             others = "other ranks'" if self.replicas else "those that were there before"
             self.trial.doubts.append(f"the gradients are summed with {others}")
         event = first_failed(self.trial, phase) or self._unexplained(phase)
-        return event if self.start.roots or self.trial.noted.units else replace(event, phase="update")
+        return (
+            event
+            if self.start.roots or self.trial.noted.units or not self.has_seen_backward
+            else replace(event, phase="update")
+        )
 
     def _unexplained(self, phase: Phase) -> Event:
         cause, fix = "Inf or NaN escaped from the step that ends here", events.WATCH_IT
@@ -94,7 +99,9 @@ class StepEvidence:
             fix = "look at the code that makes, clips or changes the gradients before this line"
             gradients = [leaf.grad for role, leaf in self.spoiled() if role == "gradient"]
             makers = (value.call for value in self.journal.results_among([g for g in gradients if g is not None]))
-            if (call := next(self.journal.writers_of(gradients), None) or next(makers, None)) is not None:
+            if self.has_seen_backward and (
+                call := next(self.journal.writers_of(gradients), None) or next(makers, None)
+            ):
                 cause = "this line was the last to write a gradient that holds Inf or NaN as the optimizer steps"
                 fix = "look for a division by 0 here or just before, as by the norm of a gradient that is all 0"
                 return events.unexplained(sites.caller_among(call.positions), phase, cause, fix)

@@ -101,7 +101,7 @@ class Skips:
 
     def has_pending_fault(self) -> bool:
         """Tell whether a fault has left anything behind, which is all that a healthy step has to ask."""
-        return bool(self._steps or self._tainted.data)
+        return bool(self._tainted.data or (self._steps and any(step.gradients.data for step in self._steps)))
 
     def follows_a_skip(self, weights: Weights) -> bool:
         counts = [self._counts[weight] for weight in weights if weight in self._counts]

@@ -34,6 +34,7 @@ from fxnan.runtime.state.finite import spoiled_among, spoiled_gradients
 from fxnan.runtime.state.snapshot import CLOCK, weights_of
 
 _PLAIN = (SGD, Adam, AdamW)
+_NUMBERS = frozenset({int, float})
 _MODEST, _LEAST_EPS = 1e12, 1e-15  # with these and a rate below 1, neither the update nor its moments can overflow
 _MOMENTS_EVERY = 64  # steps
 
@@ -243,7 +244,10 @@ UPDATES = Updates()
 def _is_plain(optimizer: Optimizer) -> bool:
     for group in optimizer.param_groups if type(optimizer) in _PLAIN else ():
         rate, eps, weights = group["lr"], group.get("eps", 1.0), group["params"]
-        if type(rate) is not float or not (rate < 1 and eps >= _LEAST_EPS and group["weight_decay"] < _MODEST):
+        first, second = group.get("betas") or (group["momentum"], group["dampening"])
+        if not _NUMBERS.issuperset(map(type, (rate, first, second))):  # a tensor may lie on a device
+            return False
+        if not (0 <= rate < 1 and first < 1 and second < 1 and eps >= _LEAST_EPS and group["weight_decay"] < _MODEST):
             return False
         if weights and weights[0].dtype is torch.float16:
             return False

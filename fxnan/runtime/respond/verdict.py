@@ -178,6 +178,7 @@ class _Judge:
             evidence.journal.end_aftermath()
             models, stop = [*evidence.models, *evidence.trial.noted.models], partial(_stop_update, event, self._policy)
             evidence.journal.aftermath = Aftermath(evidence.journal, self._weights, models, stop)
+            evidence.journal.aftermath.added = evidence.trial.added
             evidence.journal.aftermath.begin(evidence.start.frame)
 
     def _call(self) -> ModelCall | None:

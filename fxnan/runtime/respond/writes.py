@@ -17,7 +17,7 @@ from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.history.history import HISTORIES
-from fxnan.runtime.journal.entries import Call, NotedTensor, holder_of, name_of
+from fxnan.runtime.journal.entries import Call, NotedTensor, holder_of, name_of, sources_behind
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.models import names_in_running_code
 from fxnan.runtime.respond.policy import Policy, announce, choose
@@ -37,6 +37,7 @@ class _Write(NamedTuple):
     op: str
     positions: list[Position]
     is_computed: bool
+    is_in_place: bool = True
 
 
 class WeightWrites:
@@ -56,13 +57,34 @@ class WeightWrites:
             self.pending.append(_Write(check, holders, op.strip("_"), call.positions, is_computed))
             self._journal.is_unsettled |= check.is_ready or len(self.pending) > _MOST_UNREAD
 
+    def note_average(self, call: Call, result: torch.Tensor) -> None:
+        """An average may also take the place of the old one. It is mixed from that and a weight of its shape."""
+        if (
+            (history := HISTORIES.latest()) is None
+            or result.shape not in history.shapes
+            or not holds_plain_floats(result)
+        ):
+            return
+        if not (check := FiniteCheck([result])).is_ready or check.read():
+            alike = [
+                source
+                for source in sources_behind(call.operands, self._journal.stretch)
+                if source.shape == result.shape
+            ]
+            weights = [source for source in alike if HISTORIES.find([source]) and not HISTORIES.has_given_up(source)]
+            if weights and len(alike) > len(weights) and all(map(_is_new, alike)):
+                self.pending.append(
+                    _Write(check, [Ref(result)], name_of(call.function).strip("_"), call.positions, True, False)
+                )
+                self._journal.is_unsettled |= check.is_ready or len(self.pending) > _MOST_UNREAD
+
     def judge(self, policy: Policy) -> None:
         pending, self.pending = self.pending, []
         for write in pending:
             holders = [write.holders[position]() for position in write.check.read()]
             spoiled = [holder for holder in spoiled_among([h for h in holders if h is not None]) if _is_new(holder)]
             spoiled = [holder for holder in spoiled if not _takes_as_mask(holder, write)]
-            if spoiled or any(holder is None for holder in holders):
+            if spoiled or (write.is_in_place and any(holder is None for holder in holders)):
                 event = _event_for(write, spoiled)
                 for holder in spoiled:
                     HISTORIES.give_up(holder)
@@ -104,7 +126,7 @@ def _event_for(write: _Write, spoiled: list[torch.Tensor]) -> Event:
     damage: list[tuple[SinkRole, str]] = [("weight", name) for name in names]
     if (overflow := SKIPS.overflow_among(spoiled)) is not None:
         return events.with_damage(overflow, damage)
-    whose = "a weight" if names[0].isdigit() else f"`{names[0]}`"
+    whose = "a weight, or an average of one" if names[0].isdigit() else f"`{names[0]}`"
     event = events.unexplained(
         caller_among(write.positions), "update", f"this line wrote Inf or NaN into {whose}", _FIX
     )

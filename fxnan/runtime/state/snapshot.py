@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fxnan._torch.autograd import storage_of, version_of
+from fxnan._torch.autograd import is_transformed, storage_of, version_of
 from fxnan._torch.tensors import flat_copy, is_freed
 from fxnan.graph.holdings import refill, restorer
 
@@ -178,7 +178,8 @@ def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Tell whether it has ordinary memory, which can be read and copied."""
     is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return is_dense and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_freed(tensor))
+    is_dense = is_dense and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_transformed(tensor))
+    return is_dense and not is_freed(tensor)
 
 
 def is_state(thing: Any) -> bool:

@@ -14,24 +14,39 @@ from fxnan._torch.modules import hooks_of
 from fxnan.graph.holdings import LONGEST, is_in_a_library, is_users, restorer
 from fxnan.graph.variables import Slot, variables_of
 
+Added = list[tuple[list[Any], list[Any]]]
 _DEPTH = 4
 _LEFT_ALONE = (int, float, str, bytes, type(None), type, ModuleType, torch.Tensor, nn.Module)
 
 
 @contextlib.contextmanager
-def leaving_alone(modules: Iterable[nn.Module], functions: Iterable[Any], arguments: Iterable[Any]) -> Iterator[None]:
-    """Put back afterwards what the modules' code and hooks, the functions and the arguments can reach."""
-    modules = list(modules)
+def leaving_alone(modules: Iterable[nn.Module], functions: Iterable[Any], arguments: Iterable[Any]) -> Iterator[Added]:
+    """Put back afterwards what the modules' code and hooks, the functions and the arguments can reach.
+
+    The block's value then has each list to which it has added again what stood at its end, with those first items.
+    """
+    modules, lists, added = list(modules), list[list[Any]](), Added()
     methods = (method for kind in set(map(type, modules)) if is_users(kind) for method in vars(kind).values())
     hooks = [hook for module in modules for hook in hooks_of(module)]
     owners = (getattr(hook, "__self__", hook) for hook in hooks)
     with contextlib.ExitStack() as undo:
-        for action in _restorers((*methods, *functions, *hooks), (*arguments, *owners)):
+        for action in _restorers((*methods, *functions, *hooks), (*arguments, *owners), lists):
             undo.callback(action)
-        yield
+        lengths = list(map(len, lists))
+        yield added
+        for items, length in zip(lists, lengths, strict=True):
+            first, again = items[max(2 * length - len(items), 0) : length], items[length:]
+            if again and len(first) == len(again) and all(map(_is_repeated, first, again)):
+                added.append((items, first))
 
 
-def _restorers(code: Iterable[Any], given: Iterable[Any]) -> Iterator[Callable[[], object]]:
+def _is_repeated(first: Any, again: Any) -> bool:
+    if not (isinstance(first, torch.Tensor) and isinstance(again, torch.Tensor)):
+        return type(first) is type(again) and (not isinstance(first, int | float | str) or repr(first) == repr(again))
+    return first.shape == again.shape and bool(first.isclose(again.to(first), equal_nan=True).all())
+
+
+def _restorers(code: Iterable[Any], given: Iterable[Any], lists: list[list[Any]]) -> Iterator[Callable[[], object]]:
     """A library's objects are looked into only if they were `given`, as a cache of keys and values is."""
     pending = [*((thing, _DEPTH, True) for thing in given), *((thing, _DEPTH, False) for thing in code)]
     seen: set[int] = set()
@@ -51,6 +66,7 @@ def _restorers(code: Iterable[Any], given: Iterable[Any]) -> Iterator[Callable[[
             if len(thing) <= LONGEST:
                 parts = list(thing.values() if isinstance(thing, dict) else thing)
                 yield from filter(None, [restorer(thing)])
+                lists += [thing] if isinstance(thing, list) else []
         elif hasattr(thing, "__dict__") and (is_given or is_users(type(thing))):
             pending.append((vars(thing), depth, is_given))
         else:

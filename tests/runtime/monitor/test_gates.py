@@ -8,6 +8,7 @@ import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -189,6 +190,44 @@ def test_a_write_that_the_next_line_mends_and_a_mask_in_a_weight_are_no_faults()
     with fxnan.run() as run:
         fit(model, data(), after=mend)
     assert not run.faults
+
+
+def test_a_spoiled_average_that_takes_the_place_of_the_old_one():
+    model = nn.Linear(3, 1)
+    kept = copy.deepcopy(model.state_dict())
+
+    def average(step):
+        for name, value in model.state_dict().items():
+            kept[name] = kept[name] + (value - kept[name]) / torch.tensor(40 - step)  # culprit
+
+    with pytest.raises(fxnan.NonFiniteError), fxnan.run() as run:
+        fit(model, data(), after=average)
+    assert is_culprit(run.faults[0]) and run.faults[0].step == 40
+
+
+@pytest.mark.parametrize("setting", ["lr", "momentum", "weight_decay"])
+@pytest.mark.parametrize("last", [46, 47, 48])
+def test_a_setting_that_spoils_the_last_update_of_a_model_that_is_then_gone(setting, last):
+    def main():
+        model, batches = nn.Linear(3, 1), [(torch.ones(4, 3), torch.ones(4, 1))] * (last + 1)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
+        spoil = partial(optimizer.param_groups[0].update, {setting: math.nan})
+        fit(model, batches, optimizer, lambda step: step == last - 1 and spoil())
+
+    with pytest.raises(fxnan.NonFiniteError), fxnan.run() as run:
+        main()
+    assert (run.faults[0].op, run.faults[0].step) == ("SGD", last)
+
+
+def test_what_a_models_own_threads_spoil_is_not_put_down_to_its_weights():
+    class Parallel(nn.Linear):
+        def forward(self, x):
+            with ThreadPoolExecutor(2) as pool:
+                return torch.cat(list(pool.map(lambda part: nn.Linear.forward(self, part.log()), x.chunk(2))))
+
+    with caught(fxnan.run) as found:
+        fit(Parallel(3, 1), data())
+    assert found.event.diagnosis.cause == "unknown"
 
 
 @pytest.mark.parametrize("is_a_module", [True, False])

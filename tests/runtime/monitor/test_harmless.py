@@ -1,7 +1,6 @@
 """A healthy run is left alone: it gives the same results, and fxnan keeps nothing of it alive."""
 
 import contextlib
-import copy
 import gc
 import math
 import random
@@ -233,12 +232,13 @@ def test_a_warning_is_shown_once_for_each_of_the_users_lines():
         assert lines() == expected and len(expected) == 2
 
 
-@pytest.mark.filterwarnings("ignore:.*nested tensors", "ignore:.*torch.jit")
-def test_an_encoder_keeps_its_fast_path_and_can_be_scripted():
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_keeps_its_fast_path_and_can_be_compiled():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[4], [2]])
     with torch.no_grad():
         expected = encoder.forward(x, src_key_padding_mask=padding)
         with fxnan.run():
             assert encoder.forward(x, src_key_padding_mask=padding).equal(expected)
-            assert torch.jit.script(copy.deepcopy(encoder))(x).shape == x.shape
+            assert torch.overrides.has_torch_function is torch._C._has_torch_function
+            assert torch.compile(encoder.layers[0], backend="eager", fullgraph=True)(x).shape == x.shape

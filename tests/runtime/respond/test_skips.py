@@ -175,3 +175,16 @@ def test_a_second_run_leaves_no_trace_in_a_hooks_list_a_global_or_an_argument():
     with fxnan.run(on_fault="skip") as run:
         model(torch.full((2, 3), math.nan), cache).sum().backward()
     assert run.faults[0].replayed and len(cache.keys) == len(features) == calls == 1
+
+
+def test_what_a_hook_has_collected_and_the_loss_scale_are_as_without_the_step():
+    model, collected, scaler = nn.Linear(3, 2), [], torch.amp.GradScaler("cpu", 4.0)
+    model.register_forward_hook(lambda module, args, output: collected.append(output.detach()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with fxnan.run(on_fault="skip"):
+        for x in batches(5, leaves_out=False):
+            optimizer.zero_grad()
+            scaler.scale(model(x).square().mean()).backward()
+            scaler.step(optimizer), scaler.update()
+            assert collected[-1].isnan().any() == x.isnan().any()
+    assert len(collected) == 47 and torch.stack(collected).isfinite().all() and scaler.get_scale() == 4
