@@ -74,6 +74,8 @@ class Jotter(Ledger, Listener):
                 self._after_unit(self.unit, result)
             return result
         jottings[-1] += autograd.next_sequence_number(), result
+        for snapshot in self.stretch.snapshots if type(jottings[-1][0]) is Ref else ():
+            snapshot.note_end()
         if not isinstance(jottings[-1][0], type):
             for part in result if type(result) is tuple else [result]:
                 is_plain = type(part) is torch.Tensor and part.is_cpu

@@ -7,12 +7,23 @@ from fxnan import kinds
 from fxnan.findings import Event
 from fxnan.graph.sites import caller_among
 from fxnan.runtime.diagnosis.trial import Trial
-from fxnan.runtime.journal.entries import Call, name_of
+from fxnan.runtime.journal.entries import MIXING, Call, NotedTensor, name_of
 
 _LOSS = "loss|criterion|cross_?entropy|nll|kl_?div|elbo"
 _NAME = re.compile(_LOSS, re.IGNORECASE)
 _ASSIGNMENT = re.compile(rf"[\w.\[\]'\"]*({_LOSS})[\w\]'\"]*(\s*\+?=[^=]|\.append\()", re.IGNORECASE)
 _NOTHING_COUNTS = (kinds.EMPTY_MEAN.name, kinds.ZERO_DENOMINATOR.name)
+
+
+def new_parts_of(number: NotedTensor) -> list[NotedTensor]:
+    """Give what this stretch has added to a running total, which may have been spoiled long before."""
+    call = number.call
+    if call is None or call.is_unit or not (call.written or name_of(call.function) in MIXING):
+        return [number]
+    operands = [value for value in call.operands if value.call is not None and value.is_derived]
+    if call.written or len(operands) < len(call.operands):
+        return [part for value in operands for part in new_parts_of(value)]
+    return [number]
 
 
 def spoils_a_loss(event: Event | None, trial: Trial, trained: Container[object]) -> bool:

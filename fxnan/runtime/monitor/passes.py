@@ -33,7 +33,7 @@ from fxnan.runtime.journal.entries import (
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.models import facts_of, names_in_running_code
 from fxnan.runtime.journal.notices import notify
-from fxnan.runtime.monitor.logged import spoils_a_loss
+from fxnan.runtime.monitor.logged import new_parts_of, spoils_a_loss
 from fxnan.runtime.monitor.refusals import Refusals, any_was_set
 from fxnan.runtime.respond.policy import Policy
 from fxnan.runtime.respond.updates import UPDATES
@@ -205,8 +205,9 @@ class Passes:
         for place, value in reversed(places.items()):
             if self._innocent[place] >= _MOST_INNOCENT:
                 continue
-            event = birth_of(trial := Trial(self._journal, [value], forward_only=True))
-            is_loss, is_training = spoils_a_loss(event, trial, self._trained), self._is_training(trial)
+            event = birth_of(trial := Trial(self._journal, parts := new_parts_of(value), forward_only=True))
+            is_loss = (event is not None or parts == [value]) and spoils_a_loss(event, trial, self._trained)
+            is_training = self._is_training(trial)
             self._innocent[place] += is_training or not is_loss
             if is_loss or (is_training and event is not None and _is_tested(value, self._journal.stretch)):
                 event = event or _reached(value.call, "Inf or NaN has reached this line")

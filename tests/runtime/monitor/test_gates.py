@@ -283,6 +283,16 @@ def test_a_validation_without_no_grad(evaluates):
     assert found.event.diagnosis.dataset_indices == (9,)
 
 
+@pytest.mark.parametrize("add", [torch.Tensor.add_, torch.add])
+def test_a_validation_loss_that_goes_straight_into_a_total(add):
+    model, total, batches = nn.Linear(3, 1).eval(), torch.zeros(()), data()
+    batches.dataset.tensors[1][9] = math.nan
+    with caught(fxnan.run) as found, torch.no_grad():
+        for x, y in batches:
+            total = add(total, F.mse_loss(model(x), y))
+    assert found.event.diagnosis.dataset_indices == (9,)
+
+
 def test_an_infinite_slope_under_a_scaler_is_named_at_once():
     model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu")
     with caught(fxnan.run) as found:
