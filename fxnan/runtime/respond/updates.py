@@ -53,6 +53,8 @@ class _LastUpdate:
     """These weights have had these gradients taken away for the running step."""
     versions: dict[int, int] = field(default_factory=dict)
     """From finite gradients it wrote the weights with these ids, and left them at these versions."""
+    was_plain: bool = False
+    """It cannot have spoiled a weight, unless from a state that was spoiled."""
     positions: Sequence[frames.Position] = ()
     reported: set[int] = field(default_factory=set)
     """The weights and moments with these ids were spoiled already."""
@@ -137,7 +139,7 @@ class Updates:
             or not (history.gradient_size < _MODEST and _is_plain(optimizer))
         ):
             return False
-        last.steps, last.versions = last.steps + 1, versions_of(optimizer)
+        last.steps, last.versions, last.was_plain = last.steps + 1, versions_of(optimizer), True
         return True
 
     def after_step(self, optimizer: Optimizer, history: History | None, frame: FrameType) -> None:
@@ -156,7 +158,8 @@ class Updates:
             return
         last.versions, last.positions = versions_of(optimizer), frames.positions_to_user(frame.f_back)
         is_plain, size = _is_plain(optimizer), history.gradient_size
-        if sizes is None and is_plain and size < _MODEST and not checks_each:
+        last.was_plain = sizes is None and is_plain and size < _MODEST and not checks_each
+        if last.was_plain:
             return
         weights = trained_by(optimizer)
         if local(weights[0]) is not weights[0] or not has_values(weights[0]):  # ranks would not agree on a shard
@@ -226,6 +229,8 @@ class Updates:
         """Give the event if one of the weights is spoiled, and an optimizer's step was the last to write it."""
         trained = set(map(id, history.first_finite())) if (history := HISTORIES.find(weights)) else set[int]()
         for optimizer, last in list(self._lasts.items()):
+            if last.was_plain and not spoiled_among([moment for _, _, moment in _moments_of(optimizer)]):
+                continue
             versions = {key: last.versions[key] for key in (last.versions.keys() & trained) - last.reported}
             if spoiled := spoiled_among([own for own in weights if versions.get(id(own)) == version_of(own)]):
                 last.reported.update(map(id, spoiled))

@@ -179,6 +179,16 @@ def test_a_write_by_hand_is_named_although_its_model_is_gone_by_the_end(bad):
     assert is_culprit(run.faults[0]) and run.faults[0].step == bad
 
 
+def test_a_write_that_nobody_sees_is_not_put_down_to_a_plain_update():
+    model = nn.Linear(3, 1)
+    values, batches = model.bias.detach().numpy(), [(torch.ones(4, 3), torch.ones(4, 1))] * 44
+    with caught(fxnan.run) as found:
+        fit(
+            model, batches, torch.optim.SGD(model.parameters(), 1e-4), lambda step: step == 43 and values.fill(math.nan)
+        )
+    assert found.event.diagnosis.cause == "unknown" and "`bias` holds" in found.event.cause
+
+
 def test_a_write_that_the_next_line_mends_and_a_mask_in_a_weight_are_no_faults():
     model = nn.Linear(3, 1)
     model.transitions = nn.Parameter(torch.zeros(2))
