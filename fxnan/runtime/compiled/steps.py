@@ -87,6 +87,8 @@ def after_forward(call: GraphCall, node: Node | None) -> None:
         thread = getattr(running, NOTE, _Note(None, thread)).thread  # a checkpoint runs the call again, or a hook does
         backward = _running_backward(thread, call.graph.policy)
         return backward.calls.append(call) if node is None else setattr(node, NOTE, _Note(call, thread, backward))
+    if thread.journal.aftermath is not None:  # on several ranks the journal does not listen between two calls
+        thread.journal.end_aftermath()
     if call.stack.is_distributed and (module := replicated(call.stack.modules)) is not None:
         call.replicas = module, reduces_next_backward(module)
         if (replica := replica_of(module)).guard is None:

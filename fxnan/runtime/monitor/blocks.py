@@ -57,6 +57,8 @@ class Block:
             self._leave_routine()
             if (policy := self.door.policy) is None or self.door not in self.follower.doors:
                 return
+            if self._is_lazy and not (self.follower.has_seen_anything or self.journal.stretch.owners):
+                return
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 self.journal.do(self._finish, policy)
             elif isinstance(error, Exception | SystemExit) and not isinstance(error, FxnanError):

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import get_worker_info
 
 from fxnan import kinds
 from fxnan._torch import autograd
-from fxnan._torch.interception import is_paused, is_tracing
+from fxnan._torch.interception import is_paused, is_tracing, listener
 from fxnan._torch.tensors import local
 from fxnan.errors import NonFiniteError
 from fxnan.findings import Diagnosis, Event
@@ -61,7 +62,10 @@ def judge_state(history: History, policy: Policy) -> None:
 
 def _idle_journal() -> Journal | None:
     """The files that are written inside a step are a compiler's, or a dump of that step."""
-    if (journal := THIS_THREAD.journal).jottings and not is_paused():
+    journal = THIS_THREAD.journal
+    if get_worker_info() is not None or (journal.reader is not None and listener() is None):  # it is a forked child
+        return None
+    if journal.jottings:
         journal.catch_up()
     return None if is_paused() or is_tracing() or journal.unit or autograd.running_backward() >= 0 else journal
 

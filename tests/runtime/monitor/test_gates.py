@@ -5,6 +5,7 @@ import copy
 import math
 import os
 import pickle
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -328,6 +329,29 @@ def test_training_in_other_threads():
             pool.submit(fit, other, data(5)).result()
     assert [event.diagnosis.dataset_indices for event in run.faults] == [(13,), (21,)]
     assert is_finite(model) and is_finite(other)
+
+
+def test_the_line_inside_data_parallel_is_named(monkeypatch):
+    """Two threads on the CPU stand in for two GPUs."""
+
+    class Part(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.log())  # culprit
+
+    class OnTheCpu(nn.DataParallel):
+        def forward(self, x):
+            return torch.cat(self.parallel_apply([self.module] * 2, [(part,) for part in x.chunk(2)], [{}, {}]))
+
+    def in_threads(replicas, inputs, *_):
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda replica, args: replica(*args), replicas, inputs))
+
+    monkeypatch.setattr(sys.modules[nn.DataParallel.__module__], "parallel_apply", in_threads)
+    model = OnTheCpu(Part(3, 1))
+    model.device_ids = [None, None]
+    with caught(fxnan.run) as found:
+        fit(model, data())
+    assert is_culprit(found.event)
 
 
 def test_a_thread_that_outlives_the_block_is_left_alone():

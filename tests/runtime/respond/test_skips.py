@@ -188,3 +188,17 @@ def test_what_a_hook_has_collected_and_the_loss_scale_are_as_without_the_step():
             scaler.step(optimizer), scaler.update()
             assert collected[-1].isnan().any() == x.isnan().any()
     assert len(collected) == 47 and torch.stack(collected).isfinite().all() and scaler.get_scale() == 4
+
+
+def test_the_scheduler_goes_on_after_a_skip_although_the_journal_is_not_listening(monkeypatch):
+    monkeypatch.setattr("fxnan.runtime.compiled.boundary.is_distributed", lambda: True)
+    model = nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    step = torch.compile(lambda x: model(x).square().mean(), backend=eager("skip"))
+    for x in list(batches(5, leaves_out=False)):
+        optimizer.zero_grad()
+        step(x).backward()
+        optimizer.step()
+        scheduler.step()
+    assert scheduler.last_epoch == 47
