@@ -355,12 +355,12 @@ def test_the_line_inside_data_parallel_is_named(monkeypatch):
 
 
 def test_a_thread_that_outlives_the_block_is_left_alone():
-    model, may_go_on = nn.Linear(3, 1), threading.Event()
+    model, may_go_on, x = nn.Linear(3, 1), threading.Event(), torch.full((3,), math.nan)
     with fxnan.run() as run:
-        (thread := threading.Thread(target=lambda: may_go_on.wait() and fit(model, data(0)))).start()
+        (thread := threading.Thread(target=lambda: may_go_on.wait() and model(x).sum().backward())).start()
     may_go_on.set()
     thread.join()
-    assert not run.faults and not is_finite(model)
+    assert not run.faults and model.weight.grad.isnan().all()
 
 
 def test_the_guard_checks_a_function_in_which_dynamo_finds_no_graph():
