@@ -29,7 +29,7 @@ from benchmarks.timing import median_ratio, ratio, take_turns
 
 MOST_TIME = {"resnet18": 1.03, "encoder": 1.03, "mlp": 1.2, "reinforce": 1.5}
 MOST_MEMORY = 1.05
-TURNS = {"mlp": 0.75, "reinforce": 2.5}  # seconds; a step is only jotted down once a block has seen it twice
+TURNS = {"mlp": 0.75, "reinforce": 1.5}  # seconds; a step is only jotted down once a block has seen it twice
 START = 0.0, 0.0, 0.01, 0.0
 
 
@@ -117,7 +117,13 @@ def times(job, options):
     contexts |= {"run": fxnan.run, "detect_anomaly": torch.autograd.detect_anomaly}
     loops = {name: loop_for(job, options.device) for name in contexts}
     variants = {name: (loop, partial(after_a_step, loop, contexts[name])) for name, loop in loops.items()}
-    return take_turns(variants, options.seconds, average=statistics.mean, shortest=TURNS.get(job, 0.25))
+    return take_turns(
+        variants,
+        options.seconds,
+        average=statistics.mean,
+        shortest=TURNS.get(job, 0.25),
+        warm_up=2 if job in TURNS else 9,
+    )
 
 
 def peaks(job, options, steps, *, followed):

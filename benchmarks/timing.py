@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-WARM_UP = 12  # past the steps in which the guard also checks the new weights
+WARM_UP = 12  # rounds
 SHORTEST_TURN = 0.05  # seconds
 
 
@@ -34,7 +34,7 @@ def timed(step, context, average, shortest):
     return average(times)
 
 
-def take_turns(variants, seconds, may_stop=(), average=statistics.median, shortest=SHORTEST_TURN):
+def take_turns(variants, seconds, may_stop=(), average=statistics.median, shortest=SHORTEST_TURN, warm_up=WARM_UP):
     """The time of each step, for each variant. A rival in `may_stop` that stops a healthy run has none."""
     running, times = dict(variants), {name: [] for name in variants}
 
@@ -48,12 +48,12 @@ def take_turns(variants, seconds, may_stop=(), average=statistics.median, shorte
                 print(f"{name} stopped a healthy run with {type(error).__name__}")
                 del running[name], times[name]
 
-    for _ in range(WARM_UP):
+    for _ in range(warm_up):
         one_round(list(running))
     order, end = random.Random(0), time.perf_counter() + seconds
     while time.perf_counter() < end:
         one_round(order.sample(list(running), len(running)))
-    return {name: each[WARM_UP:] for name, each in times.items()}
+    return {name: each[warm_up:] for name, each in times.items()}
 
 
 def median_ratio(times, baseline):
