@@ -29,7 +29,7 @@ from benchmarks.timing import median_ratio, ratio, take_turns
 
 MOST_TIME = {"resnet18": 1.03, "encoder": 1.03, "mlp": 1.2, "reinforce": 1.5}
 MOST_MEMORY = 1.05
-TURNS = {"mlp": 0.75, "reinforce": 1.5}  # seconds; a step is only jotted down once a block has seen it twice
+TURNS = {"mlp": 0.75, "reinforce": 1.5}  # seconds, in which steps of every kind come by
 START = 0.0, 0.0, 0.01, 0.0
 
 

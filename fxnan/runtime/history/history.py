@@ -80,6 +80,8 @@ class History:
         """This is a copy of a batch on which a step was healthy, by the places at which its tensors were used."""
         self.since_update = self.per_update = 0
         """There have been so many `backward()` calls since the last update, and so many led to that."""
+        self.last_loss: object = None
+        """The last `backward()` that was noted in full had its loss made at this place."""
         self.gradient_size = math.nan
         """The last `backward()` left gradients of this norm, if they were measured."""
         self.subjects: dict[int, weakref.ref[Any]] = {}

@@ -40,11 +40,15 @@ class Vitals:
         self.key: Hashable = None
         """It tells the last `backward()` from those of other lines."""
         self._is_sharded = self._is_tight = False
+        self._calls = 0
         self._peaks: list[tuple[Measure, weakref.ref[nn.Module], torch.Tensor]] = []
 
     def wants_measures(self, call: Call) -> bool:
         """The model's own history decides. One that has none yet is measured."""
         if not call.has_gradients or len(self._peaks) > _MOST_PEAKS:
+            return False
+        self._calls += 1
+        if self._calls > _MEASURED_EVERY and self._calls % _MEASURED_EVERY:  # a rollout calls its model again and again
             return False
         history = self.history or HISTORIES.find(call.models[0].parameters())
         return not self._peaks if history is None else self.is_due(history)
@@ -100,7 +104,7 @@ class Vitals:
 
     def take_measures(self, roots: list[torch.Tensor], given: list[torch.Tensor] | None = None) -> Norms | None:
         """Give the norms of the gradients, the buffers, the loss scale, and the losses that have not been read."""
-        peaks, self._peaks = self._peaks, []
+        peaks, self._peaks, self._calls = self._peaks, [], 0
         if self._is_sharded:  # only now do its modules hold the tensors that have the gradients
             sharded = (weight for module in self._journal.replicas for weight in module.parameters())
             self._take_in([weight for weight in sharded if weight.requires_grad])

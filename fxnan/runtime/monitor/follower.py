@@ -306,10 +306,10 @@ class Follower(Reader):
             last = stretch.calls[-1] if stretch.calls and backward.loss is not None else None
             is_root = last is not None and [value.call for value in journal.results_among(backward.roots)] == [last]
             if last is not None and is_root and can_become_routine(journal, stretch, backward.weights):
-                was_alike = self._routine is not None and self._routine.positions == last.positions
+                was_alike, history.last_loss = history.last_loss == last.positions, last.positions
                 self._routine = Routine(last.positions, self.vitals.key, history, backward.weights)
                 return journal.trust(stretch.models if was_alike else [])
-            self._routine = None
+            self._routine = history.last_loss = None
         return None
 
     def _judge(self, backward: _Backward, policy: Policy, *, is_clear: bool) -> bool:
