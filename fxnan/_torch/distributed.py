@@ -1,11 +1,15 @@
 """What DDP and FSDP2 keep to themselves."""
 
+import contextlib
 import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 _C10D: Any = torch.distributed.distributed_c10d if torch.distributed.is_available() else None
 
@@ -13,6 +17,10 @@ _C10D: Any = torch.distributed.distributed_c10d if torch.distributed.is_availabl
 def is_distributed() -> bool:
     """A guarded step asks several times, and PyTorch's own function goes through three properties."""
     return _C10D is not None and _C10D._world.default_pg is not None
+
+
+def own_rank() -> int | None:
+    return torch.distributed.get_rank() if is_distributed() else None
 
 
 def default_store() -> Any:
@@ -24,12 +32,68 @@ def is_sharded(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
+def is_split(module: nn.Module) -> bool:
+    """Tell whether any of its weights is now spread over several ranks, by FSDP or by tensor parallelism."""
+    return any(hasattr(weight, "device_mesh") for weight in module.parameters())
+
+
+def is_tensor_parallel(module: nn.Module) -> bool:
+    """Tell whether any of its weights stays spread over several ranks once FSDP has gathered it."""
+    mesh = _mesh_of(module)
+    weights = list(_fsdp_weights(module))
+    return any(weight.is_dtensor for weight in weights) if weights else mesh is not None
+
+
+def is_gathered(module: nn.Module) -> bool:
+    return all(weight.sharded_state.name == "UNSHARDED" for weight in _fsdp_weights(module))
+
+
+def _fsdp_weights(module: Any) -> Iterator[Any]:
+    states = (part._get_fsdp_state() for part in module.modules() if is_sharded(part))
+    return (weight for state in states for group in _weight_groups(state) for weight in group.fsdp_params)
+
+
+def gathered_bytes(module: nn.Module) -> int:
+    return sum(weight.numel() * weight.itemsize for weight in module.parameters())
+
+
+@contextlib.contextmanager
+def without_fsdp(modules: Iterable[Any]) -> Iterator[None]:
+    """Have modules whose weights have been gathered run without FSDP's hooks, but with the casts that those make."""
+    with contextlib.ExitStack() as undo:
+        for module in filter(is_sharded, modules):
+            for table in (module._forward_pre_hooks, module._forward_hooks):
+                undo.callback(_refill, table, dict(table))
+                _refill(
+                    table,
+                    {key: hook for key, hook in table.items() if "fsdp" not in str(getattr(hook, "__module__", ""))},
+                )
+            policy = module._get_fsdp_state()._mp_policy
+            if policy.param_dtype is not None and policy.cast_forward_inputs:
+                cast = partial(_cast, policy.param_dtype)
+                undo.enter_context(module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True))
+            if policy.output_dtype is not None:
+                undo.enter_context(
+                    module.register_forward_hook(lambda *given, to=policy.output_dtype: _cast(to, *given)[1])
+                )
+        yield
+
+
+def _refill(table: dict[Any, Any], items: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(items)
+
+
+def _cast(dtype: torch.dtype, module: nn.Module, *values: Any) -> Any:
+    return tree_map_only(
+        torch.Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, values
+    )
+
+
 def groups_of(module: Any) -> list[Any]:
     """Process groups that together reach every rank with which the module trains."""
-    if isinstance(module, DistributedDataParallel):
-        return [module.process_group]
-    mesh = _mesh_of(module)
-    return [] if mesh is None else list(mesh.get_all_groups())
+    own, mesh = [module.process_group] if isinstance(module, DistributedDataParallel) else [], _mesh_of(module)
+    return own if mesh is None else [*own, *mesh.get_all_groups()]
 
 
 def device_for_collectives(module: nn.Module) -> torch.device:
@@ -39,9 +103,9 @@ def device_for_collectives(module: nn.Module) -> torch.device:
 
 
 def _mesh_of(module: Any) -> Any:
-    states = (each._get_fsdp_state() for each in module.modules() if is_sharded(each))
-    weights = (each.sharded_param for state in states for group in _weight_groups(state) for each in group.fsdp_params)
-    return next((weight.device_mesh for weight in weights), None)
+    weights = (weight.sharded_param for weight in _fsdp_weights(module))
+    meshes = [weight.device_mesh for weight in (*weights, *module.parameters()) if hasattr(weight, "device_mesh")]
+    return max(meshes, key=lambda mesh: mesh.size(), default=None)
 
 
 def _weight_groups(state: Any) -> list[Any]:
@@ -52,6 +116,12 @@ def _weight_groups(state: Any) -> list[Any]:
 def reduces_next_backward(module: nn.Module) -> bool:
     """False under DDP's `no_sync`, in which ranks need not keep in step. Under FSDP they always do."""
     return not isinstance(module, DistributedDataParallel) or bool(module.require_backward_grad_sync)
+
+
+def waits_for_all(module: nn.Module) -> bool:
+    """Tell whether a `backward()` that reduces is sure to have waited for every rank. FSDP's may only accumulate."""
+    states = (part._get_fsdp_state() for part in module.modules() if is_sharded(part))  # type: ignore[operator]
+    return all(group.reduce_grads for state in states for group in _weight_groups(state))
 
 
 def may_have_joined_ranks(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Learn which samples of its data set each batch of a `DataLoader` holds."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -33,8 +34,12 @@ def noting_batches(on_batch: Callable[[Any, Draw, object], None]) -> Iterator[No
 
     @passed_through
     def iterate(loader: Any) -> Any:
-        with interception.paused():
-            return plain_iterate(loader)
+        options = os.environ.pop("FXNAN_RUN", None) if loader.num_workers else None  # workers are not followed
+        try:
+            with interception.paused():
+                return plain_iterate(loader)
+        finally:
+            os.environ.update({} if options is None else {"FXNAN_RUN": options})
 
     def next_index(iterator: Any) -> Any:
         """Workers get their indices ahead of time, each under the number of its batch."""

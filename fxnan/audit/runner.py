@@ -71,6 +71,7 @@ def run_one(request: Request, *, lifeline: int, shares_cores: bool = False) -> A
     """
     target = request.target
     environment = {"PYTHONHASHSEED": "0", **({"OMP_WAIT_POLICY": "PASSIVE"} if shares_cores else {}), **os.environ}
+    environment.pop("FXNAN_RUN", None)
     with tempfile.TemporaryDirectory(prefix="fxnan-") as folder, open(Path(folder, "output"), "w+b") as output:
         (mailbox := Path(folder, "mailbox")).write_bytes(pickle.dumps(request))
         command = [sys.executable, "-P", "-c", _SERVE, str(mailbox)]

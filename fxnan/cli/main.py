@@ -15,6 +15,7 @@ from fxnan.audit.config import OPTIONS, Reader, one_of, read_jobs, read_level
 from fxnan.audit.ignores import kind_named
 from fxnan.audit.targets import parse_input, parse_range
 from fxnan.audit.verdict import BROKEN, CLEAN, FORMATS
+from fxnan.cli import startup
 from fxnan.cli.audit import audit
 from fxnan.cli.run import ScriptRun
 from fxnan.errors import InputError
@@ -25,8 +26,9 @@ Result = TypeVar("Result")
 _INTERRUPTED = 130
 _RUN = """Run a training script as Python would, and tell why it makes Inf or NaN.
 
-Everything after SCRIPT goes to the script. With several ranks, write
-torchrun -m fxnan run SCRIPT, or accelerate launch -m fxnan run SCRIPT.
+Everything after SCRIPT goes to the script, which may be torchrun or accelerate.
+The Python processes that it starts are followed too. Where you cannot change the
+command, set FXNAN_RUN to 1 or to these options.
 
 Exit code: 1 if a fault stopped the run, and otherwise the script's own."""
 _AUDIT = """Prove which ops of a model can make Inf or NaN.
@@ -41,6 +43,7 @@ Exit code: 0 clean, 1 findings at or above --fail-on, 2 could not analyse."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    startup.is_wanted = False
     flags = _parsed(sys.argv[1:] if arguments is None else list(arguments))
     if flags.command == "run":
         script = _safely(lambda: ScriptRun(flags))
@@ -86,6 +89,8 @@ def _parsed(arguments: list[str]) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    running.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    running.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
     _add_run_flags(running)
     auditing = commands.add_parser(
         "audit",
@@ -114,13 +119,20 @@ def _parsed(arguments: list[str]) -> argparse.Namespace:
     return flags
 
 
+def run_options(arguments: Sequence[str]) -> argparse.Namespace:
+    """Read the options of `fxnan run` as `FXNAN_RUN` gives them."""
+    parser = argparse.ArgumentParser(prog="FXNAN_RUN", allow_abbrev=False, add_help=False)
+    _add_run_flags(parser)
+    return parser.parse_args(arguments)
+
+
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
     actions = _argument(one_of("raise", "skip", "warn"))
     parser.add_argument(
         "--on-fault", metavar="ACTION", type=actions, default="raise", help="raise (the default), skip or warn"
     )
+    words = "how many steps in a row may be skipped (default: 20)"
+    parser.add_argument("--max-skips", metavar="N", type=_argument(read_jobs), default=20, help=words)
     parser.add_argument("--capture-dir", metavar="FOLDER", help="keep each fault there, with its batch and weights")
     parser.add_argument("--output", metavar="FILE", help="write the report there, as .json or .html")
 

@@ -25,6 +25,12 @@ def started_accelerator() -> str | None:
     return kind if getattr(module, "is_initialized", module.is_available)() else None
 
 
+def room_on(device: torch.device) -> int:
+    """Give the bytes that weights may take for a second run: a quarter of what is free, or 1 GiB if that is unknown."""
+    ask = None if device.type == "cpu" else getattr(torch.get_device_module(device), "mem_get_info", None)
+    return 2**30 if ask is None else int(ask(device)[0]) // 4
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA and its kin have a class for it."""
     words = ("out of memory", "can't allocate memory")

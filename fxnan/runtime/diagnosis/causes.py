@@ -15,6 +15,7 @@ from fxnan.runtime.diagnosis import experiments
 from fxnan.runtime.diagnosis.case import Case, NotShown, Shown, Verdict
 from fxnan.runtime.diagnosis.events import WATCH_IT
 from fxnan.runtime.diagnosis.suspects import Culprits, Suspects, place_of
+from fxnan.runtime.journal.step import SHARDED
 from fxnan.runtime.state.finite import spoiled_among
 
 _ABSURD_WEIGHT, _VAST_OPERAND = 1e8, 1e15
@@ -105,7 +106,8 @@ def transient(case: Case) -> Verdict:
         return NotShown("it fails again when run again")
     if case.lies_in_the_step and trial.again.fails is None:
         reason = trial.obstacle if trial.program is None else "its code raised an error"
-        return NotShown(evidence=[f"the step could not be run again, because {reason}"])
+        what = "no experiment could be run" if reason == SHARDED else "the step could not be run again"
+        return NotShown(evidence=[f"{what}, because {reason}"])
     if not case.did_not_recur:
         return NotShown()
     if case.doubt:
@@ -152,7 +154,9 @@ def divergence(case: Case) -> Verdict:
     if (trends := case.trends) is None or case.history is None or not trends.rises:
         return NotShown()
     if not case.has_diverged:
-        return NotShown("nothing had grown far in the steps before" if case.history.step else "")
+        return NotShown(
+            "nothing had grown far in the steps before" if case.history.step > case.history.first_step else ""
+        )
     reason, module = trends.reason(case.batch.typical_size()), trends.module(case.name_of)
     where = f" in `{module}`" if module else ""
     return Shown(
@@ -217,7 +221,7 @@ def first_weights(case: Case) -> Verdict:
         name = case.name_of(history.subjects[key]())
         fix = f"mend the checkpoint or the initialisation that `{name}` comes from"
         return Shown(f"`{name}` held absurd values before this run trained it", fix)
-    is_first_pass = not history.step and case.event.phase == "forward"
+    is_first_pass = history.step == history.first_step and case.event.phase == "forward"
     is_vast = any(max(-operand.low, operand.high) > _VAST_OPERAND for operand in case.event.operands)
     if is_first_pass and is_vast and experiments.fails_with_smaller_weights(case.trial, 10) is False:
         fix = "initialise the weights on a smaller scale, as torch.nn.init.kaiming_normal_ does, or add norm layers"

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxnan._torch.distributed import without_fsdp
 from fxnan._torch.interception import paused
 from fxnan._torch.modules import replicas_in_turn, unwrapped
 from fxnan._torch.ops import NoCollectives, outside_modes
@@ -84,10 +85,13 @@ class Trial:
         return {name: old for name, old in olds.items() if old is not None and (old.dtype, old.dim()) == kinds[name]}
 
     @contextlib.contextmanager
-    def conditions(self, *, compiles: bool = False, with_counters: bool = True) -> Iterator[None]:
+    def conditions(
+        self, *, is_in_step: bool = False, compiles: bool = False, with_counters: bool = True
+    ) -> Iterator[None]:
         """Have the model as it was before the step, and leave no trace. What the user's code prints is dropped.
 
         Nothing would run compiled under the mode that refuses collectives, so a caller that `compiles` must be alone.
+        If it `is_in_step`, the other ranks are running the same.
         """
         units = self.noted.units
         given = (argument for call in units for argument in (*call.args, *call.kwargs.values()))
@@ -104,13 +108,14 @@ class Trial:
                 undo.enter_context(context)
             plain = [argument for argument in arguments if not isinstance(argument, NotedTensor)]
             modules = {module: None for model in (self.noted.root, *self.noted.models) for module in model.modules()}
+            undo.enter_context(without_fsdp(modules))
             self._added = undo.enter_context(leaving_alone(modules, functions, plain))
             undo.enter_context(rewound(self.snapshots, with_counters=with_counters))
             if not all(call.has_ended for call in self.noted.units):  # such a unit may call backward() itself
                 for weight in self.noted.root.parameters():
                     undo.callback(setattr, weight, "grad", weight.grad)
                     weight.grad = None
-            if not compiles:
+            if not (compiles or is_in_step):
                 undo.enter_context(NoCollectives())
             yield
 

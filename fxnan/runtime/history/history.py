@@ -61,8 +61,8 @@ class History:
     def __init__(self) -> None:
         self.series: dict[tuple[Measure, Hashable], Series] = {}
         """A GAN has two losses and two optimizers, so the key also says which."""
-        self.step = 0
-        """There have been so many updates."""
+        self.step = self.first_step = 0
+        """There have been so many updates, of which the latter were before a trainer resumed."""
         self.backwards, self.has_warned, self.has_optimizer = 0, False, False
         self.alert_until = _ALERT
         """Up to this `backward()` every step is noted. A calm run has only each eighth noted, which is cheaper."""
@@ -145,7 +145,7 @@ class History:
             self.series.pop(("weights", None), None)
         self.per_update, self.since_update = self.since_update or self.per_update, 0
         count = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
-        self.step = max(self.step, count)
+        self.step = max(self.step, self.first_step + count)
         return count
 
     def note_weights(self, weights: Sequence[torch.Tensor], optimizer: Optimizer | None = None) -> Norms:

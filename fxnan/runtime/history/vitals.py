@@ -19,6 +19,7 @@ from fxnan.runtime.history.history import HISTORIES, History, Measure, Norms
 from fxnan.runtime.history.series import Sample, Series
 from fxnan.runtime.journal.entries import Call
 from fxnan.runtime.journal.journal import Journal
+from fxnan.runtime.journal.models import step_of_trainer
 
 _MEASURED_EVERY = 16  # calls of `backward()`
 _MOST_PEAKS = 4096  # in a step
@@ -92,6 +93,8 @@ class Vitals:
         self.weights, self.history = weights, None
         if weights:
             self.history, self.new_weights = HISTORIES.take_in(weights)
+            if not self.history.backwards and not self.history.step:
+                self.history.step = self.history.first_step = step_of_trainer() or 0
             self.history.backwards += 1
             self.history.since_update += 1
             if is_late:

@@ -196,7 +196,7 @@ _NAMES = {
     Trait.TESTS: "isnan isinf isfinite",
     Trait.MOVES: "to cuda cpu pin_memory contiguous clone float half bfloat16 double long type type_as",
     Trait.WRITES: """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __ipow__
-        __iand__ __ior__ __ixor__""",
+        __iand__ __ior__ __ixor__ all_reduce""",
 }
 _TRAITS = {name: trait for trait, names in _NAMES.items() for name in names.split()}
 _ALIASES = {"__get__", "__getitem__", "detach", "view", "view_as", "t", "flatten", "narrow", "select", "diagonal"}

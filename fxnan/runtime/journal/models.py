@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fxnan._torch.distributed import is_sharded
+from fxnan._torch.distributed import is_sharded, is_split
 from fxnan._torch.frames import outward
 from fxnan._torch.modules import is_compiled, is_compiled_function, unwrapped, users_path
 from fxnan.findings import Frame
@@ -31,8 +31,8 @@ class ModelFacts:
         inner = unwrapped(module)
         self.is_open = hasattr(inner, "training_step")
         """Lightning calls its module only to reach another method, so the calls inside are noted one by one."""
-        self.replicas = list(map(weakref.ref, _replicas_in(module)))
-        """These are the outermost DDP and FSDP modules in it."""
+        self.replicas = list(map(weakref.ref, _replicas_in(module) or filter(is_split, [module])))
+        """These are the outermost DDP and FSDP modules in it, or the module itself under tensor parallelism."""
         self.is_compiled = is_compiled(module)
         self.has_weights = next(module.parameters(), None) is not None
         self.state = StateFinder()
@@ -89,6 +89,17 @@ def models_of(unit: Any, args: Any, kwargs: Any) -> list[nn.Module]:
     if isinstance(unit, nn.Module):
         return [unit]
     return modules_near(unwrapped(unit), args, kwargs) if is_compiled_function(unit) else []
+
+
+def step_of_trainer() -> int | None:
+    """Give the step that Hugging Face's or Lightning's trainer is at, if one is running. It may have resumed."""
+    for frame in outward(sys._getframe(1)):
+        if frame.f_globals.get("__name__", "").endswith(("transformers.trainer", "trainer.trainer")):
+            trainer = _locals_of(frame).get("self")
+            steps = (getattr(owner, "global_step", None) for owner in (getattr(trainer, "state", None), trainer))
+            if (step := next((step for step in steps if isinstance(step, int)), None)) is not None:
+                return step
+    return None
 
 
 def variable_for(thing: object) -> str:

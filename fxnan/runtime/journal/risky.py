@@ -86,7 +86,7 @@ class _RiskyOps(ops.DispatchMode):
         facts, journal, kwargs = _OpFacts(op), self._journal, kwargs or {}
         if (running := autograd.running_node()) is not None and not autograd.is_foreign(running):
             _HAS_RISKY_OP.setdefault(type(running), False)
-        if facts.is_ignored or is_paused():
+        if facts.is_ignored or (is_paused() and journal.reader is not None):
             return facts.run(*args, **kwargs)
         if facts.may_write and journal.unit is not None:
             for snapshot in journal.unit.snapshots:

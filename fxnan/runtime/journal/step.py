@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxnan._torch.distributed import is_distributed, is_sharded
+from fxnan._torch.distributed import is_distributed, is_split
 from fxnan._torch.interception import is_transform
 from fxnan._torch.modules import is_compiled_function, owner_of, unwrapped
 from fxnan._torch.weak import Ref
@@ -29,6 +29,7 @@ from fxnan.runtime.state.snapshot import Snapshot, is_state
 from fxnan.trace.samples import batch_size
 
 Place = tuple[Any, ...]
+SHARDED = "its weights are sharded"
 _LARGEST_COPY = 2**27  # bytes
 
 
@@ -97,8 +98,8 @@ class NotedStep:
         held = (thing for call in self.calls for thing in (call.target, *call.args, *call.kwargs.values()))
         if any(type(thing) is Ref and thing() is None for thing in held):
             return "its model, or one of its arguments, is gone"
-        if any(is_sharded(module) for model in self.models for module in model.modules()):
-            return "its weights are sharded"
+        if any(map(is_split, self.models)):
+            return SHARDED
         functions = (call for call in self.units if is_compiled_function(call.function))
         if is_distributed() and not all(map(_is_alone, functions)):
             return "its compiled function may wait for other ranks"

@@ -77,6 +77,7 @@ class Block:
         is_whole = not (is_watchful or self.door.supervises)
         journal.end_aftermath()
         follower.settle(waits=True)
+        follower.council.meet()
         if updates > 1 or is_whole:  # no later step will read the last check
             UPDATES.judge()
         survivors = is_watchful and not (backwards or self.door.supervises)
@@ -95,6 +96,7 @@ class Block:
         try:
             if not is_the_users(error):  # a device that has failed cannot be asked
                 follower.settle(waits=True)
+                follower.council.meet()
                 UPDATES.judge()
             if is_overwritten(error):
                 if self.door.is_watchful and (event := event_for_overwrite(self.journal, error, follower.last_update)):

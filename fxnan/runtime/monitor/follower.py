@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch import autograd, frames
-from fxnan._torch.distributed import is_sharded
+from fxnan._torch.distributed import is_distributed, is_sharded
 from fxnan._torch.interception import is_transform
 from fxnan._torch.tensors import built_for, has_values
 from fxnan._torch.weak import Ref
@@ -36,7 +36,7 @@ from fxnan.runtime.monitor.refusals import any_was_set
 from fxnan.runtime.monitor.routine import Routine, can_become_routine
 from fxnan.runtime.respond.evidence import StepEvidence
 from fxnan.runtime.respond.policy import Policy
-from fxnan.runtime.respond.ranks import Presence, Replicas, replicas_among
+from fxnan.runtime.respond.ranks import Council, Presence, Replicas, replicas_among
 from fxnan.runtime.respond.skips import SKIPS, Weights
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.respond.verdict import conclude, respond
@@ -89,6 +89,7 @@ class Follower(Reader):
     def __init__(self, journal: Journal) -> None:
         self.journal, self.doors = journal, list[Door]()
         self.vitals, self._presence, self._writes = Vitals(journal), Presence(), WeightWrites(journal)
+        self.council = Council()
         self.passes = Passes(journal, self.vitals.masks)
         self.wants_measures, self.measure = self.vitals.wants_measures, self.vitals.measure
         self.after_test, self.read, self.has_met_nan = self.passes.note_test, self.passes.read, self.passes.has_met_nan
@@ -116,6 +117,7 @@ class Follower(Reader):
         if waits and self.passes.put_off:
             self.passes.settle()
         if self._writes.pending:
+            self.council.meet()
             self._writes.pending.clear() if policy is None else self._writes.judge(policy)
         put_off, self._put_off = (self._put_off, []) if waits else ([], self._put_off)
         for backward in put_off:
@@ -125,6 +127,8 @@ class Follower(Reader):
     def before_unit(self) -> None:
         if self.journal.is_unsettled:
             self.settle()
+        if is_distributed():
+            self._presence.announce()
         if built_for() is not None:
             self.passes.refusals.prepare()
 
@@ -180,10 +184,10 @@ class Follower(Reader):
             return vitals.add_weights(roots)
         if journal.is_unsettled:
             self.settle()
-        if journal.replicas:
-            self._presence.announce()
         vitals.before_backward(roots, only, is_late=is_late)
         if SKIPS.has_pending_fault():
+            if vitals.weights and vitals.weights[0].grad is None:  # no optimizer has stepped on the faulty gradients
+                self.council.meet()
             SKIPS.forget_cleared(vitals.weights)
         journal.stretch.is_judged, is_fresh = (
             False,
@@ -255,7 +259,7 @@ class Follower(Reader):
 
     def _replicas(self, called: MutableMapping[nn.Module, bool], weights: Weights) -> Replicas:
         replicas = replicas_among(called, weights)
-        return replicas if self.door.is_watchful or self._presence.is_everywhere(replicas) else ()
+        return replicas if self.door.is_watchful else self._presence.among(replicas)
 
     def _can_put_off(self, backward: _Backward) -> bool:
         """Tell whether more micro-batches will follow, to judge by the step before."""
@@ -283,7 +287,7 @@ class Follower(Reader):
             self.vitals.new_weights = []
         if history is not None and not backward.stretch.is_spoiled:
             journal.earlier = backward.stretch if journal.op_mode is not None else None
-            count = history.step if history.has_optimizer else history.backwards
+            count = history.step - history.first_step if history.has_optimizer else history.backwards
             if count.bit_count() <= 1 or not count % _COPIED_EVERY or history.backwards <= 2:
                 self.histories.add(history)
                 journal.catch_up()
@@ -333,6 +337,7 @@ class Follower(Reader):
             models=journal.stretch.models,
             replicas=replicas,
             was_refused=was_refused,
+            council=self._council_for(policy) if backward.gradients is None else None,
             first_spoiled=backward.first_spoiled,
             is_inherited=self.backwards == 1 and not backward.is_fresh,
         )
@@ -340,10 +345,17 @@ class Follower(Reader):
             self.passes.spoiled_buffers()  # which learns of the masks among them
         return conclude(evidence)
 
+    def _council_for(self, policy: Policy) -> Council | None:
+        is_alone = not is_distributed() or torch.distributed.get_world_size() == 1
+        return None if is_alone or self.door.is_watchful or policy.on_fault == "warn" else self.council
+
     def before_update(self, optimizer: Optimizer) -> None:
         """Hear that the optimizer's gradients are final. Code after `backward()` may have spoiled them."""
         if self.journal.jottings:
             self.journal.catch_up()
+        if self.council.held is not None:
+            self.council.meet()
+            UPDATES.intercept(optimizer)
         door, calls = self.doors[-1], self.journal.stretch.calls
         if door.policy is None or door.is_watchful or calls or self._put_off or not self._has_new_gradients:
             for other in self.doors:
@@ -351,11 +363,17 @@ class Follower(Reader):
                     other.on_update(optimizer)
             if self._put_off or self.journal.is_unsettled:
                 self.settle(waits=bool(self._put_off))
+                self.council.meet()
                 if SKIPS.has_pending_fault():
                     UPDATES.intercept(optimizer)
             if door.policy is not None and (door.is_watchful or self._may_have_changed(weights_of(optimizer))):
                 open_gate(
-                    optimizer, door.policy, self.journal, self._may_have_changed, has_seen_backward=self.backwards > 0
+                    optimizer,
+                    door.policy,
+                    self.journal,
+                    self._may_have_changed,
+                    has_seen_backward=self.backwards > 0,
+                    council=self._council_for(door.policy),
                 )
             if door.is_watchful:
                 stepped = [Ref(weight) for weight in weights_of(optimizer) if weight.grad is not None]
@@ -409,6 +427,7 @@ def open_gate(
     is_due: Callable[[Weights], bool],
     *,
     has_seen_backward: bool = True,
+    council: Council | None = None,
 ) -> None:
     """Check the final gradients if that `is_due`, and have the weights checked after the update."""
     weights, start = UPDATES.unchecked_gradients(optimizer), frames.BackwardStart([], True, sys._getframe(1))
@@ -421,6 +440,7 @@ def open_gate(
             weights=leaves,
             leaves=leaves,
             has_seen_backward=has_seen_backward,
+            council=council,
         )
     ):
         UPDATES.vouch(HISTORIES.take_in(trained_by(optimizer))[0], policy, checks_each=True)

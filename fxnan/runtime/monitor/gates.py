@@ -96,6 +96,7 @@ def _settle(journal: Journal) -> None:
     UPDATES.judge()
     if isinstance(follower := journal.reader, Follower):
         follower.settle(waits=True)
+        follower.council.meet()
         if follower.passes.spoiled_buffers():
             journal.end_pass()
 

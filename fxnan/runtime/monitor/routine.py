@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from fxnan._torch.autograd import version_of
+from fxnan._torch.distributed import is_distributed
 from fxnan._torch.frames import Position
 from fxnan._torch.tensors import each_norm
 from fxnan._torch.weak import Ref
@@ -48,7 +49,13 @@ class Routine:
 
 def can_become_routine(journal: Journal, stretch: Stretch, weights: Sequence[torch.Tensor]) -> bool:
     """Tell whether a healthy step that has been noted in full had nothing in it that jottings would lose."""
-    if sum(map(torch.numel, weights)) > _MOST_ELEMENTS or journal.unit or journal.scaler or stretch.is_judged:
+    if (
+        sum(map(torch.numel, weights)) > _MOST_ELEMENTS
+        or journal.unit
+        or journal.scaler
+        or stretch.is_judged
+        or is_distributed()
+    ):
         return False
     if not all(weight.is_cpu and weight.dtype is torch.float32 and weight.is_leaf for weight in weights):
         return False

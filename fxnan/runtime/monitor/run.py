@@ -1,7 +1,10 @@
 """`fxnan.run` is the monitor with a long memory: it warns of growth, and writes the run's report."""
 
 import contextlib
+import logging
 import os
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,12 +12,13 @@ from typing import Any
 
 import torch
 
+from fxnan._torch.distributed import own_rank
 from fxnan._torch.interception import hearing_distributions_whole, paused
 from fxnan._torch.patches import Shared
 from fxnan.errors import GrowthWarning, GuardWarning, InputError
 from fxnan.findings import Event, Forecast
 from fxnan.report.run import RunReport, check_output
-from fxnan.report.text import render_forecast
+from fxnan.report.text import counted, moment_of, plain, render_forecast, where
 from fxnan.runtime.diagnosis.suspects import Batch
 from fxnan.runtime.diagnosis.trial import trial_of
 from fxnan.runtime.history.forecast import forecast_for
@@ -29,6 +33,9 @@ from fxnan.runtime.monitor.threads import Threads
 from fxnan.runtime.respond.policy import AUDIENCE, Action, Policy
 
 _MOST_FAULTS, _MOST_HISTORIES = 100, 4
+_WRITTEN_EVERY = 60.0  # seconds
+_LOG = logging.getLogger("fxnan")
+_LOG.addHandler(logging.NullHandler())
 _LEAP = 100.0  # times the losses before
 
 
@@ -69,6 +76,9 @@ class run(Policy):
         self._block: Block | None = None
         self._threads = Threads(Door(policy=self, on_backward=self._on_backward))
         self._show: Callable[[Warning], None] = warn
+        self._may_be_blank: Callable[[], bool] = lambda: True
+        self._actions: Counter[Action] = Counter()
+        self._known_rank, self._due = int(os.environ.get("RANK", "0")), time.monotonic() + _WRITTEN_EVERY
         self._histories: dict[History, dict[int, str]] = {}
         """The last few stand here with the names of their weights, which a report needs after the model is gone."""
         self._subject, self._stopped = "", list[tuple[Event, str]]()
@@ -100,12 +110,34 @@ class run(Policy):
     def _has_seen_anything(self) -> bool:
         return self._threads.has_seen_anything or (self._block is not None and self._block.follower.has_seen_anything)
 
+    @property
+    def _rank(self) -> int:
+        """It is still known after the script has destroyed its process group."""
+        self._known_rank = self._known_rank if (rank := own_rank()) is None else rank
+        return self._known_rank
+
+    def _go_on_after_fork(self) -> None:
+        """Follow a forked child as a run of its own."""
+        self.faults, self.warnings, self.notices, self._stopped, self._actions = [], [], [], [], Counter()
+        self._threads.forget()
+        (journal := THIS_THREAD.journal).stop()
+        journal.start()
+        journal.hear_functions()
+
+    def _summary(self) -> str:
+        """Sum up a run that has gone on past faults."""
+        skipped, warned = self._actions["skip"], self._actions["warn"]
+        parts = [f"skipped {counted(skipped, 'faulty step')}"] if skipped else []
+        parts += [f"went on past {counted(warned, 'fault')}"] if warned else []
+        return f"fxnan: the run {' and '.join(parts)}; the first was {_brief(self.faults[0])}" if parts else ""
+
     def _tell(self, warning: Warning) -> None:
         self._show(warning)
 
     def _take_notice(self, text: str) -> None:
         if len(self.notices) < _MOST_FAULTS:
             self.notices.append(text)
+            _LOG.warning("%s", text.partition("\n")[0])
             self._write()
             self._tell(GuardWarning(text))
 
@@ -114,7 +146,9 @@ class run(Policy):
         assert isinstance(journal.reader, Follower)
         if (history := HISTORIES.find(weights)) is None:
             return
-        vitals = journal.reader.vitals
+        vitals, rank = journal.reader.vitals, self._rank
+        if self._path is not None and not rank and time.monotonic() > self._due:
+            self._write()
         if weights := vitals.new_weights if history in self._histories else weights:
             name_of = names_in_running_code(root_of(journal.stretch.models))
             names = self._histories.setdefault(history, {})
@@ -134,10 +168,12 @@ class run(Policy):
         if forecast := forecast_for(history, names_in_running_code(None), lambda: batch_of().typical_size()):
             history.has_warned = True
             self.warnings.append(forecast)
+            _LOG.warning("%s", render_forecast(forecast))
             self._write()
             self._tell(GrowthWarning(render_forecast(forecast)))
 
     def _placed(self, event: Event) -> Event:
+        event = replace(event, rank=own_rank()) if event.rank is None else event
         if event.step is not None or (history := HISTORIES.latest()) is None:
             return event
         return replace(event, step=max(history.step - (event.phase == "update" and not history.since_update), 0))
@@ -146,6 +182,8 @@ class run(Policy):
         """It also hears of the faults that the script's own guard, `watch` block or callback has caught."""
         if action == "raise" and len(self._stopped) < _MOST_FAULTS:
             self._stopped.append((event, message))
+        self._actions[action] += 1
+        _LOG.log(logging.ERROR if action == "raise" else logging.WARNING, "%s: %s", action, _brief(self._placed(event)))
         if len(self.faults) < _MOST_FAULTS:
             self.faults.append(self._placed(event))
             self._write()
@@ -161,8 +199,8 @@ class run(Policy):
         """Every rank writes a fault before it raises. One with nothing to tell overwrites no other's report."""
         if self._path is None:
             return
-        is_news = bool(self.faults)
-        if is_news or (os.environ.get("RANK", "0") == "0" and self._written == _time_of(self._path)):
+        is_news, self._due = bool(self.faults), time.monotonic() + _WRITTEN_EVERY
+        if is_news or (not self._rank and self._written == _time_of(self._path) and self._may_be_blank()):
             try:
                 self._report().write(self._path)
             except OSError as error:  # a full disk must neither stop the run nor hide its fault
@@ -171,6 +209,10 @@ class run(Policy):
 
     def _repr_html_(self) -> str:
         return self._report().to_html(is_fragment=True)
+
+
+def _brief(event: Event) -> str:
+    return plain(", ".join(filter(None, [f"{event.kind} at {where(event.frame)}", moment_of(event)])))
 
 
 def _time_of(path: Path) -> int | None:

@@ -32,6 +32,10 @@ class Threads:
                 block.door.policy, block.door.on_backward, block.journal.has_failed = None, None, True
                 hooks.detach(block)
 
+    def forget(self) -> None:
+        """A forked child has none of its parent's threads."""
+        self._blocks.clear()
+
     def wait(self) -> None:
         """Wait for the threads as Python does at its exit, which also ends the idle workers of a pool."""
         if any(thread.is_alive() and not thread.daemon for thread in list(self._blocks)):

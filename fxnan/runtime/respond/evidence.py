@@ -8,9 +8,11 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from fxnan._torch.distributed import device_for_collectives, gathered_bytes
 from fxnan._torch.frames import BackwardStart
 from fxnan.findings import Event, Phase
 from fxnan.graph import sites
+from fxnan.graph.devices import room_on
 from fxnan.graph.step import SinkRole
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.failed_ops import birth_of, first_failed
@@ -18,7 +20,7 @@ from fxnan.runtime.diagnosis.trial import Trial, trial_of, trial_unfinished
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.models import names_in_running_code
 from fxnan.runtime.respond.policy import Policy
-from fxnan.runtime.respond.ranks import Replicas
+from fxnan.runtime.respond.ranks import Council, Replicas
 from fxnan.runtime.respond.skips import SKIPS, Weights
 from fxnan.runtime.state.finite import FiniteCheck
 
@@ -48,6 +50,10 @@ class StepEvidence:
     is_inherited: bool = False
     """The weights had gradients already, which no check has seen."""
     has_seen_backward: bool = True
+    council: Council | None = None
+    """The ranks have no module that ties them together, and meet in this after a fault."""
+    found: Event | None = None
+    """All ranks have run the step again together, and this op has failed first here."""
     gradients: Sequence[torch.Tensor] | None = None
     """`autograd.grad` has given these for the `leaves`."""
 
@@ -85,7 +91,7 @@ class StepEvidence:
         if phase == "backward" and (self.replicas or self.is_inherited):
             others = "other ranks'" if self.replicas else "those that were there before"
             self.trial.doubts.append(f"the gradients are summed with {others}")
-        event = first_failed(self.trial, phase) or self._unexplained(phase)
+        event = self.found or first_failed(self.trial, phase) or self._unexplained(phase)
         return (
             event
             if self.start.roots or self.trial.noted.units or not self.has_seen_backward
@@ -124,5 +130,8 @@ class StepEvidence:
         return trial
 
     def modules_to_replay(self) -> Sequence[nn.Module]:
-        """Give those whose weights FSDP has to gather for the explanation."""
-        return ()
+        """Give those whose weights FSDP has to gather for the explanation. That is all of them, if they fit."""
+        models = [module for module, _ in self.replicas if self.is_suspect()]
+        if not models or sum(map(gathered_bytes, models)) > room_on(device_for_collectives(models[0])):
+            return ()
+        return [module for model in models for module in model.modules()]

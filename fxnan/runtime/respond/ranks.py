@@ -1,8 +1,10 @@
-"""Let the ranks of DDP or FSDP2 agree on a fault."""
+"""Let the ranks of a job agree on a fault."""
 
 import contextlib
+import pickle
+import time
 import weakref
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,9 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 from fxnan._torch import distributed
 from fxnan.findings import Event
 from fxnan.graph.devices import as_the_users
+from fxnan.report.text import listed
 from fxnan.runtime.journal.step import ModelCall
 from fxnan.runtime.respond.policy import Policy
 
+_LONGEST_SILENCE, _LONGEST_DIAGNOSIS = 10, 600  # seconds
 Shared = TypeVar("Shared")
 Replicas = Sequence[tuple[nn.Module, bool]]
 """A `backward()` ran through these DDP or FSDP modules. Each stands with whether its gradients were reduced."""
@@ -46,12 +50,14 @@ def replicated(modules: Sequence[nn.Module]) -> nn.Module | None:
 
 
 def replicas_among(called: MutableMapping[nn.Module, bool], weights: Sequence[torch.Tensor]) -> Replicas:
-    """Give those that a `backward()` to the weights ran through. One of FSDP's counts once for each call."""
+    """Give those that a `backward()` to the weights ran through. Each counts once for each call.
+
+    So one rank alone may later run a `backward()` through the module inside DDP.
+    """
     found, reached = [], set(map(id, weights))
     for module, reduces in list(called.items()):
-        if is_sharded := distributed.is_sharded(module):
+        if distributed.is_sharded(module) or any(id(weight) in reached for weight in module.parameters()):
             del called[module]
-        if is_sharded or any(id(weight) in reached for weight in module.parameters()):
             found.append((module, reduces))
     return found
 
@@ -64,17 +70,20 @@ class Presence:
         self._is_everywhere: bool | None = None
 
     def announce(self) -> None:
-        """Call it before a `backward()`, whose reduction then makes each rank wait until all have got this far."""
-        if not self._has_announced:
+        """Call it before a model runs, whose collectives then make each rank wait until all have got this far."""
+        if not self._has_announced and distributed.is_distributed():
             distributed.default_store().set(f"fxnan/{dist.get_rank()}", "")
             self._has_announced = True
 
-    def is_everywhere(self, replicas: Replicas) -> bool:
-        """Call it after a `backward()`. One that reduced nothing cannot tell yet, and starts no collective either."""
-        if self._is_everywhere is None and any(reduces for _, reduces in replicas):
+    def among(self, replicas: Replicas) -> Replicas:
+        """Call it after a `backward()`. One that waited for nobody cannot tell yet, and must start no collective."""
+        if self._is_everywhere is None and not any(r and distributed.waits_for_all(module) for module, r in replicas):
+            return [(module, False) for module, _ in replicas]
+        if self._is_everywhere is None:
             keys = [f"fxnan/{rank}" for rank in range(dist.get_world_size())]
-            self._is_everywhere = distributed.default_store().check(keys)
-        return self._is_everywhere is not False
+            store = distributed.default_store()  # the first rank to look decides for all
+            self._is_everywhere = store.compare_set("fxnan/everywhere", "", str(store.check(keys))) == b"True"
+        return replicas if self._is_everywhere else ()
 
 
 class Ranks:
@@ -82,6 +91,8 @@ class Ranks:
 
     def __init__(self, modules: Sequence[nn.Module] = ()) -> None:
         self.modules = modules
+        self.obstacle = ""
+        """For this reason the ranks cannot skip a step together."""
         self.are_uneven = any(map(distributed.may_have_joined_ranks, modules))
         """If so, they cannot talk, and every method speaks for this rank alone."""
         for module in modules:
@@ -113,10 +124,9 @@ class Ranks:
         """Give every rank's value, in the same order on all."""
         values = [own]
         for group in self._groups:
-            lists: list[Any] = [None] * group.size()
             with as_the_users():
-                dist.all_gather_object(lists, values, group)
-            values = [value for part in lists for value in part]
+                lists = _gathered(pickle.dumps(values), group, distributed.device_for_collectives(self.modules[0]))
+            values = [value for part in lists for value in pickle.loads(part)]
         return values
 
     @contextlib.contextmanager
@@ -132,3 +142,57 @@ class Ranks:
         finally:
             for module in lent:
                 module.reshard()
+
+
+class Council(Ranks):
+    """All ranks meet in PyTorch's store, if Inf or NaN has reached each of them. A healthy step sends nothing.
+
+    That is how ranks agree whose gradients the script reduces by hand, and the stages of a pipeline.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held: Callable[[], None] | None = None
+        """This responds to a fault that is waiting for the optimizer's step."""
+        self._exchanges = 0
+
+    @property
+    def own(self) -> int | None:
+        return distributed.own_rank()
+
+    def meet(self) -> None:
+        held, self.held = self.held, None
+        if held is not None:
+            held()
+
+    def raise_alarm(self) -> None:
+        """Tell the others to wait for this rank, whose diagnosis may take long."""
+        distributed.default_store().set(f"fxnan/alarm/{self._exchanges}/{self.own}", "")
+
+    def gather(self, own: Shared) -> list[Shared]:
+        if self.obstacle or not distributed.is_distributed():
+            return [own]
+        self.raise_alarm()
+        store, ranks, number = distributed.default_store(), range(dist.get_world_size()), self._exchanges
+        self._exchanges += 1
+        store.set(f"fxnan/word/{number}/{self.own}", pickle.dumps(own))
+        for kind, seconds in (("alarm", _LONGEST_SILENCE), ("word", _LONGEST_DIAGNOSIS)):
+            keys, end = [f"fxnan/{kind}/{number}/{rank}" for rank in ranks], time.monotonic() + seconds
+            while not store.check(keys) and time.monotonic() < end:
+                time.sleep(0.02)
+            if not store.check(keys):
+                silent = listed([rank for rank in ranks if not store.check([keys[rank]])])
+                self.obstacle = f"the ranks cannot skip this step together: for {seconds} s, rank {silent} met no fault"
+                break
+        keys = [f"fxnan/word/{number}/{rank}" for rank in ranks]
+        return [pickle.loads(store.get(key)) for key in keys if not self.obstacle or store.check([key])]
+
+
+def _gathered(own: bytes, group: Any, device: torch.device) -> list[bytes]:
+    """`all_gather_object` would use the current device, which a script that names its devices has never set."""
+    sizes = [torch.zeros(1, dtype=torch.int64, device=device) for _ in range(group.size())]
+    dist.all_gather(sizes, torch.tensor([len(own)], device=device), group)
+    padded = torch.frombuffer(bytearray(own.ljust(int(torch.cat(sizes).max()))), dtype=torch.uint8).to(device)
+    parts = [torch.empty_like(padded) for _ in sizes]
+    dist.all_gather(parts, padded, group)
+    return [bytes(part) for part in torch.stack(parts).tolist()]  # pickle ignores the padding

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fxnan._torch import frames
+from fxnan._torch.distributed import is_gathered, is_tensor_parallel
 from fxnan._torch.interception import paused
 from fxnan.errors import GuardWarning
 from fxnan.findings import Diagnosis, Event
@@ -16,18 +17,20 @@ from fxnan.graph.devices import is_the_users
 from fxnan.kinds.kind import KINDS
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.runtime.diagnosis.in_step import birth_in_step
 from fxnan.runtime.diagnosis.trial import Trial
-from fxnan.runtime.journal.step import ModelCall
+from fxnan.runtime.journal.entries import Stretch
+from fxnan.runtime.journal.step import SHARDED, ModelCall
 from fxnan.runtime.respond.aftermath import Aftermath
 from fxnan.runtime.respond.draws import lies_in_the_batch, take_back_draws
 from fxnan.runtime.respond.evidence import StepEvidence
 from fxnan.runtime.respond.policy import ACTIONS, Action, Policy, announce, call_to_capture, choose
-from fxnan.runtime.respond.ranks import Ranks, replica_of
+from fxnan.runtime.respond.ranks import Council, Ranks, replica_of
 from fxnan.runtime.respond.scaling import CANNOT_SKIP, deepspeed_engine, is_multiplied, loss_scale
 from fxnan.runtime.respond.skips import SKIPS, Overflow
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.state.finder import still_spoiled
-from fxnan.runtime.state.finite import spoiled_gradients
+from fxnan.runtime.state.finite import spoiled_among, spoiled_gradients
 from fxnan.runtime.state.snapshot import Snapshot, restore
 
 
@@ -35,6 +38,8 @@ class Judgement(NamedTuple):
     event: Event | None = None
     is_overflow: bool = False
     """Gradients overflowed under a loss scale, and that is all."""
+    order: int = 0
+    """So many ops came before the one that failed, if the ranks ran the step again together."""
 
 
 def conclude(evidence: StepEvidence) -> bool:
@@ -73,6 +78,9 @@ class _Judge:
     def conclude(self) -> Judgement:
         evidence = self._evidence
         can_talk = bool(self._ranks.modules or not evidence.replicas)
+        council = evidence.council if self._is_suspect and not evidence.replicas and self._scale == 1 else None
+        if council is not None:
+            council.raise_alarm()
         judgement = self._agreed() if can_talk else self._diagnosed()
         if judgement.event is None:
             if judgement.is_overflow:
@@ -80,6 +88,12 @@ class _Judge:
             if can_talk and SKIPS.joins_a_spoiled_step(self._weights):
                 self._roll_back()
                 self._follow_aftermath(SKIPS.skipped)
+        elif council is not None:  # the others learn of it only as the step goes on
+            SKIPS.taint(self._weights, "skip")
+            own = self._policy._placed(judgement.event)
+            council.held = council.held or partial(self._meet, council, own, evidence.journal.stretch)
+            if not evidence.start.roots:
+                council.meet()
         elif can_talk:
             self._respond(judgement.event)
         else:  # the response is left to the next `backward()` that all ranks run
@@ -87,6 +101,11 @@ class _Judge:
             replica = replica_of(evidence.replicas[0][0])
             replica.held = replica.held or (self._policy._placed(judgement.event), self._call())
         return judgement
+
+    def _meet(self, council: Council, own: Event, stretch: Stretch) -> None:
+        self._ranks, council.obstacle = council, ""
+        with paused(), self._evidence.journal.revisiting(stretch):
+            self._respond(min(council.gather(own), key=_vagueness))
 
     @cached_property
     def _scale(self) -> float:
@@ -137,10 +156,25 @@ class _Judge:
             is_heard = ranks.are_uneven and spoiled_gradients(ranks.weights)
             return self._heard_through_gradients() if is_heard else Judgement()
         with ranks.lending(self._evidence.modules_to_replay()):
+            order = self._run_in_step()
             own = Judgement(self._held[0]) if self._held else self._diagnosed()
-        judgements = ranks.gather(own if own.event is None else Judgement(replace(own.event, rank=ranks.own)))
-        found = [judgement.event for judgement in judgements if judgement.event is not None]
-        return Judgement(min(found, key=_vagueness, default=None), any(other.is_overflow for other in judgements))
+        judgements = ranks.gather(
+            own if own.event is None else Judgement(replace(own.event, rank=ranks.own), False, order)
+        )
+        found = ((judgement.event, judgement.order) for judgement in judgements if judgement.event is not None)
+        best = min(found, key=lambda pair: _vagueness(*pair), default=(None, 0))[0]
+        return Judgement(best, any(other.is_overflow for other in judgements))
+
+    def _run_in_step(self) -> int:
+        """Under tensor parallelism, have all ranks run the step again if all can. A spoiled batch explains itself."""
+        evidence, modules = self._evidence, self._ranks.modules
+        if not any(map(is_tensor_parallel, modules)):
+            return 0
+        trial = evidence.trial
+        can_run = trial.obstacle == SHARDED and not (trial.doubts or self._held or trial.noted.is_compiled)
+        can_run = can_run and all(map(is_gathered, modules)) and not spoiled_among(list(trial.inputs.values()))
+        evidence.found, order = (birth_in_step(trial) if all(self._ranks.gather(can_run)) else None) or (None, 0)
+        return order
 
     def _heard_through_gradients(self) -> Judgement:
         if self._scale > 1:
@@ -204,8 +238,8 @@ class _Judge:
 
     def _obstacle(self) -> str:
         """Say why it would be untrue that the step is skipped."""
-        if self._engine is not None:
-            return CANNOT_SKIP
+        if self._engine is not None or self._ranks.obstacle:
+            return self._ranks.obstacle or CANNOT_SKIP
         if SKIPS.were_updated_inside_backward(self._weights):
             return "the step cannot be skipped: an optimizer inside backward() has already updated some weights"
         if any(call.carries_fault for call in self._evidence.trial.noted.units):
@@ -220,6 +254,10 @@ class _Judge:
             UPDATES.intercept(step.f_locals["self"])
 
 
-def _vagueness(event: Event) -> tuple[int, ...]:
+def _vagueness(event: Event, order: int = 0) -> tuple[int, ...]:
     is_unknown = event.diagnosis is None or event.diagnosis.cause == "unknown"
-    return event.phase != "update", not event.op, event.spoiled == ("gradients",), is_unknown, event.rank or 0
+    is_named = event.diagnosis is not None and bool(event.diagnosis.dataset_indices)
+    is_handed_on = event.arrived_in in ("input", "gradient", "constant")  # by another rank, perhaps
+    is_late = event.spoiled == ("gradients",)
+    is_update = event.phase == "update" and not is_late
+    return not is_update, not (event.op or is_named), is_handed_on, order, is_late, is_unknown, event.rank or 0
