@@ -48,6 +48,18 @@ def is_gathered(module: nn.Module) -> bool:
     return all(weight.sharded_state.name == "UNSHARDED" for weight in _fsdp_weights(module))
 
 
+def unreduced_gradients(module: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
+    """While FSDP only accumulates, a weight's gradient lies elsewhere than in its `.grad`."""
+    found = {}
+    for weight in _fsdp_weights(module):
+        own = getattr(getattr(weight, "_unsharded_param", None), "grad", None)
+        if (
+            gradient := own if weight.unsharded_accumulated_grad is None else weight.unsharded_accumulated_grad
+        ) is not None:
+            found[weight.sharded_param] = gradient
+    return found
+
+
 def _fsdp_weights(module: Any) -> Iterator[Any]:
     states = (part._get_fsdp_state() for part in module.modules() if is_sharded(part))
     return (weight for state in states for group in _weight_groups(state) for weight in group.fsdp_params)

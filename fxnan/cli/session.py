@@ -81,7 +81,7 @@ class Session:
         if os.getpid() != self._process or self._has_finished:  # the script has forked by itself
             return False
         self._has_finished, marks = True, self._marks()
-        if self.run is None and self._output is not None and self._may_be_blank() and "wrote" not in marks:
+        if self.run is None and self._output is not None and self._may_be_blank("wrote" not in marks):
             RunReport(self._subject).write(self._output)
         with contextlib.suppress(AttributeError, OSError, ValueError):  # the script may have closed it
             sys.stdout.flush()
@@ -104,6 +104,7 @@ class Session:
         is_anothers = type(error).__name__ in _OF_A_CHILD or (
             isinstance(error, RuntimeError) and "by peer" in str(error)
         )
+        error = error.__cause__ if isinstance(error.__cause__, NonFiniteError) else error  # a pipeline's stage wraps it
         return (is_anothers and "raise" in self._marks()) or (
             isinstance(error, NonFiniteError) and bool(self.run and self.run._stopped)
         )
@@ -134,8 +135,9 @@ class Session:
     def _bootstrap(self, bootstrap: Callable[..., int], process: Any, *args: Any, **kwargs: Any) -> int:
         """This runs in a child of `multiprocessing`, which calls no exit handler. A loader's worker is left alone."""
         from fxnan._torch.interception import is_paused
+        from fxnan.runtime.journal.journal import THIS_THREAD
 
-        if not is_paused():
+        if not is_paused() and self.run is not None and self.run._block.journal is THIS_THREAD.journal:
             process.run = functools.partial(self._run_child, process.run)
         return bootstrap(process, *args, **kwargs)
 
@@ -143,6 +145,8 @@ class Session:
         if os.getpid() != self._process:
             self._process, self._owns_job, self._told = os.getpid(), False, []
             self.run._go_on_after_fork()
+            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # a pool's worker must die at once, even in C code
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
             try:
                 work()
@@ -182,10 +186,11 @@ class Session:
         """Of several ranks, the guilty one tells a fault, and the first all else."""
         return self.run is None or (0 if event is None else event.rank) in (None, self.run._rank)
 
-    def _may_be_blank(self) -> bool:
+    def _may_be_blank(self, is_untouched: bool) -> bool:
         """A report without a fault must not replace another process's, and a launcher has none to write."""
         has_trained = self.run is not None and self.run._has_seen_anything
-        return (has_trained or self._owns_job) and not self._marks() & {"raise", "skip", "warn"}
+        is_due = (has_trained and self._owns_job) or (is_untouched and (has_trained or self._owns_job))
+        return is_due and not self._marks() & {"raise", "skip", "warn"}
 
     def _mark(self, word: str) -> None:
         if self._job is not None:

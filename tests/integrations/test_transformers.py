@@ -136,3 +136,10 @@ def test_evaluation_is_checked_and_training_names_its_sample(backend, tmp_path):
         (4,),
         "x",
     )
+
+
+def test_after_a_resume_fxnan_run_counts_the_steps_as_the_trainer_does(tmp_path):
+    data, idle = rows(*[False] * 5, True), transformers.TrainerCallback()
+    trainer_for(tmp_path, Wrapped(), data, idle, save_strategy="steps", save_steps=3, max_steps=3).train()
+    with pytest.raises(fxnan.NonFiniteError, match="at global step 5"), fxnan.run():
+        trainer_for(tmp_path, Wrapped(), data, idle).train(resume_from_checkpoint=True)

@@ -226,11 +226,13 @@ class Histories:
                 return entry[1]
         return None
 
-    def take_in(self, weights: Sequence[torch.Tensor]) -> tuple[History, list[torch.Tensor]]:
+    def take_in(
+        self, weights: Sequence[torch.Tensor], *, are_stepped: bool = False
+    ) -> tuple[History, list[torch.Tensor]]:
         """Give the weights' history, and those that are new to it. An input that wants a gradient is left out."""
         history = self.find(weights) or History()
         new = [weight for weight in weights if id(weight) not in self._of]
-        if new and history.first_sizes:
+        if new and not are_stepped and (history.first_sizes or any(isinstance(own, nn.Parameter) for own in weights)):
             new = [weight for weight in new if isinstance(weight, nn.Parameter)]
         for weight in new:
             history.shapes.add(weight.shape)
@@ -247,7 +249,7 @@ class Histories:
         is_due = count % _NOTED_EVERY == 1 or (history.backwards or count) <= history.alert_until
         if not (is_due or (isinstance(rate, float) and not math.isfinite(rate))) or is_tracing():
             return None
-        self.take_in(weights := trained_by(optimizer))
+        self.take_in(weights := trained_by(optimizer), are_stepped=True)
         return history.note_weights(weights, optimizer)
 
     def _forget(self, key: int, _: object) -> None:

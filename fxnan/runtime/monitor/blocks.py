@@ -64,6 +64,13 @@ class Block:
             elif isinstance(error, Exception | SystemExit) and not isinstance(error, FxnanError):
                 self.journal.do(self._explain, error, policy)
 
+    def start_afresh(self) -> None:
+        """Forget all that came before a fork. Tensor functions are noted again once a model has been called."""
+        doors, self.follower, self._before = self.follower.doors, Follower(self.journal), (0, 0)
+        self.journal.stop()
+        self.follower.doors, self.journal.reader, UPDATES.unread = doors, self.follower, []
+        self.journal.start()
+
     def _leave_routine(self) -> None:
         if self.journal.reader is not None and not is_paused():
             self.journal.catch_up()

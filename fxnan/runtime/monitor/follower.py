@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch import autograd, frames
-from fxnan._torch.distributed import is_distributed, is_sharded
+from fxnan._torch.distributed import is_distributed, is_sharded, unreduced_gradients
 from fxnan._torch.interception import is_transform
 from fxnan._torch.tensors import built_for, has_values
 from fxnan._torch.weak import Ref
@@ -324,14 +324,20 @@ class Follower(Reader):
         journal.catch_up()
         if any(is_sharded(module) for module, _ in replicas):  # autograd reaches other tensors than the optimizer steps
             weights = [*weights, *autograd.leaves_behind(roots)]
+        leaves, gradients = () if is_clear else weights, backward.gradients
+        unreduced = [
+            pair for module, _ in replicas if is_sharded(module) for pair in unreduced_gradients(module).items()
+        ]
+        if unreduced and not SKIPS.is_being_skipped(weights):
+            leaves, gradients = [weight for weight, _ in unreduced], [gradient for _, gradient in unreduced]
         evidence = StepEvidence(
             journal=journal,
             policy=policy,
             start=frames.BackwardStart(roots, backward.gradients is None, sys._getframe(1)),
             weights=weights,
             losses=() if is_clear else [root for root in roots if root.numel() == 1],
-            leaves=() if is_clear else weights,
-            gradients=backward.gradients,
+            leaves=leaves,
+            gradients=gradients,
             buffers=() if is_clear else journal.stretch.buffers(),
             masks=self.vitals.masks,
             models=journal.stretch.models,

@@ -76,7 +76,8 @@ class run(Policy):
         self._block: Block | None = None
         self._threads = Threads(Door(policy=self, on_backward=self._on_backward))
         self._show: Callable[[Warning], None] = warn
-        self._may_be_blank: Callable[[], bool] = lambda: True
+        self._may_be_blank: Callable[[bool], bool] = bool
+        """It hears whether the file is as this run left it, and says whether a report without a fault may go there."""
         self._actions: Counter[Action] = Counter()
         self._known_rank, self._due = int(os.environ.get("RANK", "0")), time.monotonic() + _WRITTEN_EVERY
         self._histories: dict[History, dict[int, str]] = {}
@@ -119,10 +120,10 @@ class run(Policy):
     def _go_on_after_fork(self) -> None:
         """Follow a forked child as a run of its own."""
         self.faults, self.warnings, self.notices, self._stopped, self._actions = [], [], [], [], Counter()
+        self._histories = {}
         self._threads.forget()
-        (journal := THIS_THREAD.journal).stop()
-        journal.start()
-        journal.hear_functions()
+        assert self._block is not None
+        self._block.start_afresh()
 
     def _summary(self) -> str:
         """Sum up a run that has gone on past faults."""
@@ -200,7 +201,7 @@ class run(Policy):
         if self._path is None:
             return
         is_news, self._due = bool(self.faults), time.monotonic() + _WRITTEN_EVERY
-        if is_news or (not self._rank and self._written == _time_of(self._path) and self._may_be_blank()):
+        if is_news or (not self._rank and self._may_be_blank(self._written == _time_of(self._path))):
             try:
                 self._report().write(self._path)
             except OSError as error:  # a full disk must neither stop the run nor hide its fault

@@ -34,7 +34,7 @@ class Threads:
 
     def forget(self) -> None:
         """A forked child has none of its parent's threads."""
-        self._blocks.clear()
+        self._blocks, self.has_seen_anything = {}, False
 
     def wait(self) -> None:
         """Wait for the threads as Python does at its exit, which also ends the idle workers of a pool."""

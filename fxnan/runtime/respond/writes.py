@@ -48,6 +48,8 @@ class WeightWrites:
 
     def note(self, call: Call) -> None:
         name, targets = name_of(call.function), call.targets
+        if name in ("requires_grad_", "detach_"):
+            return
         others = [holder_of(value) for value in call.operands if value not in targets]
         is_computed = is_arithmetic(call) or any(value.call is not None and value.call.operands for value in others)
         pairs = list(_state_among(targets, others, is_computed=is_computed))
@@ -105,7 +107,9 @@ def _state_among(
     for value in targets:
         target, holder = value.reference(), (root := holder_of(value)).reference()
         if target is not None and holder is not None and root.call is None and holds_plain_floats(target):
-            is_state = isinstance(holder, nn.Parameter) or (holder.shape in shapes and holder.grad_fn is None)
+            is_state = holder.is_leaf and (
+                isinstance(holder, nn.Parameter) or holder.requires_grad or holder.shape in shapes
+            )
             if (is_state and is_computed) or HISTORIES.find([holder]) is not None:
                 yield target, holder
 
@@ -133,5 +137,5 @@ def _event_for(write: _Write, spoiled: list[torch.Tensor]) -> Event:
     event = events.with_damage(replace(event, kind=kinds.UPDATE.name, op=write.op), damage)
     if write.is_computed:
         return diagnosed(event, Trial(Journal()), spoiled)
-    diagnosis = Diagnosis(cause="weights", summary=f"{whose} was given values that were spoiled already")
+    diagnosis = Diagnosis(cause="weights", summary="the values that this line copies were spoiled already")
     return replace(event, diagnosis=diagnosis, fix="mend the checkpoint or the code that these values come from")

@@ -128,6 +128,15 @@ def test_a_validation_loss_written_by_hand_is_no_mere_log():
     assert found.event.op == "log"
 
 
+def test_an_input_that_wants_a_gradient_is_no_weight():
+    model, buffer = nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+    with fxnan.run() as run:
+        model(buffer).backward()
+        buffer.data.fill_(math.nan)
+        buffer.requires_grad_()
+    assert not run.faults
+
+
 class Cache:
     keys = None
 

@@ -12,7 +12,6 @@ import torch
 import fxnan
 
 DIVISION = ["zero-denominator", 1, True, "blocks.1", [2], True]
-UNREPLAYED = ["non-finite-result", 1, True, "blocks.1", [], False]
 SKIPPED = [True, False, True]
 
 
@@ -44,8 +43,7 @@ def assert_both_skipped(outcomes):
         for seen in ranks:
             assert (seen["steps"], seen["finite"], seen["raised"]) == (SKIPPED, True, name.endswith("raise")), name
             assert seen["events"] == ranks[1]["events"] and [event[1] for event in seen["events"]] == [1], name
-            expected = UNREPLAYED if name.startswith("fsdp_watched") else DIVISION
-            assert name.endswith("loss") or seen["events"] == [expected], name
+            assert name.endswith("loss") or seen["events"] == [DIVISION], name
         # DDP sends rank 0's statistics to all as a step begins.
         for seen in ranks[: 1 if name.startswith("ddp") else 2]:
             assert not seen["statistics"][1], name
@@ -63,6 +61,7 @@ def test_two_ranks(tmp_path):
         "ddp_outside-scaled": [False, True, False],
         "ddp_watched-scaled": [False, True, False],
         "fsdp_blocks-scaled": [False, True, False],
+        "fsdp_watched-scaled": [False, True, False],
         "unequal_windows": [True, False],
         "one_rank_uncompiled": [True, True, False],
     }
@@ -70,14 +69,10 @@ def test_two_ranks(tmp_path):
         tmp_path,
         "aot_eager",
         "cpu",
-        [*skipping, *steps, "one_rank_evaluates", "joined", "optimizer_fails", "fsdp_watched-scaled"],
+        [*skipping, *steps, "one_rank_evaluates", "joined", "optimizer_fails"],
     )
 
     assert_both_skipped({name: seen[name] for name in skipping})
-    assert (seen["fsdp_watched-scaled"][0]["steps"], seen["fsdp_watched-scaled"][0]["events"]) == (
-        [False, True, False],
-        [UNREPLAYED],
-    )
     for wrap in ("ddp_outside", "ddp_watched", "fsdp_blocks"):  # one capture, of the batch that failed
         (folder,) = (tmp_path / wrap).iterdir()
         assert fxnan.load_capture(folder).args[1].flatten().tolist() == [1, 1, 0, 1], wrap
