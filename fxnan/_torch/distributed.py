@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -70,9 +70,13 @@ def gathered_bytes(module: nn.Module) -> int:
 
 
 @contextlib.contextmanager
-def without_fsdp(modules: Iterable[Any]) -> Iterator[None]:
-    """Have modules whose weights have been gathered run without FSDP's hooks, but with the casts that those make."""
+def without_wrappers(modules: Collection[Any]) -> Iterator[None]:
+    """Have modules run without DDP and, once their weights are gathered, without FSDP's hooks but with its casts."""
     with contextlib.ExitStack() as undo:
+        for module in modules:
+            if isinstance(module, DistributedDataParallel) and "forward" not in vars(module):
+                vars(module)["forward"] = module.module
+                undo.callback(vars(module).pop, "forward", None)
         for module in filter(is_sharded, modules):
             for table in (module._forward_pre_hooks, module._forward_hooks):
                 undo.callback(_refill, table, dict(table))
@@ -134,6 +138,13 @@ def waits_for_all(module: nn.Module) -> bool:
     """Tell whether a `backward()` that reduces is sure to have waited for every rank. FSDP's may only accumulate."""
     states = (part._get_fsdp_state() for part in module.modules() if is_sharded(part))  # type: ignore[operator]
     return all(group.reduce_grads for state in states for group in _weight_groups(state))
+
+
+def keeps_ranks_in_step(module: nn.Module) -> bool:
+    """If FSDP neither reduces nor gives its weights back, one rank may run more micro-batches than another."""
+    states = (part._get_fsdp_state() for part in module.modules() if is_sharded(part))  # type: ignore[operator]
+    groups = [group for state in states for group in _weight_groups(state)] if is_sharded(module) else []
+    return not groups or any(group.reduce_grads or group.reshard_after_backward for group in groups)
 
 
 def may_have_joined_ranks(module: nn.Module) -> bool:

@@ -135,9 +135,11 @@ class NoCollectives(DispatchMode):
     """A collective raises under this mode, where it would wait for ever for ranks that run other code."""
 
     supports_higher_order_operators = True
+    has_refused = False
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_collective(op):
+            self.has_refused = True
             raise RuntimeError("the other ranks are not running this step again")
         return op(*args, **(kwargs or {}))
 

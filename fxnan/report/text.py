@@ -1,6 +1,7 @@
 """Reports and events as compiler diagnostics."""
 
 import re
+import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -159,6 +160,9 @@ def located(site: Site) -> str:
 def where(frame: Frame | None) -> str:
     if frame is None:
         return "(unknown line)"
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if cell := shell and shell.compile.format_code_name(frame.file):
+        return f"{' '.join(cell)}, line {frame.line}"
     return f"{short_path(frame.file, Path.cwd())}:{frame.line}"
 
 

@@ -10,9 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.nn.functional import all_to_all_single
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 dist.init_process_group("gloo", timeout=timedelta(seconds=60))
@@ -32,7 +34,7 @@ class Net(nn.Module):
 
 def train(name, model, step=None, *, guilty=LAST):
     x = torch.rand(16, 4) + 1
-    x[9, 0] *= guilty != RANK
+    x[10, 0] *= guilty != RANK
     optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
     for batch in DataLoader(x, 4):
         optimizer.zero_grad()
@@ -55,6 +57,18 @@ def fsdp_that_accumulates():
     train("fsdp", model, step)
 
 
+def fsdp_with_unequal_micro_batches():
+    model = fully_shard(Net(), reshard_after_forward=False)
+
+    def step(batch):
+        for left, part in reversed(list(enumerate(batch.chunk(2 + 2 * RANK)))):
+            model.set_requires_gradient_sync(not left)
+            model.set_reshard_after_backward(not left)
+            model(part).square().mean().backward()
+
+    train("unequal", model, step)
+
+
 def ddp_with_a_backward_on_one_rank():
     train("ddp", model := DistributedDataParallel(Net()))
     if not RANK:
@@ -68,6 +82,23 @@ def by_hand():
             dist.all_reduce(weight.grad)
 
     train("hand", model := Net(), step)
+
+
+def experts():
+    class Routed(Net):
+        def forward(self, x):
+            return super().forward(all_to_all_single(torch.empty_like(x), x * self.up.bias[0].exp()))
+
+    train("experts", DistributedDataParallel(Routed()), guilty=0)
+
+
+def lora_under_a_reentrant_checkpoint():
+    class Adapted(Net):
+        def forward(self, x):
+            return checkpoint(super().forward, x.requires_grad_(), use_reentrant=True)
+
+    (model := Adapted()).down.requires_grad_(False)
+    train("lora", nn.Sequential(DistributedDataParallel(model)))
 
 
 def tensor_parallel():

@@ -38,11 +38,12 @@ def places_of(report):
 
 
 def test_however_the_model_is_split_the_line_and_the_rank_are_named_and_all_skip(tmp_path):
-    scenarios = ["fsdp_that_accumulates", "ddp_with_a_backward_on_one_rank", "by_hand", "tensor_parallel", "pipeline"]
+    scenarios = ["fsdp_that_accumulates", "fsdp_with_unequal_micro_batches", "ddp_with_a_backward_on_one_rank"]
+    scenarios += ["by_hand", "experts", "lora_under_a_reentrant_checkpoint", "tensor_parallel", "pipeline"]
     status, out, said, report = on_ranks(tmp_path, 2, *scenarios)
-    assert status == 0 and places_of(report) == [(1, True)] * 4 + [(0, True)], said
-    assert "nan" not in out and len(set(out.splitlines())) == 4 + 2 and len(out.splitlines()) == 10
-    assert said.count("diagnosis[") == 5 and "fxnan: the run skipped 5 faulty steps" in said.splitlines()[-1]
+    assert status == 0 and places_of(report) == [(1, True)] * 7 + [(0, True)], said
+    assert "nan" not in out and len(set(out.splitlines())) == 7 + 2 and len(out.splitlines()) == 16
+    assert said.count("diagnosis[") == 8 and "fxnan: the run skipped 8 faulty steps" in said.splitlines()[-1]
 
 
 @pytest.mark.slow

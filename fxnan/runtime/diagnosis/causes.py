@@ -106,7 +106,9 @@ def transient(case: Case) -> Verdict:
         return NotShown("it fails again when run again")
     if case.lies_in_the_step and trial.again.fails is None:
         reason = trial.obstacle if trial.program is None else "its code raised an error"
-        what = "no experiment could be run" if reason == SHARDED else "the step could not be run again"
+        reason = "the step needs other ranks" if trial.needs_other_ranks else reason
+        is_split = reason == SHARDED or trial.needs_other_ranks
+        what = "no experiment could be run" if is_split else "the step could not be run again"
         return NotShown(evidence=[f"{what}, because {reason}"])
     if not case.did_not_recur:
         return NotShown()

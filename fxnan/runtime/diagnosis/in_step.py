@@ -1,4 +1,4 @@
-"""Run a step again on all its ranks at once, since under tensor parallelism none of them can do so alone."""
+"""Run a step again on all its ranks at once, since none can do so alone if the step has collectives."""
 
 from dataclasses import replace
 from typing import Any

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxnan._torch.distributed import without_fsdp
+from fxnan._torch.distributed import without_wrappers
 from fxnan._torch.interception import paused
 from fxnan._torch.modules import replicas_in_turn, unwrapped
 from fxnan._torch.ops import NoCollectives, outside_modes
@@ -65,10 +65,16 @@ class Trial:
         self.roots: Sequence[torch.Tensor] = ()
         self.first_spoiled: int | None = None
         """The autograd node with this number was the first to save a NaN."""
+        self._alone = NoCollectives()
         self.added, self._added = Added(), Added()
         """The control has shown that the step added these items to these lists, as a hook does."""
         self.failed_call: dict[str, Any] = {}
         """The guard knows which of the calls failed, and gives these fields of the `ModelCall` for a capture."""
+
+    @property
+    def needs_other_ranks(self) -> bool:
+        """Tell whether the step has a collective of its own, as between experts or in a loss that gathers."""
+        return self.again.fails is None and self._alone.has_refused
 
     def source_of(self, name: str) -> Origin | Selection | None:
         """Find the loader or the table from which an input has its rows."""
@@ -108,7 +114,7 @@ class Trial:
                 undo.enter_context(context)
             plain = [argument for argument in arguments if not isinstance(argument, NotedTensor)]
             modules = {module: None for model in (self.noted.root, *self.noted.models) for module in model.modules()}
-            undo.enter_context(without_fsdp(modules))
+            undo.enter_context(without_wrappers(modules))
             self._added = undo.enter_context(leaving_alone(modules, functions, plain))
             undo.enter_context(rewound(self.snapshots, with_counters=with_counters))
             if not all(call.has_ended for call in self.noted.units):  # such a unit may call backward() itself
@@ -116,7 +122,7 @@ class Trial:
                     undo.callback(setattr, weight, "grad", weight.grad)
                     weight.grad = None
             if not (compiles or is_in_step):
-                undo.enter_context(NoCollectives())
+                undo.enter_context(self._alone)
             yield
 
     def run(self, program: Program) -> PlainRun:

@@ -85,9 +85,12 @@ class Vitals:
         known = set(map(id, self.weights))
         leaves = () if self._is_sharded else autograd.leaves_behind(roots)
         if hidden := [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in known]:
+            if not any(isinstance(weight, nn.Parameter) for weight in self.weights):  # only an input was in sight
+                return self._take_in(hidden)
             self.weights += hidden
             self.history, new = HISTORIES.take_in(self.weights)
             self.new_weights += new
+        return None
 
     def _take_in(self, weights: list[torch.Tensor], *, is_late: bool = False) -> None:
         self.weights, self.history = weights, None

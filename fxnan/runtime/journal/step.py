@@ -45,6 +45,8 @@ class ModelCall:
     random: Mapping[str, Any] = field(default_factory=random_state)
     autocast: Mapping[str, torch.dtype] = field(default_factory=current_autocast)
     snapshots: Sequence[Snapshot] = ()
+    gathered: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    """Each sharded weight, by id, stands here whole."""
 
     @property
     def module(self) -> nn.Module | None:

@@ -1,7 +1,6 @@
 """`fxnan.run` is the monitor with a long memory: it warns of growth, and writes the run's report."""
 
 import contextlib
-import logging
 import os
 import time
 from collections import Counter
@@ -29,13 +28,12 @@ from fxnan.runtime.journal.models import names_in_running_code, root_of
 from fxnan.runtime.journal.notices import REPORTS, warn
 from fxnan.runtime.monitor.blocks import Block
 from fxnan.runtime.monitor.follower import Door, Follower
+from fxnan.runtime.monitor.loggers import log
 from fxnan.runtime.monitor.threads import Threads
 from fxnan.runtime.respond.policy import AUDIENCE, Action, Policy
 
 _MOST_FAULTS, _MOST_HISTORIES = 100, 4
 _WRITTEN_EVERY = 60.0  # seconds
-_LOG = logging.getLogger("fxnan")
-_LOG.addHandler(logging.NullHandler())
 _LEAP = 100.0  # times the losses before
 
 
@@ -138,7 +136,6 @@ class run(Policy):
     def _take_notice(self, text: str) -> None:
         if len(self.notices) < _MOST_FAULTS:
             self.notices.append(text)
-            _LOG.warning("%s", text.partition("\n")[0])
             self._write()
             self._tell(GuardWarning(text))
 
@@ -169,7 +166,7 @@ class run(Policy):
         if forecast := forecast_for(history, names_in_running_code(None), lambda: batch_of().typical_size()):
             history.has_warned = True
             self.warnings.append(forecast)
-            _LOG.warning("%s", render_forecast(forecast))
+            log("warning", plain(forecast.text), forecast.step)
             self._write()
             self._tell(GrowthWarning(render_forecast(forecast)))
 
@@ -184,9 +181,9 @@ class run(Policy):
         if action == "raise" and len(self._stopped) < _MOST_FAULTS:
             self._stopped.append((event, message))
         self._actions[action] += 1
-        _LOG.log(logging.ERROR if action == "raise" else logging.WARNING, "%s: %s", action, _brief(self._placed(event)))
+        log(action, _brief(event := self._placed(event)), event.step)
         if len(self.faults) < _MOST_FAULTS:
-            self.faults.append(self._placed(event))
+            self.faults.append(event)
             self._write()
 
     def _report(self) -> RunReport:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from fxnan._torch.interception import paused
 from fxnan._util.files import check_directory
 from fxnan.errors import InputError, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event
@@ -124,11 +125,11 @@ def announce(
 
 def _captured(event: Event, call: ModelCall | None, directory: Path, policy: Policy) -> tuple[Event, str]:
     try:
-        with rewound(() if call is None else call.snapshots):
+        with paused(), rewound(() if call is None else call.snapshots):
             path, omitted = write_capture(directory, event, call, policy.max_captures, policy.max_capture_bytes)
     except Exception as error:  # a full disk must not hide the fault
         reason = error.__context__ if isinstance(error.__context__, OSError) else error
         return event, f"no capture could be written to {directory}: {reason}"
     lost = "the frozen weights" if FROZEN in omitted else "the weights" if call and "state" in omitted else ""
-    remark = f"the capture leaves out {lost}: they are sharded, or pass max_capture_bytes={policy.max_capture_bytes}"
+    remark = f"the capture leaves out {lost}: they pass max_capture_bytes={policy.max_capture_bytes}"
     return replace(event, capture=str(path)), remark if lost else ""

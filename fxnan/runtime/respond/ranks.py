@@ -58,7 +58,7 @@ def replicas_among(called: MutableMapping[nn.Module, bool], weights: Sequence[to
     for module, reduces in list(called.items()):
         if distributed.is_sharded(module) or any(id(weight) in reached for weight in module.parameters()):
             del called[module]
-            found.append((module, reduces))
+            found.append((module, reduces and distributed.keeps_ranks_in_step(module)))
     return found
 
 
@@ -128,6 +128,15 @@ class Ranks:
                 lists = _gathered(pickle.dumps(values), group, distributed.device_for_collectives(self.modules[0]))
             values = [value for part in lists for value in pickle.loads(part)]
         return values
+
+    def whole_weights(self, most_bytes: int) -> dict[int, torch.Tensor]:
+        """Gather the sharded weights on the host, if every rank has room for them. Each stands under its id."""
+        split = [module for module in self.modules if distributed.is_split(module)]
+        if not split or not all(self.gather(sum(map(distributed.gathered_bytes, split)) <= most_bytes)):
+            return {}
+        weights: Any = (weight for module in split for weight in module.parameters() if hasattr(weight, "full_tensor"))
+        with as_the_users(), torch.no_grad():
+            return {id(weight): weight.full_tensor().cpu() for weight in weights}
 
     @contextlib.contextmanager
     def lending(self, wanted: Sequence[nn.Module]) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Judge a step from its evidence: diagnose it, agree with the other ranks, protect the model, and tell the user."""
 
+import contextlib
+import sys
 import warnings
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,6 +17,7 @@ from fxnan.findings import Diagnosis, Event
 from fxnan.graph import sites
 from fxnan.graph.devices import is_the_users
 from fxnan.kinds.kind import KINDS
+from fxnan.report.text import render_event
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.in_step import birth_in_step
@@ -81,7 +84,12 @@ class _Judge:
         council = evidence.council if self._is_suspect and not evidence.replicas and self._scale == 1 else None
         if council is not None:
             council.raise_alarm()
-        judgement = self._agreed() if can_talk else self._diagnosed()
+        try:
+            judgement = self._agreed() if can_talk else self._diagnosed()
+        except RuntimeError as error:
+            if is_the_users(error) and self._ranks.modules and self._is_suspect:
+                self._tell_what_is_known(error)
+            raise
         if judgement.event is None:
             if judgement.is_overflow:
                 SKIPS.taint(self._weights, Overflow(self._policy, self._overflow))
@@ -101,6 +109,12 @@ class _Judge:
             replica = replica_of(evidence.replicas[0][0])
             replica.held = replica.held or (self._policy._placed(judgement.event), self._call())
         return judgement
+
+    def _tell_what_is_known(self, error: RuntimeError) -> None:
+        """Another rank has died, or has not answered within the group's timeout."""
+        with contextlib.suppress(RuntimeError):  # the device may be lost too
+            if (event := self._diagnosed().event) is not None:
+                error.add_note(render_event(self._policy._placed(event), "error", "the other ranks did not answer"))
 
     def _meet(self, council: Council, own: Event, stretch: Stretch) -> None:
         self._ranks, council.obstacle = council, ""
@@ -166,14 +180,19 @@ class _Judge:
         return Judgement(best, any(other.is_overflow for other in judgements))
 
     def _run_in_step(self) -> int:
-        """Under tensor parallelism, have all ranks run the step again if all can. A spoiled batch explains itself."""
-        evidence, modules = self._evidence, self._ranks.modules
-        if not any(map(is_tensor_parallel, modules)):
+        """Have all ranks run a step with collectives again, if all can. A spoiled batch explains itself."""
+        evidence, ranks, can_run = self._evidence, self._ranks, False
+        if ranks.modules and not (self._held or evidence.journal.has_failed or evidence.journal.stretch.is_judged):
+            trial = evidence.trial
+            can_run = not (trial.doubts or trial.noted.is_compiled or spoiled_among(list(trial.inputs.values())))
+            if any(map(is_tensor_parallel, ranks.modules)):
+                can_run = can_run and trial.obstacle == SHARDED and all(map(is_gathered, ranks.modules))
+            else:
+                can_run = can_run and trial.needs_other_ranks
+        answers = ranks.gather(can_run)
+        if not all(answers) or len(answers) < torch.distributed.get_world_size():
             return 0
-        trial = evidence.trial
-        can_run = trial.obstacle == SHARDED and not (trial.doubts or self._held or trial.noted.is_compiled)
-        can_run = can_run and all(map(is_gathered, modules)) and not spoiled_among(list(trial.inputs.values()))
-        evidence.found, order = (birth_in_step(trial) if all(self._ranks.gather(can_run)) else None) or (None, 0)
+        evidence.found, order = birth_in_step(evidence.trial) or (None, sys.maxsize)
         return order
 
     def _heard_through_gradients(self) -> Judgement:
@@ -199,7 +218,11 @@ class _Judge:
             SKIPS.with_counters = action == "skip" and lies_in_the_batch(event, trial, is_repeated=is_repeated)
             skipped = self._protect(action)
         obstacle, is_own = self._obstacle() if action == "skip" else "", event.rank in (None, ranks.own)
-        announce(event, action, policy, skipped, self._call(), is_own=is_own, obstacle=obstacle)
+        gathered = ranks.whole_weights(0 if policy.capture_dir is None else policy.max_capture_bytes)
+        call = self._call()
+        announce(
+            event, action, policy, skipped, call and replace(call, gathered=gathered), is_own=is_own, obstacle=obstacle
+        )
         if action == "skip":
             SKIPS.skipped = policy._placed(event)
             self._follow_aftermath(SKIPS.skipped)

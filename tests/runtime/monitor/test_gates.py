@@ -397,3 +397,13 @@ def test_the_replays_of_a_cuda_graph_get_one_notice(monkeypatch):
         for _ in range(3):
             torch.cuda.CUDAGraph.replay(None)
     assert len(run.notices) == 1 and len(replays) == 3
+
+
+def test_the_gate_lets_a_capture_of_spoiled_weights_through(tmp_path):
+    model = nn.Linear(3, 1)
+    with caught(fxnan.run, capture_dir=tmp_path), torch.no_grad():
+        with torch.enable_grad():
+            fit(model, data(steps=2))
+        model.bias.detach().numpy().fill(math.nan)
+        model(torch.ones(3))
+    assert len(list(tmp_path.iterdir())) == 1 and fxnan.load_capture(tmp_path).state["bias"].isnan()

@@ -76,6 +76,7 @@ def test_two_ranks(tmp_path):
     for wrap in ("ddp_outside", "ddp_watched", "fsdp_blocks"):  # one capture, of the batch that failed
         (folder,) = (tmp_path / wrap).iterdir()
         assert fxnan.load_capture(folder).args[1].flatten().tolist() == [1, 1, 0, 1], wrap
+        assert next(iter(fxnan.load_capture(folder).state.values())).shape == (4, 4), wrap
     for name, expected in steps.items():
         assert [(rank["steps"], rank["events"]) for rank in seen[name]] == [(expected, [DIVISION])] * 2, name
     assert [(rank["steps"], len(rank["events"])) for rank in seen["one_rank_evaluates"]] == [

@@ -158,7 +158,8 @@ def _contents(event: Event, call: ModelCall | None, most_bytes: int) -> tuple[di
         add(name, getattr(call, name))
     if call.module is not None:
         state = {users_path(key): value for key, value in call.module.state_dict().items() if torch.is_tensor(value)}
-        weights = call.module.named_parameters(remove_duplicate=False)
+        weights = list(call.module.named_parameters(remove_duplicate=False))
+        state |= {users_path(key): call.gathered[id(weight)] for key, weight in weights if id(weight) in call.gathered}
         frozen = {users_path(key) for key, weight in weights if not weight.requires_grad}
         changing = {key: value for key, value in state.items() if key not in frozen}
         if tensors.have_room_for(list(state.values()), beside=_text_size("state", state)):
