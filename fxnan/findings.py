@@ -224,6 +224,24 @@ class Operand:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """A remedy was tried on the failed run itself."""
+
+    remedy: str
+    helped: bool
+    first_step: int | None = None
+    """The trial began at the snapshot of this step. If it is None, only the failed step was run."""
+    steps: int = 1
+    further_steps: int = 0
+    """It ran so many of the run's own steps, and then so many more on their batches."""
+    loss: float | None = None
+    control_loss: float | None = None
+    """The weights that it left have the former on ordinary batches. Without the remedy they have the latter."""
+    curve: tuple[tuple[int, float], ...] = field(default=(), repr=False)
+    """These steps had these losses."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Diagnosis:
     """Why a fault happened. The event's `fix` is the advice for this cause."""
 
@@ -240,19 +258,42 @@ class Diagnosis:
     onset: int | None = None
     module: str = ""
     """For a divergence, the step and the module at which the growth began."""
+    tried: tuple[Attempt, ...] = ()
+    """If the first has helped, it is the advice. Otherwise the advice is untried."""
+    untried: str = ""
+    """For this reason no remedy could be tried."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """A warning that a run is heading for a fault."""
+    """A warning that a run is heading for a fault, or has been ruined without one."""
 
     step: int
     subject: str
-    """"weights", "gradients", "activations" or "float16"."""
-    module: str
-    steps_left: int
+    """It is "weights", "gradients", "activations" or "float16" for growth, "loss" for a ruin, or "clipping"."""
+    module: str = ""
+    steps_left: int | None = None
     """Until the first overflow, if the growth keeps its pace."""
     text: str
+    diagnosis: Diagnosis | None = None
+    fix: str = ""
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewind:
+    """At `step`, the run was given the state of `to_step` back."""
+
+    step: int
+    to_step: int
+    cause: Cause
+    why: str
+    remedy: str
+    """fxnan has imposed this from then on. It is empty if going back was enough."""
+    fix: str
+    """This makes the remedy permanent."""
+    lifted_at: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

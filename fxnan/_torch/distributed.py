@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -70,13 +70,19 @@ def gathered_bytes(module: nn.Module) -> int:
 
 
 @contextlib.contextmanager
-def without_wrappers(modules: Collection[Any]) -> Iterator[None]:
-    """Have modules run without DDP and, once their weights are gathered, without FSDP's hooks but with its casts."""
+def without_ddp(modules: Iterable[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for module in modules:
             if isinstance(module, DistributedDataParallel) and "forward" not in vars(module):
                 vars(module)["forward"] = module.module
                 undo.callback(vars(module).pop, "forward", None)
+        yield
+
+
+@contextlib.contextmanager
+def without_wrappers(modules: Collection[Any]) -> Iterator[None]:
+    """Have modules run without DDP and, once their weights are gathered, without FSDP's hooks but with its casts."""
+    with without_ddp(modules), contextlib.ExitStack() as undo:
         for module in filter(is_sharded, modules):
             for table in (module._forward_pre_hooks, module._forward_hooks):
                 undo.callback(_refill, table, dict(table))

@@ -39,6 +39,10 @@ _has_gradients, _count_op_modes = torch.is_grad_enabled, torch._C._len_torch_dis
 _is_transformed, _is_jit_traced = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 _pop_mode, _push_mode = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
 
+_ATTENTION = [
+    (getattr(torch._C, f"_get_{name}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{name}"))
+    for name in ("flash", "mem_efficient", "math", "cudnn")
+]
 _FAST_PATHS = {
     kind.forward.__code__ for kind in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 }
@@ -55,6 +59,20 @@ def is_tracing() -> bool:
 def is_ordinary() -> bool:
     """Tell whether gradients are on, and nothing else is: no autocast, no dispatch mode and no tracer."""
     return _has_gradients() and not (has_autocast() or _count_op_modes() or _is_transformed() or _is_jit_traced())
+
+
+def kernel_choice() -> tuple[bool, ...]:
+    """Give the settings that `sdpa_kernel` changes for a block."""
+    return tuple([getter() for getter, _ in _ATTENTION])
+
+
+@contextlib.contextmanager
+def choosing_kernels(choice: tuple[bool, ...]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for (getter, setter), is_enabled in zip(_ATTENTION, choice, strict=True):
+            undo.callback(setter, getter())
+            setter(is_enabled)
+        yield
 
 
 def is_capturing() -> bool:

@@ -14,12 +14,14 @@ from fxnan._torch.interception import paused
 from fxnan.analysis.sizes import EVERY_SIZE, settled_selections
 from fxnan.errors import InputError
 from fxnan.findings import Finding
-from fxnan.fixes.advice import names_code, once_checked
+from fxnan.fixes.advice import advice_to_write, names_code, once_checked
 from fxnan.fixes.mend import Mending, mend
+from fxnan.fixes.patching import Patcher
 from fxnan.fixes.safe_ranges import safe_ranges
 from fxnan.graph.cuda import about_device, autocast_of, for_device
 from fxnan.graph.devices import current_autocast, under_autocast
 from fxnan.graph.program import Program, first_batches, program_of, tensors_by_name
+from fxnan.graph.run import runs_clean
 from fxnan.graph.step import Step, info
 from fxnan.guarantees import Guarantee
 from fxnan.hazards.faults import OpLine
@@ -152,6 +154,19 @@ def _with_checked_advice(job: Job, found: Survey) -> dict[OpLine, Finding]:
         return findings
     checked = _with_edits(findings, mend(job, found, leave=others, cost=_COST_OF_ADVICE))
     return {spot: replace(each, edit="") for spot, each in checked.items()}
+
+
+def checked_edit(program: Program, line: tuple[str, int], seconds: float) -> str:
+    """Give the advice for an edit of this line that passes the checks and leaves the example finite, if any does."""
+    job = Job(program, input_ranges(program.inputs, {}), trains=False, probes=False, seed=0)
+    if (found := survey(job)).paths[0].step.cost > _COST_OF_ADVICE / 20:
+        return ""
+    found.add(failures_of(program))
+    mending = mend(job, found, seconds, leave={spot[:3] for spot in found.suspects if spot[:2] != line})
+    with Patcher().applied([change for edit in mending.accepted for change in edit]):
+        is_mended = bool(mending.accepted) and runs_clean(program)
+    written = [text[1:].strip() for text in changed_lines(mending.diff) if text.startswith("+")]
+    return advice_to_write(written) if is_mended and written else ""
 
 
 def _with_edits(findings: dict[OpLine, Finding], mending: Mending) -> dict[OpLine, Finding]:

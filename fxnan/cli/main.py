@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -127,12 +128,17 @@ def run_options(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
-    actions = _argument(one_of("raise", "skip", "warn"))
+    actions = _argument(one_of("raise", "skip", "rewind", "warn"))
     parser.add_argument(
-        "--on-fault", metavar="ACTION", type=actions, default="raise", help="raise (the default), skip or warn"
+        "--on-fault", metavar="ACTION", type=actions, default="raise", help="raise (the default), skip, rewind or warn"
     )
     words = "how many steps in a row may be skipped (default: 20)"
     parser.add_argument("--max-skips", metavar="N", type=_argument(read_jobs), default=20, help=words)
+    words = "how often the run may be rewound (default: 10)"
+    parser.add_argument("--max-rewinds", metavar="N", type=_argument(read_jobs), default=10, help=words)
+    words = "host memory for snapshots, as 0, 500M or 8G (default: a quarter of what is free)"
+    parser.add_argument("--max-snapshot-bytes", metavar="SIZE", type=_argument(_size), help=words)
+    parser.add_argument("--snapshot-dir", metavar="FOLDER", help="keep there the snapshots that do not fit in memory")
     parser.add_argument("--capture-dir", metavar="FOLDER", help="keep each fault there, with its batch and weights")
     parser.add_argument("--output", metavar="FILE", help="write the report there, as .json or .html")
 
@@ -164,6 +170,12 @@ def _add_audit_flags(parser: argparse.ArgumentParser) -> None:
     flag("--format", "FORMAT", one_of(*FORMATS), f"{', '.join(FORMATS)} (default: by the suffix of --output, or text)")
     flag("--output", "FILE", Path, "write the report there, and print it as text")
     group.add_argument("--diff", action="store_true", help="print the checked fixes, for patch -p0")
+
+
+def _size(text: str) -> int:
+    if (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?", text.strip().lower())) is None:
+        raise InputError(f"{text!r} is no size; write it as 0, 500M or 8G")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
 
 
 def _named(reader: Reader) -> Reader:

@@ -23,6 +23,7 @@ from fxnan.report.run import RunReport, check_output
 
 OPTIONS, _JOB = "FXNAN_RUN", "FXNAN_JOB"
 FAULT = 1
+_NAMES = ("on_fault", "max_skips", "max_rewinds", "max_snapshot_bytes", "snapshot_dir", "capture_dir")
 _OF_A_CHILD = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError", "CalledProcessError")
 current: "Session | None" = None
 
@@ -31,9 +32,11 @@ class Session:
     def __init__(self, options: Namespace, *, subject: str) -> None:
         """Whatever is wrong with the options is raised here, before the script starts."""
         global current
-        self._options, self._subject, self._process = options, subject, os.getpid()
+        self._subject, self._process = subject, os.getpid()
         self._output = None if options.output is None else check_output(options.output)
-        self._capture_dir = None if options.capture_dir is None else check_directory(options.capture_dir)
+        self._options = {name: value for name in _NAMES if (value := getattr(options, name)) is not None}
+        self._options |= {name: check_directory(self._options[name]) for name in self._options if name.endswith("_dir")}
+        self._options |= {} if self._output is None else {"output": self._output}
         self._exits, self._told, self._has_finished = contextlib.ExitStack(), list[str](), False
         self._job, self._owns_job = Path(os.environ[_JOB]) if _JOB in os.environ else None, False
         """Each process of the job leaves a file in this folder when it meets a fault."""
@@ -42,9 +45,7 @@ class Session:
 
     def hand_on(self) -> None:
         """Have the processes that this one starts followed too. They may have another working directory."""
-        paths = {"--output": self._output, "--capture-dir": self._capture_dir}
-        given = {"--on-fault": self._options.on_fault, "--max-skips": self._options.max_skips, **paths}
-        os.environ[OPTIONS] = shlex.join(f"{flag}={value}" for flag, value in given.items() if value is not None)
+        os.environ[OPTIONS] = shlex.join(f"--{name.replace('_', '-')}={value}" for name, value in self._options.items())
         if self._job is None:
             os.environ[_JOB] = str(Path(tempfile.gettempdir(), f"fxnan-job-{os.urandom(8).hex()}"))
             self._job, self._owns_job = Path(os.environ[_JOB]), True
@@ -58,8 +59,7 @@ class Session:
             from fxnan.runtime.monitor.run import run
             from fxnan.runtime.respond.policy import AUDIENCE
 
-            options = {"on_fault": self._options.on_fault, "max_skips": self._options.max_skips}
-            followed = run(**options, capture_dir=self._capture_dir, output=self._output)
+            followed = run(**self._options)
             followed._subject, followed._show, followed._may_be_blank = self._subject, self._tell, self._may_be_blank
             self.run = self._exits.enter_context(followed)
             AUDIENCE.append(self._hear)
@@ -190,7 +190,7 @@ class Session:
         """A report without a fault must not replace another process's, and a launcher has none to write."""
         has_trained = self.run is not None and self.run._has_seen_anything
         is_due = (has_trained and self._owns_job) or (is_untouched and (has_trained or self._owns_job))
-        return is_due and not self._marks() & {"raise", "skip", "warn"}
+        return is_due and not self._marks() & {"raise", "rewind", "skip", "warn"}
 
     def _mark(self, word: str) -> None:
         if self._job is not None:

@@ -54,10 +54,14 @@ def once_checked(finding: Finding, written: Sequence[str]) -> str:
     if all(any(code in line for line in written) for code in _NAMES_CODE.findall(finding.fix)):
         return finding.fix
     if written:
-        return "write " + " and ".join(f"`{_COMMENT.sub('', line)}`" for line in written)
+        return advice_to_write(written)
     kind = kinds.KINDS[finding.kind]
     need = kind.need.format(x=kind.subject) if kind.need else f"{kind.subject} must stay in the op's range"
     return f"{need}. No edit of this line passed the checks, so mend the code that makes it"
+
+
+def advice_to_write(lines: Sequence[str]) -> str:
+    return "write " + " and ".join(f"`{_COMMENT.sub('', line)}`" for line in lines)
 
 
 def promise_for(fault: Fault) -> str:
@@ -117,6 +121,8 @@ def _template(fault: Fault, subject: Value | None) -> str:
         return "give the optimizer a larger eps, such as 1e-6, and check its other settings"
     if fault.kind is kinds.ZERO_TIMES_INF:
         return _for_an_infinite_factor(fault)
+    if fault.kind is kinds.EMPTY_MEAN and op.startswith(("std", "var")):
+        return "pass correction=0, or make sure of at least 2 elements, as by leaving out a last batch of one row"
     if is_compounded(fault):
         return _DECAY
     if fault.kind is kinds.EXP_OVERFLOW and op == "pow":

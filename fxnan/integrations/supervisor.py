@@ -13,12 +13,12 @@ from fxnan.runtime.journal.step import ModelCall
 from fxnan.runtime.monitor import hooks
 from fxnan.runtime.monitor.blocks import Block
 from fxnan.runtime.monitor.follower import Door
-from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.policy import MonitorPolicy
 from fxnan.runtime.respond.scaling import CANNOT_SKIP
 
 
 @dataclass(kw_only=True, eq=False)
-class Supervisor(Policy):
+class Supervisor(MonitorPolicy):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._position: tuple[int, int | None] = 0, None
@@ -28,7 +28,7 @@ class Supervisor(Policy):
 
     def _begin(self, *, under_deepspeed: bool) -> None:
         self._under_deepspeed = under_deepspeed
-        if under_deepspeed and self.on_fault == "skip":
+        if under_deepspeed and self.on_fault in ("skip", "rewind"):
             raise InputError(f"{CANNOT_SKIP}; use on_fault='raise' or 'warn'")
         hooks.attach(self, confines=True)
 

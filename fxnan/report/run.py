@@ -3,15 +3,15 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from fxnan._util.files import check_writable, write_atomically
 from fxnan.errors import InputError
-from fxnan.findings import Event, Forecast
+from fxnan.findings import Event, Forecast, Rewind
 from fxnan.report.html import render
-from fxnan.report.stored import event_to_json
+from fxnan.report.stored import as_json, event_to_json
 from fxnan.report.text import counted
 
 FORMAT, VERSION = "fxnan-run", 1
@@ -32,11 +32,13 @@ class RunReport:
     steps: int = 0
     curves: Sequence[Curve] = ()
     notices: Sequence[str] = ()
+    rewinds: Sequence[Rewind] = ()
 
     @property
     def verdict(self) -> str:
         parts = [counted(len(self.faults), "fault") if self.faults else "no fault"]
-        parts += [counted(len(self.warnings), "warning")] * bool(self.warnings)
+        counts = {"warning": len(self.warnings), "rewind": len(self.rewinds)}
+        parts += [counted(count, noun) for noun, count in counts.items() if count]
         return f"{' and '.join(parts)} in {counted(self.steps, 'step')}"
 
     def to_json(self) -> str:
@@ -46,7 +48,8 @@ class RunReport:
             "script": self.subject,
             "steps": self.steps,
             "faults": list(map(event_to_json, self.faults)),
-            "warnings": list(map(asdict, self.warnings)),
+            "warnings": list(map(as_json, self.warnings)),
+            "rewinds": list(map(as_json, self.rewinds)),
             "notices": list(self.notices),
             "timeline": [each._asdict() for each in self.curves],
         }

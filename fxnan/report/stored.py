@@ -105,7 +105,12 @@ def _site_from(kind: type[Site], data: Json, **nested: Any) -> Any:
 
 def event_to_json(event: Event) -> dict[str, Any]:
     """`file` and `line` follow from the stack, and are there for other readers."""
-    return {"file": event.file, "line": event.line, **_plain(asdict(event))}
+    return {"file": event.file, "line": event.line, **as_json(event)}
+
+
+def as_json(record: Any) -> dict[str, Any]:
+    fields: dict[str, Any] = _plain(asdict(record))
+    return fields
 
 
 def _plain(value: Any) -> Any:

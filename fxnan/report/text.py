@@ -1,5 +1,6 @@
 """Reports and events as compiler diagnostics."""
 
+import math
 import re
 import sys
 import textwrap
@@ -10,7 +11,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from fxnan._util.files import short_path
-from fxnan.findings import SEVERITIES, Diagnosis, Event, Finding, Forecast, Frame, Site, Unchecked
+from fxnan.findings import SEVERITIES, Attempt, Diagnosis, Event, Finding, Forecast, Frame, Rewind, Site, Unchecked
 from fxnan.kinds import INPLACE_WRITE
 from fxnan.kinds.kind import KINDS
 
@@ -48,7 +49,7 @@ def render_event(event: Event, severity: str = "error", *outcomes: str) -> str:
     lines = [headline, *_source(event, event.module), f"  {event.cause}", *_chain(event)]
     if event.samples:
         lines.append(f"  samples: {listed(event.samples)}")
-    lines += [*_ending(event, _diagnosis(event.diagnosis)), *[f"  captured: {event.capture}"] * bool(event.capture)]
+    lines += [*_ending(event, event.diagnosis), *[f"  captured: {event.capture}"] * bool(event.capture)]
     return "\n".join(map(plain, [*lines, *(f"  {outcome}" for outcome in outcomes if outcome)]))
 
 
@@ -57,8 +58,47 @@ def moment_of(event: Event) -> str:
     return ", ".join(f"{words} {number}" for number, words in parts if number is not None)
 
 
-def render_forecast(forecast: Forecast) -> str:
-    return plain(f"warning[growth]: at global step {forecast.step}, {forecast.text}")
+def render_forecast(forecast: Forecast, severity: str = "warning", outcome: str = "") -> str:
+    title = {"loss": "ruin", "clipping": "clipping"}.get(forecast.subject, "growth")
+    lines = [f"{severity}[{title}]: at global step {forecast.step}, {forecast.text}"]
+    if forecast.file is not None and forecast.line is not None:
+        lines += _source(Site(stack=(Frame(forecast.file, forecast.line, ""),)), "")
+    if forecast.diagnosis is not None:
+        lines += [*_diagnosis(forecast.diagnosis), *_advice(forecast.fix, forecast.diagnosis)]
+    return "\n".join(map(plain, [*lines, *([f"  {outcome}"] if outcome else [])]))
+
+
+def render_rewind(rewind: Rewind) -> str:
+    remedy = f", and goes on with {rewind.remedy}" if rewind.remedy else ""
+    return f"the run is rewound from step {rewind.step} to step {rewind.to_step}{remedy}"
+
+
+def outcome_of(attempt: Attempt) -> str:
+    """Say what a remedy that has helped did."""
+    if attempt.first_step is None or attempt.loss is None:
+        return "With that, the failed step is finite"
+    more = f" and {attempt.further_steps} more" if attempt.further_steps else ""
+    steps = f"the same {counted(attempt.steps, 'step')}{more} end{'' if more or attempt.steps > 1 else 's'}"
+    control = attempt.control_loss
+    without = "" if control is None else ", not NaN" if math.isnan(control) else f", not {control:.3g}"
+    return f"From step {attempt.first_step}, {steps} with a loss of {attempt.loss:.3g}{without}"
+
+
+def is_tried(diagnosis: Diagnosis) -> bool:
+    return bool(diagnosis.tried) and diagnosis.tried[0].helped
+
+
+def other_attempts(diagnosis: Diagnosis) -> list[str]:
+    others = diagnosis.tried[is_tried(diagnosis) :]
+    lines = [f"{attempt.remedy} {'helped too' if attempt.helped else 'did not help'}" for attempt in others]
+    return lines + ([f"nothing could be tried, because {diagnosis.untried}"] if diagnosis.untried else [])
+
+
+def _advice(fix: str, diagnosis: Diagnosis | None) -> list[str]:
+    if diagnosis is None:
+        return [f"  fix: {fix}"]
+    first = f"fix, tried: {fix}. {outcome_of(diagnosis.tried[0])}" if is_tried(diagnosis) else f"fix, untried: {fix}"
+    return [f"  {first}", *(f"    {line}" for line in other_attempts(diagnosis))]
 
 
 def verdict(findings: Sequence[Finding], unchecked: Sequence[Unchecked], hidden: Sequence[str] = ()) -> str:
@@ -118,8 +158,9 @@ def _headline(severity: str, fault: Finding | Event) -> str:
     return f"{severity}[{kind.name}]: {kind.title}" + ("" if kind is INPLACE_WRITE else f", in {PHASES[fault.phase]}")
 
 
-def _ending(fault: Finding | Event, diagnosis: Sequence[str] = ()) -> list[str]:
-    return [*[f"  reaches: {fault.reaches}"] * bool(fault.reaches), *diagnosis, f"  fix: {fault.fix}"]
+def _ending(fault: Finding | Event, diagnosis: Diagnosis | None = None) -> list[str]:
+    reach = [f"  reaches: {fault.reaches}"] if fault.reaches else []
+    return [*reach, *_diagnosis(diagnosis), *_advice(fault.fix, diagnosis)]
 
 
 def _diagnosis(diagnosis: Diagnosis | None) -> list[str]:

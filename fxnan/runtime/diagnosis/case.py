@@ -19,6 +19,8 @@ from fxnan.runtime.history.trends import Trends
 from fxnan.runtime.journal.models import names_in_running_code
 from fxnan.runtime.state.finite import spoiled_among
 
+_FURTHER_RUNS = 2
+
 
 @dataclass(frozen=True)
 class Shown:
@@ -34,6 +36,8 @@ class Shown:
     """The event gets these fields anew, since the cause knows better where the fault is."""
     rules_out: Mapping[Cause, str] = field(default_factory=dict)
     """It speaks against these causes. An empty text reopens one."""
+    is_tried: bool = False
+    """The failed step has been run with the fix, and was finite."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,13 @@ class Case:
             return self.trial.doubts[0]
         if self.fails_compiled is not False:
             return "compiled code draws other random numbers" if self.fails_compiled else "it could not run compiled"
-        return "it took another path" if self.comparison is not None and not self.comparison.is_same else ""
+        if self.comparison is not None and not self.comparison.is_same:
+            return "it took another path"
+        if experiments.differs_from_the_first_run(self.trial):
+            return "its finite values differ from those of the first"
+        program = self.trial.program
+        is_steady = program is None or not any(self.trial.run(program).fails for _ in range(_FURTHER_RUNS))
+        return "" if is_steady else "a further run fails again, as with a kernel that sums in any order"
 
     @cached_property
     def has_diverged(self) -> bool:

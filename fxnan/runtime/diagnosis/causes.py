@@ -4,17 +4,24 @@ Several can hold at once: a NaN in the batch also makes an op leave its domain. 
 given, and plainer evidence has a lower rank.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
 
 from fxnan import kinds
 from fxnan.findings import Cause
 from fxnan.graph.sites import caller_among
 from fxnan.ranges.floats import dtype_name
+from fxnan.report.text import where
 from fxnan.runtime.diagnosis import experiments
 from fxnan.runtime.diagnosis.case import Case, NotShown, Shown, Verdict
 from fxnan.runtime.diagnosis.events import WATCH_IT
+from fxnan.runtime.diagnosis.origins import empty_rows, maker_of
 from fxnan.runtime.diagnosis.suspects import Culprits, Suspects, place_of
+from fxnan.runtime.journal.batches import Origin, are_clean_when_loaded
 from fxnan.runtime.journal.step import SHARDED
 from fxnan.runtime.state.finite import spoiled_among
 
@@ -58,6 +65,12 @@ def spoiled_from_the_start(case: Case) -> Verdict:
         return NotShown("the value was born in this step" if is_born else "")
     if case.spoiled_in_training:
         return NotShown(f"{name} was finite when training began")
+    made = maker_of(case.trial.noted.root, event.source) if event.arrived_in == "buffer" and event.source else None
+    if made is not None:
+        fix = f"mend the values from which this line makes {name}"
+        fix += ", or the checkpoint if you have loaded one" if made[1] else "; no checkpoint holds it"
+        evidence = [f"it was first read at {where(event.frame)}"]
+        return Shown(f"{name} has been spoiled since it was made", fix, evidence, place={"stack": (made[0],)})
     fix = f"mend the checkpoint or the initialisation that {name} comes from, or load an earlier checkpoint"
     return Shown(f"{name} was spoiled before this run trained it", fix, ["no update in this run was seen to write it"])
 
@@ -73,11 +86,38 @@ def leak_past_a_mask(case: Case) -> Verdict:
     return Shown(summary, fix, details={"field": suspects.field}, place={"stack": stack})
 
 
+@cause("code", rank=19)
+def leak_past_a_given_mask(case: Case) -> Verdict:
+    """The batch comes with a mask that is 0 just where its NaN are, and the step multiplies by it."""
+    suspects = _arrived_with_the_batch(case)
+    if suspects is None or (mask := case.batch.mask_for(suspects.field)) is None or case.trial.program is None:
+        return NotShown()
+    name, program = suspects.field, case.trial.program
+    cleaned = program.with_inputs(lambda own, values: values.nan_to_num(0, 0, 0) if own == name else values)
+    if case.trial.run(cleaned).fails is not False:
+        return NotShown()
+    summary = f"`{mask}` is meant to remove the NaN in `{name}`, but 0 times NaN is NaN"
+    place = {"stack": stack} if (stack := case.trial.noted.first_use_of(name)) else {}
+    fix = f"replace the NaN first, with `{name}.nan_to_num()`"
+    return Shown(summary, fix, details={"field": name}, place=place, is_tried=True)
+
+
 @cause("data", rank=21)
 def spoiled_batch(case: Case) -> Verdict:
     """The batch holds Inf or NaN."""
     if (suspects := _arrived_with_the_batch(case)) is not None:
-        return _blame_samples(case, suspects, case.is_cured_without(suspects)[1])
+        is_cured, evidence = case.is_cured_without(suspects)
+        shown, source = _blame_samples(case, suspects, evidence, is_cured=is_cured), None
+        if suspects.field in case.trial.inputs:
+            source = case.trial.source_of(suspects.field or "")
+        if isinstance(source, Origin) and are_clean_when_loaded(source, shown.details["dataset_indices"]):
+            fix = (
+                "mend the random transform in the data set that can make it, as by a root or a log of a negative value"
+            )
+            summary = f"{shown.summary}, which a random transform has made"
+            evidence = [*evidence, "loaded again with other random numbers, it is finite"]
+            return replace(shown, summary=summary, fix=fix, evidence=evidence, is_tried=False)
+        return shown
     is_unexplained = not (case.is_update or case.event.op) and case.trial.program is None
     if is_unexplained and (suspects := case.batch.spoiled(None)) is not None:
         evidence = f"the step could not be run again without it, because {case.trial.obstacle}"
@@ -117,7 +157,7 @@ def transient(case: Case) -> Verdict:
     return Shown(
         "the step failed once, and does not when it is run again",
         "suspect a race or unwritten memory in a custom kernel, and then the hardware; a skipped step loses nothing",
-        [_FINITE_AGAIN],
+        [_FINITE_AGAIN, "so are two more, and their finite values are those of the first"],
         place={} if case.comparison is None or case.event.op else case.comparison.sighting(),
         rules_out={"code": "the same ops on the same operands are finite", "data": "the batch is the same"},
     )
@@ -130,10 +170,27 @@ def absurd_batch(case: Case) -> Verdict:
         return NotShown()
     if (suspects := case.batch.absurd()) is None:
         return NotShown("the batch holds no absurd value")
+    if _has_crept_up(case, suspects):
+        return NotShown(f"`{suspects.field}` has grown from step to step, as what a model feeds back to itself does")
     is_cured, evidence = case.is_cured_without(suspects)
     if is_cured or (is_cured is None and case.kind.goal == "overflow"):
-        return _blame_samples(case, suspects, evidence)
+        return _blame_samples(case, suspects, evidence, is_cured=is_cured)
     return NotShown(evidence=evidence)
+
+
+@cause("data", rank=45)
+def targets_out_of_range(case: Case) -> Verdict:
+    """The loss takes probabilities as its target, and has no lower bound for any other."""
+    is_falling = case.trends is not None and any(series.recent[-1].total < 0 for series in case.trends.losses)
+    if not (is_falling and case.lies_in_the_step) or not (found := experiments.targets_out_of_range(case.trial)):
+        return NotShown()
+    (loss, value), fields = found, case.batch.fields.items()
+    field = next((name for name, values in fields if values.is_floating_point() and (values == value).any()), None)
+    summary = f"a target of {loss} is {value:g}, and outside 0 to 1 that loss has no lower bound"
+    how = f"divide it by {value:g}" if value > 1 else "map -1 to 0, or leave such rows out"
+    return Shown(
+        summary, f"bring {f'`{field}`' if field else 'the target'} into 0 to 1: {how}", details={"field": field}
+    )
 
 
 @cause("data", rank=50)
@@ -147,7 +204,8 @@ def earlier_shock(case: Case) -> Verdict:
     if not case.has_diverged or abs(step - case.trends.onset) > 1:
         return NotShown()
     lead = f"the run was thrown off at step {step}, where "
-    return _blame_samples(case, culprits.suspects, case.trends.evidence(), earlier=culprits, lead=lead)
+    shown = _blame_samples(case, culprits.suspects, case.trends.evidence(), earlier=culprits, lead=lead)
+    return replace(shown, details={**shown.details, "onset": step})
 
 
 @cause("divergence", rank=51)
@@ -156,10 +214,9 @@ def divergence(case: Case) -> Verdict:
     if (trends := case.trends) is None or case.history is None or not trends.rises:
         return NotShown()
     if not case.has_diverged:
-        return NotShown(
-            "nothing had grown far in the steps before" if case.history.step > case.history.first_step else ""
-        )
-    reason, module = trends.reason(case.batch.typical_size()), trends.module(case.name_of)
+        is_calm = case.history.step > case.history.first_step and max(map(trends.factor, trends.rises)) < 10
+        return NotShown("nothing had grown far in the steps before" if is_calm and trends.factor("weights") < 2 else "")
+    reason, module = trends.reason(case.name_of, case.batch.typical_size()), trends.module(case.name_of)
     where = f" in `{module}`" if module else ""
     return Shown(
         f"growth began at step {trends.onset}{where}; most likely {reason.words}",
@@ -188,7 +245,27 @@ def unfit_samples(case: Case) -> Verdict:
     for suspects in case.batch.out_of_bounds() if case.lies_in_the_step and case.kind in _OUT_OF_RANGE else ():
         is_where_it_failed = set(case.event.samples) <= set(suspects.rows)
         if is_where_it_failed and experiments.fails_without(case.trial, suspects.rows, case.batch.size) is False:
-            return _blame_samples(case, suspects, ["without that part of the batch, the step is finite"])
+            return _blame_samples(case, suspects, ["without that part of the batch, the step is finite"], is_cured=True)
+    return NotShown()
+
+
+@cause("weights", rank=75)
+def untrained_token(case: Case) -> Verdict:
+    """The batch has a token whose embedding is all 0, and each norm layer multiplies its gradient."""
+    if not (case.lies_in_the_step and case.event.phase == "backward" and case.kind.goal == "overflow"):
+        return NotShown()
+    for name, weight, is_empty in empty_rows(case.trial.noted.root):
+        for field, tokens in case.batch.fields.items():
+            hits = torch.isin(tokens, is_empty.nonzero().cpu()) if tokens.dtype is torch.int64 else None
+            if hits is None or not (tokens.dim() and hits.any()):
+                continue
+            trained = weight.where(~is_empty[:, None], weight[~is_empty][0])
+            if experiments.fails_with_weights(case.trial, {name: trained}) is False:
+                token, rows = int(tokens[hits][0]), hits.reshape(len(hits), -1).any(1).nonzero().flatten().tolist()
+                indices, samples = case.batch.samples(Suspects(field, rows))
+                summary = f"row {token} of `{name}` is all 0, as that of an untrained token is, and it is in {samples}"
+                fix = f"give that row the values of a trained token, or pad with another token than {token}"
+                return Shown(summary, fix, details={"dataset_indices": tuple(indices), "field": field}, is_tried=True)
     return NotShown()
 
 
@@ -204,12 +281,11 @@ def precision(case: Case) -> Verdict:
         return NotShown("it fails in float32 too" if fails else "")
     dtype = min(map(dtype_name, trial.again.narrow), key=lambda name: name != "float16")
     subject = f"`{event.module}`" if event.module else "this line"
-    remedy = f"keep {subject} in float32"
-    if case.kind.goal == "overflow" and dtype == "float16":
-        remedy = "move from float16 to bfloat16"
+    summary = f"the step fails in {dtype}, and is finite in float32"
+    if dtype == "float16" and case.kind.goal == "overflow" and experiments.fails_in_bfloat16(trial) is False:
+        return Shown(summary, "move from float16 to bfloat16", is_tried=True)
     is_said = case.kind is kinds.OVERFLOW and (case.is_in_library or dtype != "float16")  # by the advice for the op
-    fix = event.fix if is_said else f"{event.fix}; or {remedy}"
-    return Shown(f"the step fails in {dtype}, and is finite in float32", fix)
+    return Shown(summary, event.fix if is_said else f"{event.fix}; or keep {subject} in float32")
 
 
 @cause("weights", rank=90)
@@ -248,6 +324,9 @@ def code(case: Case) -> Verdict:
     if not (case.lies_in_the_step and case.event.op) or case.kind is kinds.ARRIVED or _is_lone_overflow(case):
         return NotShown()
     suspects = _few_failing_rows(case)
+    if case.trial.again.draws and case.trial.again.fails and not case.trial.fails_afresh():
+        evidence = ["with other random numbers, the same batch is finite"]
+        return Shown("an op left its domain on a random draw, for which no sample is to blame", evidence=evidence)
     is_cured, evidence = (False, []) if suspects is None else case.is_cured_without(suspects)
     if suspects is None or not is_cured:
         return Shown("an op left its domain on ordinary data and weights", evidence=evidence)
@@ -290,6 +369,18 @@ def _arrived_with_the_batch(case: Case) -> Suspects | None:
     return case.batch.spoiled(event.source) or Suspects(event.source, event.samples, (), "Inf or NaN")
 
 
+def _has_crept_up(case: Case, suspects: Suspects) -> bool:
+    """Tell whether an input that comes from no loader or table has grown through each of the last steps."""
+    past, name = case.history and case.history.past, suspects.field
+    if past is None or name not in case.trial.inputs or case.trial.source_of(name or "") is not None:
+        return False
+    shape, peaks = (now := case.trial.inputs[name or ""]).shape, []
+    for recording in filter(None, (part.recording for step in past.last_steps(4) for part in step.backwards[:1])):
+        alike = (data for old in recording.data.values() if (data := old.tensor()).shape == shape)
+        peaks.append(max((data.abs().max().item() for data in alike if data.dtype == now.dtype), default=0.0))
+    return len(peaks) == 4 and all(after > 1.05 * before > 0 for before, after in itertools.pairwise(peaks))
+
+
 def _few_failing_rows(case: Case) -> Suspects | None:
     size = case.batch.size
     rows = case.event.samples if size > 1 else range(size)
@@ -305,6 +396,7 @@ def _blame_samples(
     earlier: Culprits | None = None,
     lead: str = "",
     keeps_fix: bool = False,
+    is_cured: bool | None = None,
 ) -> Shown:
     _, indices, samples, size = earlier or case.batch.culprits(suspects)
     verb = "hold" if len(indices or suspects.rows) > 1 else "holds"
@@ -319,4 +411,5 @@ def _blame_samples(
         fix = f"every row has it, so mend the code or the file that makes the values{place_of(suspects)}"
     details = {"dataset_indices": tuple(indices), "field": suspects.field, "columns": tuple(suspects.columns)}
     rows = {"samples": case.event.samples or tuple(suspects.rows)} if earlier is None else {}
-    return Shown(summary, "" if keeps_fix else fix, evidence, details, rows)
+    is_tried = bool(is_cured and suspects.rows and not keeps_fix) and len(suspects.rows) < size
+    return Shown(summary, "" if keeps_fix else fix, evidence, details, rows, is_tried=is_tried)

@@ -11,7 +11,7 @@ from fxnan._torch.interception import paused
 from fxnan._torch.ops import outside_modes
 from fxnan._util.progress import progress
 from fxnan.errors import GuardWarning
-from fxnan.findings import Cause, Diagnosis, Event
+from fxnan.findings import Attempt, Cause, Diagnosis, Event
 from fxnan.graph.devices import is_out_of_memory
 from fxnan.runtime.diagnosis.case import Case, Shown
 from fxnan.runtime.diagnosis.causes import CAUSES
@@ -46,12 +46,13 @@ def _concluded(case: Case) -> Event:
             if verdict.reason:
                 reasons[cause] = verdict.reason
     assert isinstance(verdict, Shown), "the cause `unknown` always holds"
-    reasons |= verdict.rules_out
+    reasons, fix = reasons | dict(verdict.rules_out), verdict.fix or case.event.fix
     diagnosis = Diagnosis(
         cause=cause,
         summary=verdict.summary,
         evidence=tuple(dict.fromkeys(evidence)),
         ruled_out=tuple(f"{other}: {reason}" for other, reason in reasons.items() if reason and other != cause),
+        tried=(Attempt(remedy=fix, helped=True),) if verdict.is_tried else (),
         **verdict.details,
     )
-    return replace(case.event, diagnosis=diagnosis, fix=verdict.fix or case.event.fix, **verdict.place)
+    return replace(case.event, diagnosis=diagnosis, fix=fix, **verdict.place)

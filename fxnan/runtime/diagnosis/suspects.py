@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from torch.utils.data import default_collate
 
 from fxnan.graph.later import Later
 from fxnan.hazards.causes import number_text
@@ -57,6 +58,19 @@ class Batch:
             bad = ~(values := self.fields[name]).isfinite()
             if (bad if name == first else bad & ~(values.real < 0)).any():
                 return self._at(name, bad, number_text(values[bad][0].real.item()))
+        return None
+
+    def mask_for(self, name: str | None) -> str | None:
+        """Find the field of zeros and ones that is 0 wherever this one is not finite, and nowhere else."""
+        bad = ~self.fields[name].isfinite() if name in self.fields else None
+        for other, mask in self.fields.items() if bad is not None and not bad.all() else ():
+            if bad is not None and other != name and mask.dim() and ((mask == 0) | (mask == 1)).all():
+                shape = mask.squeeze().shape
+                if bad.squeeze().shape[: len(shape)] == shape:
+                    holes = bad.reshape(mask.numel(), -1).any(1)
+                    is_only_there = mask.dtype == torch.bool or mask.numel() > self.size or holes.sum() > 1
+                    if is_only_there and torch.equal(holes, mask.flatten() == 0):
+                        return other
         return None
 
     def absurd(self) -> Suspects | None:
@@ -122,11 +136,15 @@ class Batch:
         """Give the suspects' indices in the data set, and words for them."""
         names = [name for name, tensor in self._trial.inputs.items() if tensor.shape[:1] == (self.size,)]
         for name in [*filter(None, [suspects.field]), *names] if suspects.rows or self.size == 1 else ():
-            if name in self._trial.inputs and isinstance(source := self._trial.source_of(name), Origin):
-                if indices := samples_behind(source, self._trial.inputs[name], suspects.rows):
+            source = self._trial.source_of(name) if name in self._trial.inputs else None
+            if source is not None and (rows := self._trial.noted.rows_in_source(name, suspects.rows)) is None:
+                break
+            if isinstance(source, Origin) and rows is not None:
+                is_traced = rows is suspects.rows or source.draw.collate is default_collate
+                if is_traced and (indices := samples_behind(source, self._trial.inputs[name], rows)):
                     return indices, f"{_counted('sample', indices)} of the data set"
-            elif name in self._trial.inputs and isinstance(source, Selection) and len(source.rows) == self.size:
-                indices, table = sorted({source.rows[row] for row in suspects.rows}), variable_for(source.table)
+            elif isinstance(source, Selection) and rows is not None and len(source.rows) == self.size:
+                indices, table = sorted({source.rows[row] for row in rows}), variable_for(source.table)
                 return indices, f"{_counted('row', indices)} of {f'`{table}`' if table else 'the table'}"
         return [], f"{_counted('row', suspects.rows)} of the batch" if suspects.rows else "the batch"
 

@@ -1,9 +1,7 @@
 """Run a failed step again, as it was or with one thing changed. Every experiment goes through a `Trial`."""
 
 import contextlib
-import io
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,17 +22,26 @@ from fxnan.graph.program import Program
 from fxnan.graph.record import record
 from fxnan.graph.run import PlainRun, outcome_of
 from fxnan.graph.step import Step
+from fxnan.graph.undo import Launch, launch_plainly
 from fxnan.ranges.registry import has_rule
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.history.history import HISTORIES
 from fxnan.runtime.journal.batches import BATCHES, Origin
-from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, calls_behind, comes_from_floats, name_of
+from fxnan.runtime.journal.entries import (
+    Call,
+    Nested,
+    NotedTensor,
+    calls_behind,
+    comes_from_floats,
+    hooks_among,
+    name_of,
+)
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.step import NotedStep
 from fxnan.runtime.state.finite import spoiled_among
 from fxnan.runtime.state.snapshot import Snapshot, rewound
-from fxnan.runtime.state.surroundings import Added, leaving_alone
+from fxnan.runtime.state.surroundings import Added, leaving_alone, quietly
 from fxnan.trace.samples import batch_size, samples_of
 from fxnan.trace.tracer import Tracer
 
@@ -102,13 +109,14 @@ class Trial:
         units = self.noted.units
         given = (argument for call in units for argument in (*call.args, *call.kwargs.values()))
         arguments = (part() if type(part) is Ref else part.template if type(part) is Nested else part for part in given)
-        functions = (getattr(call.function, "__self__", None) or unwrapped(call.function) for call in units)
+        functions = [getattr(call.function, "__self__", None) or unwrapped(call.function) for call in units]
+        functions += hooks_among(self.noted.calls)
         with contextlib.ExitStack() as undo:
             for context in (
                 paused(),
                 outside_modes(),
                 self.journal.around_second_run(),
-                _quietly(),
+                quietly(),
                 replicas_in_turn(),
             ):
                 undo.enter_context(context)
@@ -125,9 +133,9 @@ class Trial:
                 undo.enter_context(self._alone)
             yield
 
-    def run(self, program: Program) -> PlainRun:
+    def run(self, program: Program, launch: Launch = launch_plainly) -> PlainRun:
         with self.conditions():
-            return outcome_of(program)
+            return outcome_of(program, launch)
 
     def fails_afresh(self) -> bool:
         """Tell whether the batch fails again with the random numbers and the counters that the next step will have."""
@@ -184,18 +192,6 @@ class Trial:
         given = ((node, source) for node, source in step.sources.items() if source.role in ("input", "gradient"))
         batch = {node for node, source in given if source.name not in self.noted.time_first}
         return events.event_of(faults[0], samples_of(faults[0], step, tracer.shapes.get, self.batch_size, batch))
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """After `catch_warnings`, Python would show again each warning that it has shown once."""
-    filters: Any = warnings.filters
-    filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        filters[:] = [entry for entry in filters if entry is not ignoring]
 
 
 @contextlib.contextmanager

@@ -20,6 +20,16 @@ _WINDOW = 16  # samples
 
 
 def forecast_for(history: History, name_of: NameOf, typical_input: Callable[[], tuple[float, str]]) -> Forecast | None:
+    """There is none while a bad batch is doing its work, which ends with it, nor in a search for the learning rate."""
+    if history.shock is not None and history.shock[0] >= history.step - _WINDOW // 2:
+        return None
+    found = _forecast_for(history, name_of, typical_input)
+    if found is not None and history.past is not None and history.past.is_sweeping():
+        history.swept_at = history.step
+    return found if history.step > history.swept_at + 2 * _WINDOW else None
+
+
+def _forecast_for(history: History, name_of: NameOf, typical_input: Callable[[], tuple[float, str]]) -> Forecast | None:
     for (measure, _), series in history.series.items():
         is_tight = measure == "float16" and series.recent[-1].total > HALF_LIMIT / 8
         if is_tight and (forecast := _of_float16(history, series, name_of)) is not None:
@@ -55,10 +65,11 @@ def _of_growth(
     history: History, measure: Measure, series: Series, pace: float, name_of: NameOf, typical_input: tuple[float, str]
 ) -> Forecast:
     growth, left, size = Trends(history), steps_until(_LIMIT, series, pace), min(series.recent[-1].total, _LIMIT)
-    module, reason = growth.module(name_of), growth.reason(typical_input)
+    module, reason = growth.module(name_of), growth.reason(name_of, typical_input)
     bound, where = " or more" if size == _LIMIT else "", f", first in `{module}`" if module else ""
     text = f"{WORDS[measure]} has grown from {series.usual():.3g} to {size:.3g}{bound}{where}"
-    text += f", and at this pace overflows within {counted(left, 'step')}; most likely {reason.words}: {reason.advice}"
+    text += f", and at this pace overflows within {counted(left, 'step')}"
+    text += f"; most likely {reason.words} (untried: {reason.advice})"
     subject = "activations" if measure == "buffers" else measure
     return Forecast(step=history.step, subject=subject, module=module, steps_left=left, text=text)
 
@@ -83,5 +94,5 @@ def _of_float16(history: History, series: Series, name_of: NameOf) -> Forecast |
     module = module_of(history, max(zip(top.parts, top.owners, strict=True))[1], name_of)
     where = f" at `{module}`" if module else ""
     text = f"a float16 value{where} has reached {top.total:,.0f} of 65,504; {how} overflows "
-    text += f"in about {counted(count, 'step')}; keep that module in float32, or move to bfloat16"
+    text += f"in about {counted(count, 'step')} (untried: keep that module in float32, or move to bfloat16)"
     return Forecast(step=history.step, subject="float16", module=module, steps_left=count, text=text)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fxnan.runtime.history.series import Sample, Series
 
 _STIRRED = 3.0  # times the calm size
+_SUDDEN = 8.0  # times the gain before; one leap says nothing about the next step
 _LARGEST_NORM = 1.8e19
 
 
@@ -69,8 +70,9 @@ def pace_of(series: Series, *, least_factor: float, least_gain: float) -> float 
             blocks = [samples[end - width : end] for end in ends]
             levels = [statistics.median(_logarithm(sample.total) for sample in block) for block in blocks]
             gains = [b - a for a, b in itertools.pairwise(levels)]
+            is_steady = gains[-1] <= _SUDDEN * gains[-2] if width == 1 else gains[-1] >= 0.75 * gains[0]
             is_high = levels[-1] > math.log(least_factor * series.usual())
-            if is_high and min(gains) >= math.log(least_gain) and (width == 1 or gains[-1] >= 0.75 * gains[0]):
+            if is_high and min(gains) >= math.log(least_gain) and is_steady:
                 return gains[-1] / max(blocks[-1][-1].step - blocks[-2][-1].step, 1)
     return None
 

@@ -17,6 +17,7 @@ from fxnan._torch.interception import is_tracing
 from fxnan._torch.tensors import is_freed, local, norms
 from fxnan._torch.weak import Ref, by_tensor
 from fxnan.graph.later import Later
+from fxnan.runtime.history.past import Past
 from fxnan.runtime.history.series import Sample, Series
 from fxnan.runtime.state.snapshot import weights_of
 
@@ -82,8 +83,13 @@ class History:
         """There have been so many `backward()` calls since the last update, and so many led to that."""
         self.last_loss: object = None
         """The last `backward()` that was noted in full had its loss made at this place."""
-        self.gradient_size = math.nan
-        """The last `backward()` left gradients of this norm, if they were measured."""
+        self.loss = self.gradient_size = math.nan
+        """The last `backward()` had this loss and left gradients of this norm, if they were measured."""
+        self.past: Past | None = None
+        self.swept_at = -math.inf
+        """At this step a search for the learning rate was running."""
+        self.clips = False
+        """The script has been seen to clip its gradients."""
         self.subjects: dict[int, weakref.ref[Any]] = {}
         """These weights and modules, by id, have been measured."""
         self._mark: list[tuple[int, object]] = []
@@ -106,6 +112,18 @@ class History:
         last = self._levels.get(key)
         is_level = last is not None and loss <= 3 * last[0] and gradients <= 3 * last[1]
         return is_level and self.backwards >= self.alert_until and self.step % _NOTED_EVERY > 0
+
+    @property
+    def is_worried(self) -> bool:
+        """Tell whether it is time to check for a ruin, or to try the run without a cap."""
+        return (past := self.past) is not None and (past.is_worried or self.step >= past.lift_at)
+
+    def start_afresh(self, step: int) -> None:
+        """Hear that the run has been rewound to the step, so that what has grown since is gone."""
+        self.settle(waits=True)
+        for series in self.series.values():
+            series.set_aside(step)
+        self.has_warned, self.shock, self.alert_until = False, None, self.backwards + _ALERT
 
     def stepped(self) -> list[torch.Tensor]:
         """Give the weights of the optimizers that have stepped."""
@@ -257,7 +275,7 @@ class Histories:
             for table in (entry[1].first_sizes, entry[1].cleared, entry[1].subjects):
                 table.pop(key, None)
             if not entry[1].first_sizes:
-                entry[1].earlier = {}
+                entry[1].earlier, entry[1].past = {}, None
 
 
 HISTORIES = Histories()

@@ -30,6 +30,7 @@ class Series:
         """It had this size at the start, or at the first sample that was not 0."""
         self._spread: list[Sample] = []
         self._stride = 1
+        self.undone: list[Sample] = []
 
     def add(self, step: int, total: float, parts: Sequence[float] = (), owners: Sequence[int] = ()) -> None:
         if self.recent and self.recent[-1].owners == owners:
@@ -50,8 +51,16 @@ class Series:
     @property
     def samples(self) -> list[Sample]:
         """These are all that are known and are not NaN, and the oldest comes first."""
-        older = self._spread[: max(math.ceil((self.count - len(self.recent)) / self._stride), 0)]
+        older = (sample for sample in self._spread if sample.step < self.recent[0].step)
         return [sample for sample in (*older, *self.recent) if not math.isnan(sample.total)]
+
+    def set_aside(self, first: int) -> None:
+        """Have the samples from this step on count no more, since a rewind has undone them."""
+        samples, newest = self.samples, self.recent[-1]
+        kept = [sample for sample in samples if sample.step < first] or samples[:1] or [newest]
+        self.undone = [*self.undone, *(sample for sample in samples if sample.step > kept[-1].step)][-4 * _SPREAD :]
+        self._spread = [sample for sample in self._spread if sample.step <= kept[-1].step]
+        self.recent, self.count = deque(kept, _RECENT), min(self.count, len(kept))
 
     def usual(self) -> float:
         """Give the size that a healthy run hardly exceeds, which is that at the start or one that it has long kept."""

@@ -22,7 +22,7 @@ def curves_of(history: History, names: Mapping[int, str]) -> Iterator[Curve]:
     for measure, panel in _PANELS.items():
         found = sorted(history.of(measure), key=lambda series: -series.count)[:_MOST_CURVES]
         for number, series in enumerate(found, 1):
-            points = [(sample.step, sample.total) for sample in series.samples if math.isfinite(sample.total)]
+            points = sorted(sample[:2] for sample in (*series.samples, *series.undone) if math.isfinite(sample.total))
             yield Curve(panel, str(number) if len(found) > 1 else "", points)
     modules = {name: points for series in history.of("weights") for name, points in _by_module(series, names).items()}
     growth = {name: points[-1][1] / (points[0][1] or math.inf) for name, points in modules.items()}
@@ -32,7 +32,7 @@ def curves_of(history: History, names: Mapping[int, str]) -> Iterator[Curve]:
 
 def _by_module(series: Series, names: Mapping[int, str]) -> dict[str, list[tuple[int, float]]]:
     curves: dict[str, list[tuple[int, float]]] = {}
-    for sample in series.samples:
+    for sample in sorted((*series.samples, *series.undone), key=lambda sample: sample.step):
         sizes: dict[str, float] = {}
         for owner, size in zip(sample.owners, sample.parts, strict=True):
             module = (name := names.get(owner, "")).rpartition(".")[0] or name

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fxnan.runtime.history.growth import Rise, rise_of
-from fxnan.runtime.history.history import History, Measure
+from fxnan.runtime.history.history import HISTORIES, History, Measure
 
 _UNCLEARED_STEPS = 3
-_UNSCALED = 100.0
+_UNSCALED, _RUNAWAY = 100.0, 8.0
+_LEAST_RUNAWAY = 12  # samples
 WORDS: dict[Measure, str] = {
     "loss": "the loss",
     "gradients": "the gradients' norm",
@@ -21,6 +22,7 @@ WORDS: dict[Measure, str] = {
 class Reason(NamedTuple):
     words: str
     advice: str
+    is_the_rate: bool = False
 
 
 class Trends:
@@ -28,7 +30,7 @@ class Trends:
 
     def __init__(self, history: History, *, has_finite_weights: bool = True) -> None:
         history.settle(waits=True)
-        self._history = history
+        self._history, self.losses = history, history.of("loss")
         self.rises: dict[Measure, Rise] = {}
         for measure in WORDS:
             is_finite = has_finite_weights and measure == "weights"
@@ -72,32 +74,70 @@ class Trends:
             for measure, rise in self.grown.items()
         ]
 
-    def reason(self, typical_input: tuple[float, str] = (0.0, "")) -> Reason:
-        history, rate, (size, field) = self._history, self._rate(), typical_input
+    @property
+    def uncleared_since(self) -> int | None:
+        """Give the step at which a `backward()` last found cleared gradients, if that was long ago."""
+        history = self._history
         trained = {owner for series in history.of("weights") for owner in series.recent[-1].owners}
-        since = min((step for weight, step in history.cleared.items() if weight in trained), default=history.step)
+        since = max((step for weight, step in history.cleared.items() if weight in trained), default=history.step)
+        return since if history.step - since >= _UNCLEARED_STEPS else None
+
+    def uncleared(self) -> Reason:
+        words = f"the gradients have not been zeroed since step {self.uncleared_since}"
+        advice = "call optimizer.zero_grad() once in each step, before backward()"
+        return Reason(f"{words}, so each update adds all the earlier ones again", advice)
+
+    def bad_setting(self, name: str) -> Reason | None:
+        if (value := self._history.settings.get(name, 0.0)) < 0 or (name == "momentum" and value >= 1):
+            right = "below 1, such as 0.9" if name == "momentum" else "of 0 or more"
+            return Reason(f"the optimizer's {name} is {value:g}", f"give the optimizer a {name} {right}")
+        return None
+
+    @property
+    def is_bottomless(self) -> bool:
+        return "loss" in self.grown and all(sample.total < 0 for sample in self.grown["loss"].samples[1:])
+
+    def runaway(self, name_of: Callable[[object], str]) -> Reason | None:
+        """Find a single number, in this model or another, that each update has moved the same way."""
+        for history in HISTORIES.alive():
+            for series in history.of("weights"):
+                samples = [sample for sample in series.samples if sample.owners == series.recent[-1].owners]
+                for at, owner in enumerate(samples[-1].owners if len(samples) >= _LEAST_RUNAWAY else ()):
+                    weight = history.subjects[owner]() if owner in history.subjects else None
+                    if weight is not None and weight.numel() == 1:
+                        sizes = [sample.parts[at] for sample in samples]
+                        late = sizes[len(sizes) // 2 :]
+                        if late == sorted(late) and late[-1] > max(_RUNAWAY, 3 * sizes[0], 1.2 * late[0]):
+                            name = f"`{name_of(weight)}`" if name_of(weight) else "a single parameter"
+                            words = f"{name} runs away: its size has only risen, from {sizes[0]:.3g} to {late[-1]:.3g}"
+                            return Reason(
+                                words, f"clamp {name}, and check that its loss has a minimum that it can reach"
+                            )
+        return None
+
+    def reason(self, name_of: Callable[[object], str], typical_input: tuple[float, str] = (0.0, "")) -> Reason:
+        """Guess from the history alone. Only a trial can show that the guess is right."""
+        history, rate, (size, field) = self._history, self._rate(), typical_input
         if history.shock is not None and abs(history.shock[0] - self.onset) <= 1:
             words = f"an absurd value in the batch of step {history.shock[0]} threw the run off"
             return Reason(words, "mend that sample")
-        if history.step - since >= _UNCLEARED_STEPS:
-            words = f"the gradients have not been zeroed since step {since}"
-            words += ", so each update adds all the earlier ones again"
-            return Reason(words, "call optimizer.zero_grad() once in each step, before backward()")
-        for name in ("momentum", "weight_decay"):
-            if (value := history.settings.get(name, 0.0)) < 0 or (name == "momentum" and value >= 1):
-                right = "below 1, such as 0.9" if name == "momentum" else "of 0 or more"
-                return Reason(f"the optimizer's {name} is {value:g}", f"give the optimizer a {name} {right}")
-        if "loss" in self.grown and all(sample.total < 0 for sample in self.grown["loss"].samples[1:]):
+        if self.uncleared_since is not None:
+            return self.uncleared()
+        if found := self.bad_setting("momentum") or self.bad_setting("weight_decay") or self.runaway(name_of):
+            return found
+        if (value := history.settings.get("lr", 0.0)) < 0:
+            return Reason(f"the learning rate is negative, {value:.3g}", "mend the schedule, so that it stops at 0")
+        if self.is_bottomless:
             words = "the loss falls without bound, so the optimizer gains from ever larger weights"
             return Reason(words, "check the sign of each term of the loss, and bound the one that can fall for ever")
-        if size >= _UNSCALED:
+        if size >= _UNSCALED and all(series.start >= _UNSCALED / 10 for series in history.of("activations")):
             words = f"the inputs are unscaled: a typical row of `{field}` reaches {size:.3g}, too much for {rate}"
             return Reason(words, f"standardise `{field}` to a mean of 0 and a variance of 1, and the targets too")
         if "weights" in self.rises and self.factor("weights") < 1.2 and self.factor("gradients") < 1e3:
             words = "the weights hardly moved, so the growth is in state that passes from step to step"
             return Reason(words, "reset or normalise the state that the model keeps between steps")
-        advice = "lower the learning rate, or clip the gradients with torch.nn.utils.clip_grad_norm_"
-        return Reason(f"{rate} is too high", advice)
+        clipping = "" if history.clips else ", or clip the gradients with torch.nn.utils.clip_grad_norm_"
+        return Reason(f"{rate} is too high", f"lower the learning rate{clipping}", is_the_rate=True)
 
     def _rate(self) -> str:
         samples = [sample for series in self._history.of("learning rate") for sample in series.samples]

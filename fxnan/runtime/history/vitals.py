@@ -136,7 +136,7 @@ class Vitals:
         def note(sizes: list[float]) -> None:
             factor, rest = (sizes[-1] or 1.0) if is_scaled else 1.0, sizes[len(owners) :]
             total = history.gradient_size = math.hypot(*sizes[: len(owners)]) / factor
-            number = (loss.read()[0].real if isinstance(loss, Later) else loss or 0.0) / factor
+            number = history.loss = (loss.read()[0].real if isinstance(loss, Later) else loss or 0.0) / factor
             is_overflow = factor > 1 and not math.isfinite(total)
             self.has_noted = history.is_worth_noting(key, abs(number), 0.0 if is_overflow else total)
             if self.has_noted and not is_overflow:

@@ -11,13 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fxnan._torch.autograd import untraced
 from fxnan._torch.loaders import Draw
 from fxnan._torch.weak import Ref
-from fxnan.graph.generators import drawing_from, random_state
+from fxnan.graph.generators import drawing_from, random_state, seed_everything
 from fxnan.graph.nested import named_tensors
+from fxnan.runtime.state.surroundings import leaving_alone
 
 _ONLY_TENSORS = frozenset({torch.Tensor})
 _RECENT = "fxnan_recent"
@@ -80,12 +81,28 @@ def samples_behind(origin: Origin, tensor: torch.Tensor, rows: Sequence[int]) ->
     try:
         indices = list(map(operator.index, draw.indices))
     except TypeError:  # one sample is the whole batch, or the keys are no numbers
-        return [_unwrapped_index(draw.dataset, draw.indices)] if isinstance(draw.indices, int) else []
+        return [unwrapped_index(draw.dataset, draw.indices)] if isinstance(draw.indices, int) else []
     is_in_order = tensor.shape[:1] == (len(indices),)
     chosen = [indices[row] for row in rows] if is_in_order else []
     if draw.collate not in (None, default_collate) and len(indices) > 1:  # it may sort, drop or join the samples
         chosen = _matching(origin, indices, tensor.detach().cpu(), rows, chosen)
-    return sorted({_unwrapped_index(draw.dataset, index) for index in (indices if len(indices) == 1 else chosen)})
+    return sorted({unwrapped_index(draw.dataset, index) for index in (indices if len(indices) == 1 else chosen)})
+
+
+def are_clean_when_loaded(origin: Origin, indices: Sequence[int]) -> bool:
+    """Tell whether each of these samples of the data set under any `Subset` is finite in one of a few more loads."""
+    draw, dataset = origin.draw, origin.draw.dataset
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+
+    def is_clean(index: int, seed: int) -> bool:
+        with drawing_from(random_state()), leaving_alone((), (), [dataset]):
+            seed_everything(seed)
+            tensor = _loaded(draw._replace(dataset=dataset), [index]).get(origin.field)
+        return tensor is not None and bool(tensor.isfinite().all())
+
+    can_load = draw.collate is not None and bool(indices) and not isinstance(dataset, torch.Tensor | TensorDataset)
+    return can_load and all(any(is_clean(index, seed) for seed in range(3)) for index in indices[:4])
 
 
 def _matching(
@@ -129,7 +146,7 @@ def _is_start_of(part: torch.Tensor, whole: torch.Tensor) -> bool:
     return bool(((start == part) | (start.isnan() & part.isnan())).all())
 
 
-def _unwrapped_index(dataset: Any, index: int) -> int:
+def unwrapped_index(dataset: Any, index: int) -> int:
     while isinstance(dataset, Subset):
         dataset, index = dataset.dataset, int(dataset.indices[index])
     return index

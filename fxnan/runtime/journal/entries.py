@@ -65,6 +65,8 @@ class Call:
     is_unit: bool = False
     autocast: Mapping[str, torch.dtype] | None = None
     random: RandomState | None = None
+    kernels: Any = None
+    """A unit ran with this choice of attention kernels."""
     written: tuple[NotedTensor, ...] = ()
     """It overwrote the first of these, which is a view of the second."""
     numbers: range = range(0)
@@ -190,13 +192,13 @@ class Trait(enum.Enum):
 
 _NAMES = {
     Trait.IGNORED: """backward size dim numel stride is_floating_point is_contiguous is_complex data_ptr element_size
-        __len__ register_hook retain_grad untyped_storage storage __deepcopy__ __reduce_ex__ __setstate__ __hash__
+        __len__ retain_grad untyped_storage storage __deepcopy__ __reduce_ex__ __setstate__ __hash__
         tensor as_tensor asarray empty empty_like empty_strided new_empty device share_memory_""",
     Trait.READS: "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__ __repr__",
     Trait.TESTS: "isnan isinf isfinite",
     Trait.MOVES: "to cuda cpu pin_memory contiguous clone float half bfloat16 double long type type_as",
     Trait.WRITES: """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __ipow__
-        __iand__ __ior__ __ixor__ all_reduce""",
+        __iand__ __ior__ __ixor__ all_reduce register_hook""",
 }
 _TRAITS = {name: trait for trait, names in _NAMES.items() for name in names.split()}
 _ALIASES = {"__get__", "__getitem__", "detach", "view", "view_as", "t", "flatten", "narrow", "select", "diagonal"}
@@ -212,6 +214,12 @@ def holder_of(value: NotedTensor) -> NotedTensor:
     while (call := value.call) is not None and call.operands and (call.written or name_of(call.function) in _ALIASES):
         value = (call.written or call.operands)[0]
     return value
+
+
+def hooks_among(calls: Iterable[Call]) -> list[Any]:
+    """Give the hooks that the calls put on tensors. Each counts as a write, since it changes the gradient."""
+    hooks = (call.args[-1] for call in calls if name_of(call.function) == "register_hook")
+    return [hook() if type(hook) is Ref else hook for hook in hooks]
 
 
 def name_of(function: Any) -> str:

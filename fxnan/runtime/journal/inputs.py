@@ -13,8 +13,10 @@ from fxnan.runtime.journal.batches import Origin
 from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, Trait, calls_behind, name_of, traits_of
 from fxnan.runtime.journal.rerun import results_of
 from fxnan.runtime.state.snapshot import is_plain
+from fxnan.runtime.state.surroundings import quietly
 
 _LONGEST_PREPARATION = 200  # calls
+_SHUFFLES = ("index_select", "gather", "take_along_dim", "flip", "flipud", "roll", "sort")
 SELECTIONS = ("__getitem__", "index_select")
 
 
@@ -68,6 +70,24 @@ class Preparation:
         selections = map(self.selection_of, lineage if len(lineage) <= _LONGEST_PREPARATION else [])
         return next((found for found in selections if found is not None and size in (None, (len(found.rows),))), None)
 
+    def unshuffled(self, value: NotedTensor, rows: Sequence[int]) -> Sequence[int] | None:
+        """Give the rows of the loader's or the table's batch behind these. The loop may have sorted or mixed them."""
+        behind = calls_behind([value], self._stretch)
+        batches = [noted for call in behind for noted in call.operands if noted.origin or self._is_batch(noted, value)]
+        later = calls_behind([value], self._stretch, stop_at=batches)
+        if not any(_moves_rows(call) for call in later if call is not value.call or not self._is_batch(value, value)):
+            return rows
+        made = self.tensor_of(value) if value.kept is None else value.kept
+        for batch in (tensor for tensor in map(self.tensor_of, batches) if tensor is not None and made is not None):
+            if made is not None and batch.shape == made.shape and is_plain(batch) and rows:
+                flat, wanted = (part.detach().to(made).reshape(len(made), -1) for part in (batch, made))
+                alike = [flat.isclose(wanted[row], 0, 0, equal_nan=True).all(1).nonzero().flatten() for row in rows]
+                if all(len(found) == 1 for found in alike):
+                    return [int(found) for found in alike]
+                if not (wanted[list(rows)].isfinite().all() or flat.isfinite().all()):
+                    return (~flat.isfinite().all(1)).nonzero().flatten().tolist()
+        return None
+
     def selection_of(self, value: NotedTensor) -> Selection | None:
         if value.call is None or name_of(value.call.function) in ("split", "chunk", "tensor_split"):
             return _slice_behind(value.reference())
@@ -99,6 +119,7 @@ class Preparation:
             return None
         values = {value, *(value for call in every for value in call.operands)}
         cuts = {noted for noted in values if noted.call is None or self._is_batch(noted, value) or _is_a_copy(noted)}
+        cuts |= set(filter(_is_a_slab, values))
         varying = {noted for noted in values if noted.origin or (noted in cuts and self._is_batch(noted, value))}
         if only_batches and not varying:
             sources = ((noted, self.tensor_of(noted)) for noted in values if noted.call is None)
@@ -144,10 +165,24 @@ class Preparation:
         written = {value for call in calls for value in call.written}
         copies = {key: tensor.clone() if key in written else tensor for key, tensor in given.items()}
         try:
-            with NoCollectives():
+            with NoCollectives(), quietly():
                 return cast(torch.Tensor, results_of(calls, copies, [value])[0])
         except INTERNAL_ERRORS:
             return None
+
+
+def _is_a_slab(value: NotedTensor) -> bool:
+    """Recognise one batch of a tensor that holds them all, as in `x[step]`."""
+    call, tensor = value.call, value.reference() if value.kept is None else value.kept
+    is_picked = call is not None and name_of(call.function) == "__getitem__" and type(call.args[1]) is int
+    return is_picked and call is not None and call.operands[0].call is None and tensor is not None and tensor.dim() > 1
+
+
+def _moves_rows(call: Call) -> bool:
+    if (name := name_of(call.function)) != "__getitem__":
+        return name in _SHUFFLES
+    first = call.args[1][0] if type(call.args[1]) is tuple and call.args[1] else call.args[1]
+    return first not in (slice(None), Ellipsis)
 
 
 def _is_a_copy(value: NotedTensor) -> bool:

@@ -96,6 +96,8 @@ class Journal(Jotter):
         self.around_second_run: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.has_failed = self.is_unsettled = False
         """The latter says that the reader has something to judge before the next model runs."""
+        self.keeps_numbers = False
+        """The single numbers that calls give are kept to the end of the stretch, to find one that overflows."""
         self._began = 0
 
     def step_aside(self, error: Exception) -> None:
@@ -439,6 +441,8 @@ class Journal(Jotter):
         elif isinstance(result, torch.Tensor):
             if not args or result is not args[0]:
                 value = self._add_result(result, call, 0)
+                if self.keeps_numbers and not result.dim():
+                    self.stretch.holds.append(result)
                 if trait is Trait.MOVES and value is not None and (origin := call.operands[0].origin) is not None:
                     value.origin = origin
                     BATCHES.note(result, origin)
@@ -501,6 +505,7 @@ class Journal(Jotter):
                 return None
         call = self._note(function, args, kwargs, is_unit=True)
         call.random = torch_random_state() if facts is None else facts.random_state()
+        call.kernels = interception.kernel_choice()
         call.owners, call.snapshots = list(map(Ref, models)), list(filter(None, map(self.keep_state, models)))
         if facts is not None and facts.has_weights:
             call.target = Ref(function)

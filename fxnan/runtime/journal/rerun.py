@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from fxnan._torch import autograd
-from fxnan._torch.interception import is_replica_plumbing
+from fxnan._torch.interception import choosing_kernels, is_replica_plumbing, kernel_choice
 from fxnan._torch.modules import uncompiled, unwrapped
 from fxnan._torch.ops import tree_map_only
 from fxnan._torch.weak import Ref
@@ -80,6 +80,8 @@ def _run(call: Call, args: Any, kwargs: Any, *, reseeds: bool) -> Any:
         conditions.enter_context(torch.set_grad_enabled(call.has_gradients))
         if (call.autocast or {}) != current_autocast():
             conditions.enter_context(under_autocast(call.autocast or {}))
+        if call.kernels is not None and call.kernels != kernel_choice():
+            conditions.enter_context(choosing_kernels(call.kernels))
         if call.random is not None and reseeds:
             conditions.enter_context(drawing_from(call.random))
         if call.was_training is not None and call.function.training != call.was_training:

@@ -168,6 +168,16 @@ class NotedStep:
         found = dict(_data_by_place(self.calls))
         return {name: found[value] for value, name in self.names.items() if value in found}
 
+    def rows_in_source(self, name: str, rows: Sequence[int]) -> Sequence[int] | None:
+        value = next((value for value, its in self.names.items() if its == name), None)
+        return rows if value is None else self._preparation.unshuffled(value, rows)
+
+    def first_use_of(self, name: str | None) -> tuple[Frame, ...]:
+        """Find the line that first hands an input, or what is prepared from it, to the model's side."""
+        value = next((value for value, its in self.names.items() if its == name), None)
+        uses = (call for call in self.calls if call.is_derived and value in call.operands)
+        return next((sites.caller_among(call.positions) for call in uses if not call.is_unit), ())
+
     def more_of(self, value: NotedTensor) -> Origin | Selection | None:
         """Find where an input has more of its kind, unless it has been changed on its way from there."""
         return value.origin or self._preparation.selection_of(value)

@@ -16,6 +16,7 @@ from fxnan.runtime.monitor.follower import Door, Follower
 from fxnan.runtime.monitor.gates import judge_state
 from fxnan.runtime.monitor.refusals import confined
 from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.rewind import look_back
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.respond.verdict import respond
 
@@ -96,6 +97,7 @@ class Block:
                 journal.turn_over()
         for history in list(follower.histories) if is_whole else ():
             judge_state(history, policy)
+            look_back(history, policy)
 
     def _explain(self, error: BaseException, policy: Policy) -> None:
         """One of PyTorch's errors gives way to the fault behind it. The user's own gets the fault as a note."""

@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -31,15 +31,17 @@ from fxnan.runtime.journal.entries import MOST_KEPT, Call, Stretch, name_of
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.reader import Reader
 from fxnan.runtime.journal.step import copy_of_batch
+from fxnan.runtime.monitor.keeper import Healthy, keep_backward
 from fxnan.runtime.monitor.passes import Passes
 from fxnan.runtime.monitor.refusals import any_was_set
 from fxnan.runtime.monitor.routine import Routine, can_become_routine
 from fxnan.runtime.respond.evidence import StepEvidence
-from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.policy import MonitorPolicy, Policy
 from fxnan.runtime.respond.ranks import Council, Presence, Replicas, replicas_among
 from fxnan.runtime.respond.skips import SKIPS, Weights
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.respond.verdict import conclude, respond
+from fxnan.runtime.respond.wipes import Wipes
 from fxnan.runtime.respond.writes import WeightWrites
 from fxnan.runtime.state.finite import spoiled_among
 from fxnan.runtime.state.snapshot import weights_of
@@ -81,6 +83,7 @@ class _Backward:
     """`autograd.grad` has given these."""
     measured: Norms | None = None
     replicas: Replicas = ()
+    key: Hashable = None
 
 
 class Follower(Reader):
@@ -89,7 +92,7 @@ class Follower(Reader):
     def __init__(self, journal: Journal) -> None:
         self.journal, self.doors = journal, list[Door]()
         self.vitals, self._presence, self._writes = Vitals(journal), Presence(), WeightWrites(journal)
-        self.council = Council()
+        self.council, self._wipes = Council(), Wipes(journal)
         self.passes = Passes(journal, self.vitals.masks)
         self.wants_measures, self.measure = self.vitals.wants_measures, self.vitals.measure
         self.after_test, self.read, self.has_met_nan = self.passes.note_test, self.passes.read, self.passes.has_met_nan
@@ -201,7 +204,8 @@ class Follower(Reader):
         routine = self._routine
         if routine is None or positions != routine.positions or root.numel() != 1 or not routine.is_fresh():
             return False
-        routine.loss, routine.is_quiet = abs(root.item()), False
+        routine.value, routine.is_quiet = root.item(), False
+        routine.loss = abs(routine.value)
         return routine.loss < math.inf and not (self.journal.is_unsettled or self.passes.refusals.touched)
 
     def after_routine(self, root: torch.Tensor) -> None:
@@ -210,12 +214,14 @@ class Follower(Reader):
         history, size = (routine.history(), routine.gradient_size()) if routine else (None, math.nan)
         if routine is None or history is None or policy is None or not (size < math.inf and journal.plain_models):
             journal.catch_up()
-        elif not (journal.stretch.snapshots or UPDATES.unread) and history.is_uneventful(
+        elif not (journal.stretch.snapshots or UPDATES.unread or history.is_worried) and history.is_uneventful(
             routine.key, routine.loss, size
         ):
             history.backwards, history.since_update = history.backwards + 1, history.since_update + 1
             history.gradient_size, self.backwards, routine.is_quiet = size, self.backwards + 1, True
-            history.cleared[routine.first] = history.step
+            history.cleared[routine.first], history.loss = history.step, routine.value
+            if history.past is not None and isinstance(policy, MonitorPolicy):
+                keep_backward(history, policy, journal, Healthy(root, routine.key, True))
             if self.vitals.is_due(history):
                 journal.trust([])
             return None
@@ -245,7 +251,7 @@ class Follower(Reader):
                 self._judge(backward, policy, is_clear=True)
             return None
         backward.weights, backward.history, backward.measured = vitals.weights, vitals.history, measured
-        backward.gradients, vitals.weights = gradients, []
+        backward.gradients, backward.key, vitals.weights = gradients, vitals.key, []
         if not journal.stretch.is_judged and self.door.policy is not None:
             if journal.replicas:
                 backward.replicas = self._replicas(journal.replicas, backward.weights)
@@ -280,6 +286,10 @@ class Follower(Reader):
                 history.settle(waits=True)
                 if self._judge(backward, policy, is_clear=is_clear):
                     UPDATES.vouch(history, policy)
+                    self._keep(backward, history)
+            elif history is not None and not backward.stretch.is_spoiled:  # a guard has judged it
+                history.settle(waits=True)
+                self._keep(backward, history)
         finally:
             for door in self.doors:
                 if door.on_backward is not None:
@@ -296,6 +306,14 @@ class Follower(Reader):
                     history.earlier = dict(list((history.earlier | copy_of_batch(backward.stretch)).items())[-32:])
             if policy is not None and not (self.vitals.is_due(history) or SKIPS.awaits_optimizer(backward.weights)):
                 self._expect_routine(backward, history, trusted)
+
+    def _keep(self, backward: _Backward, history: History) -> None:
+        policies = (door.policy for door in reversed(self.doors) if door.policy and door.policy._keeps_past)
+        is_plain = len(backward.roots) == 1 and backward.roots[0].numel() == 1 and math.isfinite(history.loss)
+        is_kept = is_plain and not SKIPS.is_being_skipped(backward.weights)
+        if is_kept and isinstance(policy := next(policies, None), MonitorPolicy):
+            healthy = Healthy(backward.roots[0], backward.key, backward.is_fresh, backward.weights, backward.gradients)
+            keep_backward(history, policy, self.journal, healthy)
 
     def _expect_routine(self, backward: _Backward, history: History, trusted: dict[int, Ref[nn.Module]]) -> None:
         journal, stretch, door = self.journal, backward.stretch, self.door
@@ -319,7 +337,8 @@ class Follower(Reader):
     def _judge(self, backward: _Backward, policy: Policy, *, is_clear: bool) -> bool:
         journal, roots, weights, replicas = self.journal, backward.roots, backward.weights, backward.replicas
         was_refused = bool(backward.refusals) and any_was_set(backward.refusals)
-        if is_clear and not (was_refused or replicas or SKIPS.has_pending_fault() or UPDATES.unread):
+        is_worried = policy._keeps_past and backward.history is not None and backward.history.is_worried
+        if is_clear and not (was_refused or replicas or is_worried or SKIPS.has_pending_fault() or UPDATES.unread):
             return True
         journal.catch_up()
         if any(is_sharded(module) for module, _ in replicas):  # autograd reaches other tensors than the optimizer steps
@@ -345,6 +364,8 @@ class Follower(Reader):
             was_refused=was_refused,
             council=self._council_for(policy) if backward.gradients is None else None,
             first_spoiled=backward.first_spoiled,
+            is_worried=is_worried,
+            is_accumulated=not backward.is_fresh and backward.history is not None and backward.history.since_update > 1,
             is_inherited=self.backwards == 1 and not backward.is_fresh,
         )
         if not is_clear:
@@ -363,6 +384,8 @@ class Follower(Reader):
             self.council.meet()
             UPDATES.intercept(optimizer)
         door, calls = self.doors[-1], self.journal.stretch.calls
+        if calls and door.policy is not None and not SKIPS.has_pending_fault():
+            self._wipes.look_at(optimizer, door.policy)
         if door.policy is None or door.is_watchful or calls or self._put_off or not self._has_new_gradients:
             for other in self.doors:
                 if other.on_update is not None:

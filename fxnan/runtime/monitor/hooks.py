@@ -35,6 +35,7 @@ from fxnan.runtime.history.history import HISTORIES
 from fxnan.runtime.journal.batches import BATCHES
 from fxnan.runtime.journal.journal import THIS_THREAD, Journal
 from fxnan.runtime.journal.notices import notify
+from fxnan.runtime.monitor import keeper
 from fxnan.runtime.monitor.follower import open_gate
 from fxnan.runtime.monitor.gates import before_loss, before_save
 from fxnan.runtime.monitor.refusals import confined
@@ -71,7 +72,9 @@ def detach(user: object) -> None:
     compiled_functions.detach(user)
     _kernels.detach(user)
     _wrappers.detach(user)
-    _gates.detach(user, lingers=SKIPS.needs_optimizers() or bool(UPDATES.unread) or _has_stopped())
+    _gates.detach(
+        user, lingers=keeper.can_rewind() or SKIPS.needs_optimizers() or bool(UPDATES.unread) or _has_stopped()
+    )
 
 
 def _has_stopped() -> bool:
@@ -152,7 +155,7 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
         and _is_quiet(journal)
     ):
         journal.begin_update(sys._getframe(1))
-        return None
+        return keeper.before_update(optimizer, ())
     if is_paused():
         return None
     if autograd.running_backward() >= 0:
@@ -160,6 +163,9 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
     if not (listener() or SKIPS.has_pending_fault()):
         if len(args) == 1 and not kwargs:
             _check_changed_gradients(optimizer)
+            keeper.before_update(optimizer, None)
+        elif (closure := kwargs.get("closure")) is not None and keeper.has_past(optimizer):
+            return args, kwargs | {"closure": functools.partial(_call_closure, closure, optimizer)}
         return None
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": functools.partial(_call_closure, closure, optimizer)}
@@ -201,6 +207,8 @@ def _begin_update(optimizer: Optimizer, frame: FrameType) -> None:
             journal.do(journal.reader.before_update, optimizer)
         else:
             _check_changed_gradients(optimizer)
+        if autograd.running_backward() < 0:
+            keeper.before_update(optimizer, None if journal is None else journal.stretch.calls)
     except BaseException:
         if journal is not None:
             journal.end_update(frame)
@@ -213,6 +221,7 @@ def _after_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> None
     if journal is None and is_paused():
         return
     try:
+        keeper.after_update(optimizer)
         if journal is not None and journal.plain_models and journal.reader.counts_update(optimizer):
             return
         if journal is not None and journal.reader is not None and not journal.has_failed:

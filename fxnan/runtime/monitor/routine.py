@@ -27,6 +27,8 @@ class Routine:
         """The loss is made at these `positions`. A weight that joins the step later is one of an optimizer's."""
         self.positions, self.key, self.history, self.loss = positions, key, weakref.ref(history), math.nan
         self._weights = list(map(Ref, dict.fromkeys((*weights, *history.stepped()))))
+        self.value = math.nan
+        """This is the last loss, and `loss` is its size."""
         self.first, self.is_quiet = id(weights[0]), False
         """The latter says that the last `backward()` had nothing to note."""
 

@@ -14,10 +14,10 @@ import torch
 from fxnan._torch.distributed import own_rank
 from fxnan._torch.interception import hearing_distributions_whole, paused
 from fxnan._torch.patches import Shared
-from fxnan.errors import GrowthWarning, GuardWarning, InputError
-from fxnan.findings import Event, Forecast
+from fxnan.errors import GuardWarning, InputError
+from fxnan.findings import Event, Forecast, Rewind
 from fxnan.report.run import RunReport, check_output
-from fxnan.report.text import counted, moment_of, plain, render_forecast, where
+from fxnan.report.text import counted, moment_of, plain, where
 from fxnan.runtime.diagnosis.suspects import Batch
 from fxnan.runtime.diagnosis.trial import trial_of
 from fxnan.runtime.history.forecast import forecast_for
@@ -28,9 +28,9 @@ from fxnan.runtime.journal.models import names_in_running_code, root_of
 from fxnan.runtime.journal.notices import REPORTS, warn
 from fxnan.runtime.monitor.blocks import Block
 from fxnan.runtime.monitor.follower import Door, Follower
-from fxnan.runtime.monitor.loggers import log
 from fxnan.runtime.monitor.threads import Threads
-from fxnan.runtime.respond.policy import AUDIENCE, Action, Policy
+from fxnan.runtime.respond.loggers import log
+from fxnan.runtime.respond.policy import AUDIENCE, Action, MonitorPolicy
 
 _MOST_FAULTS, _MOST_HISTORIES = 100, 4
 _WRITTEN_EVERY = 60.0  # seconds
@@ -45,7 +45,7 @@ def _distributions() -> Iterator[None]:
 
 
 @dataclass(kw_only=True, eq=False)
-class run(Policy):
+class run(MonitorPolicy):
     """Follow all the training, validation and inference in a block, as `fxnan run` does for a script.
 
     A healthy step pays for a few statistics. A fault is explained by running its step again, and its event has a
@@ -53,17 +53,21 @@ class run(Policy):
 
     Args:
         output: A file that ends in `.json` or `.html`, for the report.
-        on_fault: `"raise"`, `"skip"`, `"warn"`, or a callable that gets the event and returns one of them.
+        on_fault: `"raise"`, `"skip"`, `"rewind"`, `"warn"`, or a callable that gets the event and returns one of them.
         max_skips: How many steps in a row may be skipped. The next fault raises.
         capture_dir: Where to keep each fault with its batch, for `load_capture`.
         max_captures: How many captures that directory may hold.
         max_capture_bytes: How large one may be.
+        max_rewinds: How often a run may be rewound.
+        max_snapshot_bytes: How much host memory the snapshots and the last batches may take.
+        snapshot_dir: Where snapshots go that do not fit.
     """
 
     output: str | os.PathLike[str] | None = None
     faults: list[Event] = field(default_factory=list, init=False, repr=False)
     """It holds the first 100."""
     warnings: list[Forecast] = field(default_factory=list, init=False, repr=False)
+    rewinds: list[Rewind] = field(default_factory=list, init=False, repr=False)
     notices: list[str] = field(default_factory=list, init=False, repr=False)
     """Each tells of a part of the run that was not checked, or of a spoiled step that the script has left out."""
 
@@ -118,7 +122,7 @@ class run(Policy):
     def _go_on_after_fork(self) -> None:
         """Follow a forked child as a run of its own."""
         self.faults, self.warnings, self.notices, self._stopped, self._actions = [], [], [], [], Counter()
-        self._histories = {}
+        self._histories, self.rewinds = {}, []
         self._threads.forget()
         assert self._block is not None
         self._block.start_afresh()
@@ -128,7 +132,13 @@ class run(Policy):
         skipped, warned = self._actions["skip"], self._actions["warn"]
         parts = [f"skipped {counted(skipped, 'faulty step')}"] if skipped else []
         parts += [f"went on past {counted(warned, 'fault')}"] if warned else []
-        return f"fxnan: the run {' and '.join(parts)}; the first was {_brief(self.faults[0])}" if parts else ""
+        lines = [f"fxnan: the run {' and '.join(parts)}; the first was {_brief(self.faults[0])}"] if parts else []
+        if self.rewinds:
+            fixes = "; ".join(dict.fromkeys(rewind.fix for rewind in self.rewinds[::-1]))
+            lines.append(
+                plain(f"fxnan: the run needed {counted(len(self.rewinds), 'rewind')}; the lasting fix: {fixes}")
+            )
+        return "\n".join(lines)
 
     def _tell(self, warning: Warning) -> None:
         self._show(warning)
@@ -165,10 +175,27 @@ class run(Policy):
             return
         if forecast := forecast_for(history, names_in_running_code(None), lambda: batch_of().typical_size()):
             history.has_warned = True
-            self.warnings.append(forecast)
-            log("warning", plain(forecast.text), forecast.step)
+            self._warn_of(forecast)
+
+    @property
+    def _keeps_past(self) -> bool:
+        return True
+
+    def _warn_of(self, warning: Forecast, outcome: str = "") -> None:
+        if len(self.warnings) < _MOST_FAULTS:
+            self.warnings.append(warning)
+            log("warning", plain(warning.text), warning.step)
             self._write()
-            self._tell(GrowthWarning(render_forecast(forecast)))
+            super()._warn_of(warning, outcome)
+
+    def _note_rewind(self, rewind: Rewind) -> None:
+        super()._note_rewind(rewind)
+        self.rewinds.append(rewind)
+        self._write()
+
+    def _note_lift(self, step: int) -> None:
+        super()._note_lift(step)
+        self.rewinds[:] = [replace(old, lifted_at=old.lifted_at or step) if old.remedy else old for old in self.rewinds]
 
     def _placed(self, event: Event) -> Event:
         event = replace(event, rank=own_rank()) if event.rank is None else event
@@ -191,7 +218,7 @@ class run(Policy):
         with paused():
             curves = [curve for history, names in list(histories.items())[-1:] for curve in curves_of(history, names)]
         steps = max((history.step for history in histories), default=0)
-        return RunReport(self._subject, self.faults, self.warnings, steps, curves, self.notices)
+        return RunReport(self._subject, self.faults, self.warnings, steps, curves, self.notices, self.rewinds)
 
     def _write(self) -> None:
         """Every rank writes a fault before it raises. One with nothing to tell overwrites no other's report."""

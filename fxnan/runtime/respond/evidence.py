@@ -49,6 +49,7 @@ class StepEvidence:
     first_spoiled: int | None = None
     is_inherited: bool = False
     """The weights had gradients already, which no check has seen."""
+    is_accumulated: bool = False
     has_seen_backward: bool = True
     council: Council | None = None
     """The ranks have no module that ties them together, and meet in this after a fault."""
@@ -56,6 +57,8 @@ class StepEvidence:
     """All ranks have run the step again together, and this op has failed first here."""
     gradients: Sequence[torch.Tensor] | None = None
     """`autograd.grad` has given these for the `leaves`."""
+    is_worried: bool = False
+    """The step may well be finite, but the losses before it call for a look at the run."""
 
     def __post_init__(self) -> None:
         # A step that is being skipped may keep its NaN where no `.grad` shows it yet, as FSDP does until it reduces.
@@ -88,7 +91,8 @@ class StepEvidence:
             return event
         if roles == {"buffer"} and self.trial.again.fails:  # the second run has shown the infinities to be deliberate
             return None
-        if phase == "backward" and (self.replicas or self.is_inherited):
+        has_overflowed = self.is_accumulated and not any(map(math.isnan, self._check.read().values()))
+        if phase == "backward" and (self.replicas or self.is_inherited or has_overflowed):
             others = "other ranks'" if self.replicas else "those that were there before"
             self.trial.doubts.append(f"the gradients are summed with {others}")
         event = self.found or first_failed(self.trial, phase) or self._unexplained(phase)

@@ -8,18 +8,19 @@ from typing import Literal
 
 from fxnan._torch.interception import paused
 from fxnan._util.files import check_directory
-from fxnan.errors import InputError, NonFiniteError, NonFiniteWarning
-from fxnan.findings import Event
+from fxnan.errors import GrowthWarning, InputError, NonFiniteError, NonFiniteWarning
+from fxnan.findings import Event, Forecast, Rewind
 from fxnan.graph.devices import as_the_users
-from fxnan.report.text import render_event
+from fxnan.report.text import plain, render_event, render_forecast, render_rewind
 from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.journal.notices import warn
 from fxnan.runtime.journal.step import ModelCall
 from fxnan.runtime.respond.capture.store import FROZEN, LEAST_BYTES, write_capture
+from fxnan.runtime.respond.loggers import log
 from fxnan.runtime.state.snapshot import rewound
 
-Action = Literal["warn", "skip", "raise"]
-ACTIONS: tuple[Action, ...] = ("warn", "skip", "raise")
+Action = Literal["warn", "skip", "rewind", "raise"]
+ACTIONS: tuple[Action, ...] = ("warn", "skip", "rewind", "raise")
 """They run from the mildest to the strictest."""
 OnFault = Action | Callable[[Event], Action]
 AUDIENCE: list[Callable[[Event, Action, str], None]] = []
@@ -40,10 +41,11 @@ class Policy:
 
     def __post_init__(self) -> None:
         if not callable(self.on_fault) and self.on_fault not in ACTIONS:
-            raise InputError(f"on_fault must be 'raise', 'warn', 'skip' or a callable, not {self.on_fault!r}")
+            raise InputError(f"on_fault must be 'raise', 'warn', 'skip', 'rewind' or a callable, not {self.on_fault!r}")
         for name, least in (("max_skips", 1), ("max_captures", 1), ("max_capture_bytes", LEAST_BYTES)):
-            if isinstance(value := getattr(self, name), bool) or not isinstance(value, int) or value < least:
-                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+            _check_count(name, getattr(self, name), least)
+        if self.on_fault == "rewind" and not isinstance(self, MonitorPolicy):
+            raise InputError("a Guard cannot rewind: use fxnan.run or a trainer's callback around the compiled model")
         if self.capture_dir is not None:
             self.capture_dir = check_directory(self.capture_dir)
 
@@ -66,13 +68,53 @@ class Policy:
     def _log(self, event: Event) -> None:
         """A trainer's callback has a logger."""
 
+    @property
+    def _keeps_past(self) -> bool:
+        return False
+
+    def _warn_of(self, warning: Forecast, outcome: str = "") -> None:
+        """A run also has it in its report, as it has the next two."""
+        self._tell(GrowthWarning(render_forecast(warning, "warning", outcome)))
+
+    def _note_rewind(self, rewind: Rewind) -> None:
+        log("rewind", plain(render_rewind(rewind)), rewind.step)
+
+    def _note_lift(self, step: int) -> None:
+        log("lift", "a trial has shown that the run no longer needs its cap", step)
+
+
+@dataclass(kw_only=True, eq=False)
+class MonitorPolicy(Policy):
+    """Adds the options of all that can keep snapshots, which the guard cannot."""
+
+    max_rewinds: int = 10
+    max_snapshot_bytes: int | None = None
+    snapshot_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_count("max_rewinds", self.max_rewinds, 1)
+        if self.max_snapshot_bytes is not None:
+            _check_count("max_snapshot_bytes", self.max_snapshot_bytes, 0)
+        if self.snapshot_dir is not None:
+            self.snapshot_dir = check_directory(self.snapshot_dir)
+
+    @property
+    def _keeps_past(self) -> bool:
+        return self.on_fault == "rewind"
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
 
 def choose(policy: Policy, event: Event) -> Action:
     event = policy._placed(event)
     with as_the_users():
         action = policy.on_fault(event) if callable(policy.on_fault) else policy.on_fault
     if action not in ACTIONS:
-        error = InputError(f"on_fault must return 'raise', 'warn' or 'skip', not {action!r}")
+        error = InputError(f"on_fault must return 'raise', 'warn', 'skip' or 'rewind', not {action!r}")
         raise error from NonFiniteError(render_event(event), event)
     return action
 
@@ -93,12 +135,15 @@ def announce(
     *,
     is_own: bool = True,
     obstacle: str = "",
+    outcome: str = "",
 ) -> None:
     """`skipped` counts the steps in a row that have been skipped, with this one. It is 0 outside training.
 
     A fault that is not this rank's own is captured by the rank that has the batch. An `obstacle` makes a skip raise.
+    A rewind has been carried out if there is an `outcome` to tell, and is otherwise taken for a skip.
     """
-    outcome, is_lasting = "", "weights" in event.spoiled or "optimizer" in event.spoiled
+    action = "skip" if action == "rewind" and not outcome else action
+    is_lasting = action != "rewind" and ("weights" in event.spoiled or "optimizer" in event.spoiled)
     if action == "skip" and is_lasting:
         what = "a weight" if "weights" in event.spoiled else "an optimizer's state"
         action, outcome = "raise", f"skipping cannot mend {what}: load a checkpoint"

@@ -1,6 +1,8 @@
 """Let the ranks of a job agree on a fault."""
 
 import contextlib
+import itertools
+import math
 import pickle
 import time
 import weakref
@@ -109,16 +111,25 @@ class Ranks:
     def weights(self) -> list[torch.Tensor]:
         return [weight for module in self.modules for weight in module.parameters() if weight.requires_grad]
 
-    def any(self, holds: bool) -> bool:
+    @property
+    def size(self) -> int:
+        return math.prod(group.size() for group in self._groups)
+
+    def highest(self, own: int) -> int:
         """This is the only collective of a healthy step."""
         if not self._groups:
-            return holds
+            return own
         device = distributed.device_for_collectives(self.modules[0])
-        count = torch.full((1,), int(holds), dtype=torch.int32, device=device)
+        count = torch.full((1,), own, dtype=torch.int32, device=device)
         with as_the_users():
             for group in self._groups:
                 dist.all_reduce(count, dist.ReduceOp.MAX, group)
-            return bool(count.item())
+            return int(count.item())
+
+    def average(self, tensors: Sequence[torch.Tensor]) -> None:
+        with as_the_users():
+            for group, tensor in itertools.product(self._groups, tensors):
+                dist.all_reduce(tensor.div_(group.size()), group=group)
 
     def gather(self, own: Shared) -> list[Shared]:
         """Give every rank's value, in the same order on all."""

@@ -123,6 +123,17 @@ class Skips:
             for snapshot in snapshots:
                 start[1].setdefault(snapshot.key, snapshot)
 
+    def start_afresh(self, weights: Weights) -> None:
+        """Hear that the weights have been rewound. The step that is under way is skipped, and takes nothing back."""
+        with self._lock:
+            is_under_way = any(weight.grad is not None for weight in weights)
+            for weight in weights:
+                for table in (self._starts, self._tainted, self._counts):
+                    table.pop(weight, None)
+            if is_under_way:
+                self.spoil([weight for weight in weights if weight.requires_grad], accumulates=True)
+            self.skipped, self.with_counters = None, False
+
     def at_start(self, weights: Weights) -> list[Snapshot]:
         """Give the snapshots from before the first of the accumulated steps."""
         return [snapshot for _, kept in filter(None, map(self._starts.get, weights)) for snapshot in kept.values()]

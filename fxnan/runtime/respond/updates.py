@@ -29,6 +29,7 @@ from fxnan.runtime.history.history import HISTORIES, History, Norms, trained_by
 from fxnan.runtime.journal.journal import THIS_THREAD, Journal
 from fxnan.runtime.journal.models import names_in_running_code
 from fxnan.runtime.respond.policy import Action, Policy, announce, choose
+from fxnan.runtime.respond.rewind import Rescue
 from fxnan.runtime.respond.skips import SKIPS, Overflow, Weights
 from fxnan.runtime.state.finite import spoiled_among, spoiled_gradients
 from fxnan.runtime.state.snapshot import CLOCK, weights_of
@@ -179,8 +180,8 @@ class Updates:
         if sizes.is_ready or last.steps == 1:  # any other is read when the host next waits anyway
             self.judge(is_prompt=True)
 
-    def judge(self, *, is_prompt: bool = False) -> None:
-        """Read the checks that are waiting, and report what an optimizer has spoiled."""
+    def judge(self, *, is_prompt: bool = False) -> bool:
+        """Read the checks that are waiting, and report what an optimizer has spoiled. Say whether it has rewound."""
         while self.unread:
             check = self.unread.pop(0)
             check.history.settle(waits=True)
@@ -201,7 +202,16 @@ class Updates:
                 event = replace(events.unexplained(stack, "update", cause, kinds.UPDATE.fix), spoiled=("weights",))
             if event:
                 event = diagnosed(replace(event, step=check.step), Trial(Journal()), weights)
-                announce(event, choose(check.policy, event), check.policy)
+                rescue = Rescue(event, check.policy, weights)
+                action, outcome = rescue.decide(choose(check.policy, rescue.event))
+                announce(rescue.event, action, check.policy, outcome=rescue.words if action == "rewind" else outcome)
+                if action == "rewind":
+                    rescue.rewind()
+                    self.unread.clear()
+                    for last in self._lasts.values():
+                        last.versions, last.reported = {}, set()
+                    return True
+        return False
 
     def moments_for(self, history: History) -> list[torch.Tensor]:
         """Give the state that optimizers keep for the history's weights."""

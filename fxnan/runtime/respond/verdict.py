@@ -1,11 +1,12 @@
 """Judge a step from its evidence: diagnose it, agree with the other ranks, protect the model, and tell the user."""
 
 import contextlib
+import math
 import sys
 import warnings
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -20,17 +21,22 @@ from fxnan.kinds.kind import KINDS
 from fxnan.report.text import render_event
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.diagnose import diagnosed
+from fxnan.runtime.diagnosis.edits import with_edit
 from fxnan.runtime.diagnosis.in_step import birth_in_step
 from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.history.history import HISTORIES
+from fxnan.runtime.history.past import PastStep
 from fxnan.runtime.journal.entries import Stretch
+from fxnan.runtime.journal.recording import Unrecordable
 from fxnan.runtime.journal.step import SHARDED, ModelCall
 from fxnan.runtime.respond.aftermath import Aftermath
 from fxnan.runtime.respond.draws import lies_in_the_batch, take_back_draws
 from fxnan.runtime.respond.evidence import StepEvidence
 from fxnan.runtime.respond.policy import ACTIONS, Action, Policy, announce, call_to_capture, choose
 from fxnan.runtime.respond.ranks import Council, Ranks, replica_of
+from fxnan.runtime.respond.rewind import Rescue, look_into_worry
 from fxnan.runtime.respond.scaling import CANNOT_SKIP, deepspeed_engine, is_multiplied, loss_scale
-from fxnan.runtime.respond.skips import SKIPS, Overflow
+from fxnan.runtime.respond.skips import SKIPS, Overflow, Weights
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.state.finder import still_spoiled
 from fxnan.runtime.state.finite import spoiled_among, spoiled_gradients
@@ -43,13 +49,19 @@ class Judgement(NamedTuple):
     """Gradients overflowed under a loss scale, and that is all."""
     order: int = 0
     """So many ops came before the one that failed, if the ranks ran the step again together."""
+    is_rewound: bool = False
+
+
+_CALM, _WORRIED, _ALARMED = range(3)
 
 
 def conclude(evidence: StepEvidence) -> bool:
     """Act on the evidence, and say whether the step was healthy."""
     is_suspect = evidence.is_suspect()
-    UPDATES.judge()
-    if not (is_suspect or evidence.replicas or (evidence.weights and SKIPS.has_pending_fault())):
+    if UPDATES.judge():  # the step has run on the weights from before a rewind
+        return False
+    is_pending = evidence.is_worried or (evidence.weights and SKIPS.has_pending_fault())
+    if not (is_suspect or evidence.replicas or is_pending):
         return True
     with paused():
         return _Judge(evidence, is_suspect).conclude() == Judgement()
@@ -58,10 +70,24 @@ def conclude(evidence: StepEvidence) -> bool:
 def respond(event: Event, trial: Trial, policy: Policy, action: Action | None = None, *, obstacle: str = "") -> None:
     """Act on a fault that has left no gradients to drop. Without an `action`, the policy chooses one."""
     event = diagnosed(UPDATES.fault_among(list(trial.noted.root.parameters())) or event, trial)
-    action = action or choose(policy, event)
+    rescue = Rescue(event, policy, list(trial.noted.root.parameters()))
+    event = rescue.event
+    action, outcome = rescue.decide(action or choose(policy, event), can_skip=not obstacle)
     if action != "warn":
         restore(trial.snapshots, with_counters=action == "skip" and lies_in_the_batch(event, trial))
-    announce(event, action, policy, call=call_to_capture(policy, trial), obstacle=obstacle)
+    if action == "rewind":
+        return _announce_rewind(rescue, policy, call_to_capture(policy, trial))
+    return announce(event, action, policy, call=call_to_capture(policy, trial), obstacle=obstacle, outcome=outcome)
+
+
+def _announce_rewind(
+    rescue: Rescue, policy: Policy, call: ModelCall | None, gradients: Weights = (), *, is_own: bool = True
+) -> None:
+    """A capture needs the weights that failed, so they are put back only after it."""
+    try:
+        announce(rescue.event, "rewind", policy, call=call, is_own=is_own, outcome=rescue.words)
+    finally:
+        rescue.rewind(gradients)
 
 
 def _stop_update(event: Event, policy: Policy) -> None:
@@ -90,6 +116,8 @@ class _Judge:
             if is_the_users(error) and self._ranks.modules and self._is_suspect:
                 self._tell_what_is_known(error)
             raise
+        if judgement.is_rewound:
+            return judgement
         if judgement.event is None:
             if judgement.is_overflow:
                 SKIPS.taint(self._weights, Overflow(self._policy, self._overflow))
@@ -166,7 +194,11 @@ class _Judge:
         ranks = self._ranks
         for replica in map(replica_of, ranks.modules):
             self._held, replica.held = self._held or replica.held, None
-        if not ranks.any(self._is_suspect or self._held is not None):
+        own_state = _ALARMED if self._is_suspect or self._held else _WORRIED if self._evidence.is_worried else _CALM
+        if (state := ranks.highest(own_state)) == _WORRIED:
+            gradients = self._evidence.gradients or ()
+            return Judgement(is_rewound=look_into_worry(self._weights, self._policy, ranks, gradients))
+        if state == _CALM:
             is_heard = ranks.are_uneven and spoiled_gradients(ranks.weights)
             return self._heard_through_gradients() if is_heard else Judgement()
         with ranks.lending(self._evidence.modules_to_replay()):
@@ -206,11 +238,14 @@ class _Judge:
 
     def _respond(self, event: Event) -> None:
         policy, ranks = self._policy, self._ranks
-        action: Action = "raise"
+        rescue = Rescue(event, policy, self._weights, ranks, self._failed_step())
+        if policy._keeps_past and policy.on_fault == "raise" and not ranks.modules:
+            rescue.event = with_edit(rescue.event, self._evidence.trial)
+        event, action, outcome = rescue.event, cast(Action, "raise"), ""
         try:
             action = choose(policy, event)
         finally:  # also if the user's callable fails: the others are waiting, and the step must not be taken
-            action = max(ranks.gather(action), key=ACTIONS.index)
+            action, outcome = rescue.decide(max(ranks.gather(action), key=ACTIONS.index))
             if ranks.are_uneven and not spoiled_gradients(ranks.weights):
                 action = "warn"  # the other ranks have seen nothing, and will take the step
             is_repeated = SKIPS.with_counters and SKIPS.follows_a_skip(self._weights)
@@ -219,15 +254,29 @@ class _Judge:
             skipped = self._protect(action)
         obstacle, is_own = self._obstacle() if action == "skip" else "", event.rank in (None, ranks.own)
         gathered = ranks.whole_weights(0 if policy.capture_dir is None else policy.max_capture_bytes)
-        call = self._call()
-        announce(
-            event, action, policy, skipped, call and replace(call, gathered=gathered), is_own=is_own, obstacle=obstacle
-        )
+        call = (call := self._call()) and replace(call, gathered=gathered)
+        if action == "rewind":
+            return _announce_rewind(rescue, policy, call, self._evidence.gradients or (), is_own=is_own)
+        announce(event, action, policy, skipped, call, is_own=is_own, obstacle=obstacle, outcome=outcome)
         if action == "skip":
             SKIPS.skipped = policy._placed(event)
             self._follow_aftermath(SKIPS.skipped)
             if SKIPS.with_counters:
                 take_back_draws(self._evidence.trial)
+        return None
+
+    def _failed_step(self) -> PastStep | None:
+        """Record the `backward()` that has failed, so that it can be the last of the steps that are run again."""
+        evidence, history = self._evidence, HISTORIES.find(self._weights)
+        if history is None or (past := history.past) is None or not past.steps or len(evidence.start.roots) != 1:
+            return None
+        if (root := evidence.journal.known(evidence.start.roots[0])) is None:
+            return None
+        past.recorder.room, recording = past.room_for_batch(is_urgent=True), None
+        with contextlib.suppress(Unrecordable):
+            recording = past.recorder.of_stretch(root, evidence.journal.stretch)
+        last = next((backward for step in past.last_steps(2)[::-1] for backward in step.backwards[::-1]), None)
+        return last and PastStep(history.step, [replace(last, loss=math.nan, is_fresh=False, recording=recording)])
 
     def _follow_aftermath(self, event: Event | None) -> None:
         evidence = self._evidence

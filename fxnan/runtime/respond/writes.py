@@ -1,6 +1,6 @@
 """Check what a script writes into weights by itself: an update by hand, a projection, or an average of weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ from fxnan.graph.step import SinkRole
 from fxnan.runtime.diagnosis import events
 from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.trial import Trial
-from fxnan.runtime.history.history import HISTORIES
+from fxnan.runtime.history.history import HISTORIES, History
+from fxnan.runtime.history.past import Past
 from fxnan.runtime.journal.entries import Call, NotedTensor, holder_of, name_of, sources_behind
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.models import names_in_running_code
@@ -48,11 +49,13 @@ class WeightWrites:
 
     def note(self, call: Call) -> None:
         name, targets = name_of(call.function), call.targets
-        if name in ("requires_grad_", "detach_"):
+        if name in ("requires_grad_", "detach_", "register_hook"):
             return
         others = [holder_of(value) for value in call.operands if value not in targets]
         is_computed = is_arithmetic(call) or any(value.call is not None and value.call.operands for value in others)
         pairs = list(_state_among(targets, others, is_computed=is_computed))
+        if (history := HISTORIES.latest()) is not None and history.past is not None and history.has_optimizer:
+            _tell_past(history, history.past, targets, others if is_computed else [])
         if pairs and (not (check := FiniteCheck([target for target, _ in pairs])).is_ready or check.read()):
             op = "assignment" if name.startswith("__set") else name.removeprefix("__i").removeprefix("_foreach")
             holders = [Ref(holder) for _, holder in pairs]
@@ -67,6 +70,9 @@ class WeightWrites:
             or not holds_plain_floats(result)
         ):
             return
+        if history.past is not None:
+            weights = (weight for weight in _tensors_near(call.operands) if id(weight) in history.past.weights)
+            history.past.rebound |= {id(weight): Ref(result) for weight in weights if _lies_near(weight, result, call)}
         if not (check := FiniteCheck([result])).is_ready or check.read():
             alike = [
                 source
@@ -96,6 +102,33 @@ class WeightWrites:
 
 def is_arithmetic(call: Call) -> bool:
     return name_of(call.function) in _COMPUTING
+
+
+def _tensors_near(values: Sequence[NotedTensor], depth: int = 2) -> Iterator[torch.Tensor]:
+    """Give the tensors from before the stretch of which the values are made, by a few calls."""
+    for holder in map(holder_of, values):
+        if holder.call is None and (tensor := holder.reference()) is not None:
+            yield tensor
+        elif holder.call is not None and depth:
+            yield from _tensors_near(holder.call.operands[:3], depth - 1)
+
+
+def _lies_near(weight: torch.Tensor, result: torch.Tensor, call: Call) -> bool:
+    """Tell an average of a weight from its gradient with a decay."""
+    return weight.shape == result.shape and not any(near is weight.grad for near in _tensors_near(call.operands))
+
+
+def _tell_past(history: History, past: Past, targets: list[NotedTensor], others: list[NotedTensor]) -> None:
+    """A rewind has to know what the script writes into the weights, and what it computes from them."""
+    holders = [
+        tensor for root in map(holder_of, targets) if root.call is None and (tensor := root.reference()) is not None
+    ]
+    if any(id(holder) in past.weights for holder in holders):
+        past.written_at = history.step
+    elif new := [holder for holder in holders if id(holder) not in past.copies and holder.shape in history.shapes]:
+        weights = [weight for weight in _tensors_near(others) if id(weight) in past.weights]
+        shapes, gradients = {weight.shape for weight in weights}, {id(weight.grad) for weight in weights}
+        past.take_in([own for own in new if own.shape in shapes and id(own) not in gradients], past.copies)
 
 
 def _state_among(

@@ -1,6 +1,8 @@
 """Keep a second run from leaving a trace outside the model: in its arguments, its hooks' lists or a global."""
 
 import contextlib
+import io
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -38,6 +40,18 @@ def leaving_alone(modules: Iterable[nn.Module], functions: Iterable[Any], argume
             first, again = items[max(2 * length - len(items), 0) : length], items[length:]
             if again and len(first) == len(again) and all(map(_is_repeated, first, again)):
                 added.append((items, first))
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """After `catch_warnings`, Python would show again each warning that it has shown once."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        filters[:] = [entry for entry in filters if entry is not ignoring]
 
 
 def _is_repeated(first: Any, again: Any) -> bool:

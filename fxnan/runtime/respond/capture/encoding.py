@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxnan.findings import Diagnosis, Event, Frame, Link, Operand
+from fxnan.findings import Attempt, Diagnosis, Event, Frame, Link, Operand
 from fxnan.graph.nested import attributes_of, is_record
 
 _DEEPEST = 32  # a container may refer back to itself
@@ -22,8 +22,14 @@ def event_from_json(data: Mapping[str, Any]) -> Event:
     given["operands"] = tuple(map(_operand, data["operands"]))
     given["chain"] = tuple(Link(**{**link, "stack": _stack(link["stack"])}) for link in data["chain"])
     if diagnosis := data.get("diagnosis"):
-        given["diagnosis"] = Diagnosis(**{key: _tuples(value) for key, value in diagnosis.items()})
+        fields = {key: _tuples(value) for key, value in diagnosis.items()}
+        given["diagnosis"] = Diagnosis(**fields | {"tried": tuple(map(_attempt, fields.get("tried", ())))})
     return Event(**given)
+
+
+def _attempt(data: Mapping[str, Any]) -> Attempt:
+    losses = {name: None if data[name] is None else float(data[name]) for name in ("loss", "control_loss")}
+    return Attempt(**{**data, **losses, "curve": tuple((step, float(loss)) for step, loss in data["curve"])})
 
 
 def _tuples(value: Any) -> Any:

@@ -1,0 +1,270 @@
+"""Try remedies on the steps that led to a fault or a ruin, and let the one that works decide the diagnosis."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fxnan import kinds
+from fxnan._util.progress import progress
+from fxnan.findings import Attempt, Cause, Diagnosis, Event, Forecast, Frame
+from fxnan.graph import sites
+from fxnan.graph.devices import is_out_of_memory, is_the_users
+from fxnan.graph.holdings import is_users
+from fxnan.graph.nested import named_tensors
+from fxnan.hazards.causes import number_text
+from fxnan.kinds.kind import KINDS
+from fxnan.runtime.diagnosis.rehearsal import Rehearsal, Team, Unfit
+from fxnan.runtime.diagnosis.remedies import REMEDIES, Remedy, clip, lower_the_rate
+from fxnan.runtime.diagnosis.scene import Scene
+from fxnan.runtime.history.course import WINDOW
+from fxnan.runtime.history.history import History
+from fxnan.runtime.history.past import Change, Mark, PastStep
+from fxnan.runtime.journal.entries import Stretch, calls_behind, name_of
+from fxnan.runtime.state.finite import spoiled_among
+
+_RESTART = "go back to a checkpoint from before it"
+
+
+class Plan(NamedTuple):
+    """A rewind would go back to this snapshot, and impose this change."""
+
+    mark: Mark
+    change: Change
+    remedy: str = ""
+
+
+class _Found(NamedTuple):
+    remedy: Remedy | None
+    plan: Plan | None
+    attempts: tuple[Attempt, ...]
+    """The one for the remedy comes first."""
+    has_tried_rates: bool = False
+
+
+def with_remedies(
+    event: Event, history: History | None, team: Team, last: PastStep | None, *, rewinds: bool
+) -> tuple[Event, Plan | None, bool]:
+    """Give the event with what was tried, a plan if there is one, and whether the weights have gone wrong."""
+    diagnosis = event.diagnosis
+    assert diagnosis is not None
+    is_plain = diagnosis.cause in ("divergence", "optimizer") or diagnosis.onset is not None
+    is_overflow = KINDS[event.kind].goal == "overflow" or event.kind == kinds.UNEXPLAINED.name
+    is_likely = is_overflow or event.arrived_in == "weight" or event.kind == kinds.FAILED_CHECK.name
+    if not (is_plain or (diagnosis.cause in ("code", "precision", "unknown") and (is_likely or rewinds))):
+        return event, None, False
+    try:
+        rehearsal = Rehearsal(history and history.past, team, last)
+        assert history is not None
+        scene = Scene(rehearsal, history)
+        if not (is_plain or scene.has_grown):
+            return event, None, False
+        if scene.agreed(history.step < scene.past.tried_at + 4 * WINDOW):
+            raise Unfit(f"remedies were tried at step {scene.past.tried_at} already")
+        scene.past.tried_at, lines = history.step, _GuiltyLine()
+        if event.phase == "update" and any(is_users(type(own)) for own in scene.past.live_optimizers().values()):
+            scene.around_update = lambda: lines
+        with _searching(scene):
+            found = _search(scene, rewinds=rewinds)
+    except Unfit as reason:
+        return (
+            (replace(event, diagnosis=replace(diagnosis, untried=str(reason))) if is_plain else event),
+            None,
+            is_plain,
+        )
+    if lines.stack:
+        cause = f"{lines.words} in the optimizer's step, and so {event.cause}"
+        fix = "keep this operand away from 0, as by adding eps before the root or the division"
+        return replace(event, stack=lines.stack, cause=cause, fix=fix), None, True
+    if not (is_plain or is_likely):
+        return event, found.plan, found.plan is not None
+    diagnosis, fix = _revised(diagnosis, event.fix, scene, found, is_plain=is_plain)
+    return replace(event, diagnosis=diagnosis, fix=fix), found.plan, is_plain or found.plan is not None
+
+
+def ruin_of(
+    history: History | None, team: Team, *, rewinds: bool, windows: int = 3
+) -> tuple[Forecast, Plan | None] | None:
+    """Check whether a loss that has stayed high comes from worse weights, and if so find out why."""
+    try:
+        rehearsal = Rehearsal(history and history.past, team)
+        assert history is not None
+        scene, past, course = Scene(rehearsal, history), rehearsal.past, rehearsal.course
+        if not course.is_ruined(past.patience, windows) or scene.agreed(_is_meant_to_move(scene)):
+            return None
+        with _searching(scene):
+            now = statistics.median(rehearsal.losses_at(None, scene.latest_batches))
+            then = statistics.median(rehearsal.losses_at(scene.mark, scene.latest_batches))
+            if not now > then + max(course.margin / 2, (now - course.best.loss) / 2):  # the task has become harder
+                past.start_from_here(now)
+                return None
+            if _is_a_restart(scene, now):
+                return None
+            found = _search(scene, rewinds=rewinds)
+    except Unfit:
+        return None
+    is_explained = found.remedy is not None and (scene.is_repeated or bool(found.remedy.reason))
+    was_written = scene.agreed(past.written_at >= scene.mark.step)
+    if not is_explained and ((was_written and not scene.is_repeated) or now < course.best.loss + 2 * course.margin):
+        if was_written:  # as by pruning
+            past.start_from_here(now)
+        return None
+    past.is_ruined = True
+    evidence = f"on the last {len(scene.latest_batches)} batches, the weights of step {scene.mark.step} "
+    evidence += f"have a loss of {then:.3g}, and today's have {now:.3g}"
+    summary = "the weights have become worse, and no remedy that was tried shows why"
+    diagnosis = Diagnosis(cause="unknown", summary=summary, evidence=(evidence,), onset=scene.onset)
+    diagnosis, fix = _revised(diagnosis, _RESTART, scene, found, is_plain=True)
+    level = course.recent(past.patience, 1)[0]
+    text = (
+        f"the loss has gone from {course.best.loss:.3g} to {level:.3g} since step {scene.onset}, and has not recovered"
+    )
+    return Forecast(step=history.step, subject="loss", text=text, diagnosis=diagnosis, fix=fix), found.plan
+
+
+def is_cap_needless(history: History | None, team: Team) -> bool:
+    """Tell whether the last steps do as well without what a rewind has imposed."""
+    with contextlib.suppress(Unfit):
+        rehearsal = Rehearsal(history and history.past, team)
+        assert history is not None
+        scene, caps = Scene(rehearsal, history), rehearsal.past.caps
+        with _searching(scene):
+            capped = scene.run(Change()).loss
+            try:
+                scene.past.caps = Change()
+                return scene.run(Change()).loss <= capped + scene.course.margin / 32
+            finally:
+                scene.past.caps = caps
+    return False
+
+
+@contextlib.contextmanager
+def _searching(scene: Scene) -> Iterator[None]:
+    rehearsal = scene.rehearsal
+    try:
+        with progress("trying remedies", rehearsal.seconds) as show, rehearsal.staged():
+            rehearsal.on_step = lambda seconds: show(seconds, f"{len(scene.attempts)} tried")
+            yield
+    except Unfit:
+        raise
+    except Exception as error:  # the user's optimizer or model need not be fit to run again
+        if is_the_users(error):
+            raise
+        raise Unfit("the memory ran out" if is_out_of_memory(error) else f"a second run raised {error!r}") from error
+
+
+def _search(scene: Scene, *, rewinds: bool) -> _Found:
+    """Stop at the first remedy that works. A rewind goes on to one that it can impose."""
+    if not scene.is_repeated:
+        return _without_a_change(scene)
+    best, plan, attempts, has_tried_rates = None, None, scene.attempts, False
+    for offer in REMEDIES:
+        if (
+            best is not None
+            and (plan is not None or not rewinds)
+            and not (offer is clip and best.change.rate < math.inf)
+        ):
+            continue
+        try:
+            for remedy in offer(scene):
+                attempt = scene.attempt(remedy.advice, remedy.change, remedy.ending)
+                attempts.insert(0 if attempt.helped and best is None else len(attempts), attempt)
+                best, has_tried_rates = (
+                    best or (remedy if attempt.helped else None),
+                    has_tried_rates or offer is lower_the_rate,
+                )
+                is_too_mild = bool(remedy.change.left_out) and scene.past.was_rewound_for_data
+                if attempt.helped and plan is None and remedy.change.can_be_imposed and not is_too_mild:
+                    plan = Plan(scene.mark, remedy.change, remedy.advice if not remedy.change.left_out else "")
+        except Unfit:
+            if offer is lower_the_rate and not attempts:
+                raise
+    if plan is None and best is not None and best.change.left_out:
+        plan = Plan(scene.mark, best.change)
+    return _Found(best, plan, tuple(attempts), has_tried_rates)
+
+
+def _without_a_change(scene: Scene) -> _Found:
+    """The same steps train well, so whatever went wrong was no part of them."""
+    jumps = scene.rehearsal.team.gather(scene.jump and (scene.jump[0], scene.name_of(scene.jump[1]), *scene.jump[2:]))
+    if (jump := next(filter(None, jumps), None)) is None:
+        return _Found(None, Plan(scene.mark, Change()), ())
+    step, name, before, after = jump
+    reason = (
+        f"the norm of `{name}` leapt from {before:.3g} to {number_text(after)} by step {step}, and no update did that"
+    )
+    advice = f"{_RESTART}, and suspect the memory or code that writes to `{name}`"
+    remedy = Remedy(Change(), advice, "weights", reason, {"module": name.rpartition(".")[0]})
+    attempt = replace(scene.attempt(advice, Change(), scene.control), helped=True, control_loss=None)
+    return _Found(remedy, Plan(scene.mark, Change()), (attempt,))
+
+
+def _revised(diagnosis: Diagnosis, fix: str, scene: Scene, found: _Found, *, is_plain: bool) -> tuple[Diagnosis, str]:
+    remedy, attempts = found.remedy, found.attempts
+    if remedy is None:
+        if not is_plain:
+            return diagnosis, fix
+        if found.has_tried_rates and diagnosis.cause == "divergence" and scene.trends.reason(scene.name_of).is_the_rate:
+            diagnosis = replace(
+                diagnosis, summary=f"{_lead(diagnosis, scene.onset)}, and a lower learning rate does not help"
+            )
+            fix = "look at the loss and at the module in which the growth began"
+        untried = "" if attempts else f"the same steps did not go wrong again from step {scene.mark.step}"
+        return replace(diagnosis, tried=attempts, untried=untried if not scene.is_repeated else ""), fix
+    cause: Cause = "optimizer" if diagnosis.cause == "optimizer" and remedy.cause == "precision" else remedy.cause
+    if diagnosis.cause == "data" and (cause != "data" or len(remedy.change.left_out) == 1):
+        is_same = cause == "data"  # it has the field and the column too
+        if is_same or (diagnosis.field is not None and not remedy.change.is_a_cap):
+            return replace(diagnosis, tried=attempts if is_same else ()), fix
+    onset = scene.onset if diagnosis.onset is None else diagnosis.onset
+    summary = (
+        f"{_lead(diagnosis, onset)}; {remedy.reason}" if diagnosis.cause == cause == "divergence" else remedy.reason
+    )
+    ruled_out = tuple(line for line in diagnosis.ruled_out if not line.startswith(f"{cause}:"))
+    revised = replace(diagnosis, cause=cause, summary=summary, ruled_out=ruled_out, tried=attempts, onset=onset)
+    return replace(replace(revised, dataset_indices=(), field=None, columns=()), **remedy.details), remedy.advice
+
+
+def _lead(diagnosis: Diagnosis, onset: int) -> str:
+    where = f" in `{diagnosis.module}`" if diagnosis.module else ""
+    return f"growth began at step {onset if diagnosis.onset is None else diagnosis.onset}{where}"
+
+
+def _is_meant_to_move(scene: Scene) -> bool:
+    """The loss of a model that plays against another, or that learns from its own guesses, is no measure of it."""
+    last = scene.rehearsal.steps[-WINDOW:]
+    has_rivals = len({update.optimizer for step in last for update in step.updates}) > 1
+    if has_rivals and len({backward.key for step in last for backward in step.backwards}) > 1:
+        return True
+    recordings = [backward.recording for step in last for backward in step.backwards if backward.recording]
+    calls = calls_behind([recordings[-1].root], Stretch()) if recordings else []
+    guesses = (model for call in calls if not call.has_gradients for model in call.models)
+    is_guessing = any(id(weight) in scene.past.weights for model in guesses for weight in model.parameters())
+    detached = (call for call in calls if name_of(call.function) == "detach" and call.operands[0].call is not None)
+    return is_guessing or any(detached)
+
+
+def _is_a_restart(scene: Scene, loss: float) -> bool:
+    """A schedule has gone back to a rate that the run has had before, and most of what it has learned is left."""
+    rate, mark, course = max(step.rate for step in scene.steps), scene.mark, scene.course
+    return 1.5 * mark.rate < rate <= 1.05 * mark.top_rate and loss < course.best.loss + course.progress / 2
+
+
+class _GuiltyLine(TorchFunctionMode):
+    """Finds the first call in the user's own optimizer that makes Inf or NaN from finite tensors."""
+
+    stack: tuple[Frame, ...] = ()
+    words = ""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_clear = not (self.stack or spoiled_among(list(named_tensors([args, kwargs]).values())))
+        result = function(*args, **kwargs or {})
+        if is_clear and isinstance(result, torch.Tensor) and name_of(function) != "__get__" and spoiled_among([result]):
+            value = result[~result.isfinite()].flatten()[0].item()
+            self.stack, self.words = sites.caller(), f"{name_of(function).strip('_')} gave {number_text(value)}"
+        return result
