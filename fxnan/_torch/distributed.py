@@ -32,6 +32,11 @@ def is_sharded(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
+def has_store() -> bool:
+    """The fake backend of a dry run has neither a store nor other ranks."""
+    return is_distributed() and torch.distributed.get_backend() != "fake"
+
+
 def is_split(module: nn.Module) -> bool:
     """Tell whether any of its weights is now spread over several ranks, by FSDP or by tensor parallelism."""
     return any(hasattr(weight, "device_mesh") for weight in module.parameters())

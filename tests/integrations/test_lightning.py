@@ -79,7 +79,7 @@ def test_a_fault_is_placed_logged_and_skipped(backend, precision, tmp_path):
         if row["fxnan/fault"]
     )
     assert (row["step"], row["fxnan/line"], row["fxnan/first_row"]) == ("2", f"{event.line}.0", "1.0")
-    assert precision != "16-mixed" or scaler.get_scale() < 1
+    assert precision != "16-mixed" or scaler.get_scale() == 16  # the skipped step has not shrunk it
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -21,6 +21,7 @@ from fxnan.runtime.diagnosis.case import Case, NotShown, Shown, Verdict
 from fxnan.runtime.diagnosis.events import WATCH_IT
 from fxnan.runtime.diagnosis.origins import empty_rows, maker_of
 from fxnan.runtime.diagnosis.suspects import Culprits, Suspects, place_of
+from fxnan.runtime.history.history import past_of
 from fxnan.runtime.journal.batches import Origin, are_clean_when_loaded
 from fxnan.runtime.journal.step import SHARDED
 from fxnan.runtime.state.finite import spoiled_among
@@ -120,8 +121,8 @@ def spoiled_batch(case: Case) -> Verdict:
         return shown
     is_unexplained = not (case.is_update or case.event.op) and case.trial.program is None
     if is_unexplained and (suspects := case.batch.spoiled(None)) is not None:
-        evidence = f"the step could not be run again without it, because {case.trial.obstacle}"
-        return _blame_samples(case, suspects, [evidence])
+        evidence = [f"the step could not be run again without it, because {case.trial.obstacle}"]
+        return _blame_samples(case, suspects, evidence)
     return NotShown()
 
 
@@ -371,7 +372,7 @@ def _arrived_with_the_batch(case: Case) -> Suspects | None:
 
 def _has_crept_up(case: Case, suspects: Suspects) -> bool:
     """Tell whether an input that comes from no loader or table has grown through each of the last steps."""
-    past, name = case.history and case.history.past, suspects.field
+    past, name = past_of(case.history), suspects.field
     if past is None or name not in case.trial.inputs or case.trial.source_of(name or "") is not None:
         return False
     shape, peaks = (now := case.trial.inputs[name or ""]).shape, []

@@ -89,7 +89,7 @@ def targets_out_of_range(trial: Trial) -> tuple[str, float] | None:
     """Find a loss that takes probabilities as its target and does not check them, with a target that is none."""
     if trial.program is None:
         return None
-    targets = _Targets()
+    targets = _SoftTargets()
     trial.run(replace(trial.program, around=lambda: targets, forward_only=True))
     extremes = ((name, later.read()) for name, later in targets.seen)
     return next(
@@ -115,7 +115,7 @@ def differs_from_the_first_run(trial: Trial) -> bool:
     return False
 
 
-class _Targets(TorchFunctionMode):
+class _SoftTargets(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[tuple[str, Later]] = []

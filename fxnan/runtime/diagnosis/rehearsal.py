@@ -28,7 +28,7 @@ from fxnan.graph.checks import TOO_LARGE, confine_values, is_refusal
 from fxnan.graph.devices import is_the_users
 from fxnan.graph.generators import drawing_from, random_state
 from fxnan.runtime.history.course import Course
-from fxnan.runtime.history.past import Change, Mark, Past, PastBackward, PastStep, PastUpdate
+from fxnan.runtime.history.past import Mark, Past, PastBackward, PastStep, PastUpdate, Tweak
 from fxnan.runtime.journal.entries import hooks_among
 from fxnan.runtime.journal.models import facts_of
 from fxnan.runtime.state.checkpoint import state_tensors
@@ -153,14 +153,14 @@ class Rehearsal:
         self._present.restore()
         if mark is not None:  # a target that follows the weights stays as it is, or it would agree with any of them
             mark.checkpoint.restore(but=self.past.copies)
-        return [self._forward(probe, Change())[1] for probe in probes]
+        return [self._forward(probe, Tweak())[1] for probe in probes]
 
     def run(
         self,
         mark: Mark,
         steps: Sequence[PastStep],
         probes: Sequence[PastBackward],
-        change: Change,
+        change: Tweak,
         around_update: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> Ending:
         self._present.restore()
@@ -177,7 +177,7 @@ class Rehearsal:
             return Ending(losses, statistics.fmean(self._forward(probe, change)[1] for probe in probes))
 
     def _train(
-        self, steps: Sequence[PastStep], optimizers: dict[Any, Optimizer], change: Change, around_update: Any
+        self, steps: Sequence[PastStep], optimizers: dict[Any, Optimizer], change: Tweak, around_update: Any
     ) -> Iterator[float]:
         scale = 1.0 if (scaler := self.past.scaler()) is None else scaler.get_scale()
         stepped: set[int | None] = set()
@@ -206,7 +206,7 @@ class Rehearsal:
         for weight in self._weights:
             weight.grad = None
 
-    def _forward(self, backward: PastBackward, change: Change) -> tuple[torch.Tensor | None, float]:
+    def _forward(self, backward: PastBackward, change: Tweak) -> tuple[torch.Tensor | None, float]:
         def changed(data: torch.Tensor) -> torch.Tensor:
             data = data.to(change.dtype) if change.dtype is not None and data.dtype is torch.float16 else data
             return data if change.data is None else change.data(data)
@@ -231,7 +231,7 @@ class Rehearsal:
     def _backward(self, loss: torch.Tensor, weights: list[torch.Tensor]) -> None:
         """DDP listens to each gradient that is accumulated, and must hear nothing of this."""
         if not self._is_replicated:
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             for weight in self._weights[len(weights) :]:
                 weight.grad = None
             return
@@ -241,7 +241,7 @@ class Rehearsal:
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient if weight.grad is None else weight.grad + gradient
 
-    def _update(self, optimizer: Optimizer, update: PastUpdate, change: Change, scale: float, around: Any) -> bool:
+    def _update(self, optimizer: Optimizer, update: PastUpdate, change: Tweak, scale: float, around: Any) -> bool:
         """Say whether the step was taken, which it is not after an overflow of the loss scale."""
         weights = [weight for weight in weights_of(optimizer) if weight.grad is not None]
         if scale != 1:

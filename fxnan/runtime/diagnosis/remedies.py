@@ -19,7 +19,7 @@ from fxnan.report.text import listed
 from fxnan.runtime.diagnosis.rehearsal import Ending
 from fxnan.runtime.diagnosis.scene import Scene
 from fxnan.runtime.history.course import WINDOW
-from fxnan.runtime.history.past import Change, PastBackward
+from fxnan.runtime.history.past import PastBackward, Tweak
 from fxnan.runtime.journal.batches import unwrapped_index
 from fxnan.runtime.state.checkpoint import state_tensors
 
@@ -30,7 +30,7 @@ _UNSCALED, _OUTSIZED = 30.0, 8.0
 
 @dataclass(frozen=True)
 class Remedy:
-    change: Change
+    change: Tweak
     advice: str
     cause: Cause
     reason: str
@@ -67,7 +67,7 @@ def leave_out_batches(scene: Scene) -> Iterator[Remedy]:
     holding = f"values reach {peak:.3g}, where the usual size is {size:.3g}" if peak else "healthy weights fail too"
     reason = f"the {steps} threw the run off; {f'in {samples}' if samples else 'there'}, {holding}"
     advice = f"mend or drop {samples or f'the {steps}'}"
-    yield Remedy(Change(left_out=frozenset(bad)), advice, "data", reason, {"dataset_indices": tuple(indices)})
+    yield Remedy(Tweak(left_out=frozenset(bad)), advice, "data", reason, {"dataset_indices": tuple(indices)})
 
 
 @remedy
@@ -78,18 +78,19 @@ def floor_the_rate(scene: Scene) -> Iterator[Remedy]:
             reason = f"the learning rate is {number_text(rate)} at step {step.number}"
             reason += "" if math.isnan(rate) else ", and a negative one climbs the loss"
             advice = "mend the schedule, which may have run past its end, so that the learning rate stays at 0 or above"
-            yield Remedy(Change(is_floored=True), advice, "optimizer" if math.isnan(rate) else "divergence", reason)
+            yield Remedy(Tweak(is_floored=True), advice, "optimizer" if math.isnan(rate) else "divergence", reason)
             return
 
 
 @remedy
 def mend_the_loop(scene: Scene) -> Iterator[Remedy]:
     """The gradients are never zeroed, or a setting of the optimizer is outside its range."""
-    if scene.rehearsal.never_clears and (reason := scene.trends.uncleared()):
-        yield Remedy(Change(clears=True), reason.advice, "divergence", reason.words)
+    if scene.rehearsal.never_clears:
+        uncleared = scene.trends.uncleared()
+        yield Remedy(Tweak(clears=True), uncleared.advice, "divergence", uncleared.words)
     for name, value in (("momentum", 0.9), ("weight_decay", 0.0)):
         if (reason := scene.trends.bad_setting(name)) is not None:
-            yield Remedy(Change(settings={name: value}), reason.advice, "divergence", reason.words)
+            yield Remedy(Tweak(settings={name: value}), reason.advice, "divergence", reason.words)
 
 
 @remedy
@@ -103,7 +104,7 @@ def start_the_optimizer_afresh(scene: Scene) -> Iterator[Remedy]:
     if any(map(state_tensors, optimizers)):
         reason = f"the optimizer's state that was loaded ({', '.join(keys)}) gives a huge update"
         advice = "resume with a fresh optimizer, and save its state in float32 and with the weights that it belongs to"
-        yield Remedy(Change(has_fresh_state=True), advice, "optimizer", reason)
+        yield Remedy(Tweak(has_fresh_state=True), advice, "optimizer", reason)
 
 
 @remedy
@@ -112,7 +113,7 @@ def widen_the_weights(scene: Scene) -> Iterator[Remedy]:
     if scene.is_alone and any(weight.dtype is torch.float16 for weight in scene.past.trained()):
         reason = "the weights are in float16, so the optimizer's small moments and its eps round to 0"
         advice = "keep the weights in float32, and use autocast for speed"
-        yield Remedy(Change(dtype=torch.float32), advice, "precision", reason)
+        yield Remedy(Tweak(dtype=torch.float32), advice, "precision", reason)
 
 
 @remedy
@@ -121,7 +122,7 @@ def raise_eps(scene: Scene) -> Iterator[Remedy]:
     groups = (group for update in scene.steps[0].updates for group in update.settings)
     for eps in [eps for group in groups if isinstance(eps := group.get("eps"), int | float) and eps < 1e-20][:1]:
         reason = f"the optimizer's eps is {eps:g}, so it divides by 0 where a gradient is 0"
-        yield Remedy(Change(settings={"eps": 1e-8}), "give the optimizer eps=1e-8", "optimizer", reason)
+        yield Remedy(Tweak(settings={"eps": 1e-8}), "give the optimizer eps=1e-8", "optimizer", reason)
 
 
 @remedy
@@ -133,16 +134,17 @@ def standardise(scene: Scene) -> Iterator[Remedy]:
     moments = {shape: (data.mean(0), data.std(0).nan_to_num(1).clamp_min(1e-6)) for shape, data in large.items()}
 
     def scaled(data: torch.Tensor) -> torch.Tensor:
-        mean, scatter = moments.get(data.shape[1:], (None, None)) if data.is_floating_point() else (None, None)
-        is_large = mean is not None and data.abs().mean() >= _UNSCALED / 4
-        return ((data - mean) / scatter).to(data) if is_large and mean is not None else data
+        if not (data.is_floating_point() and data.shape[1:] in moments and data.abs().mean() >= _UNSCALED / 4):
+            return data
+        mean, scatter = moments[data.shape[1:]]
+        return ((data - mean) / scatter).to(data)
 
     if large:
         size = max(data.abs().max().item() for data in large.values())
         reason = f"the data is unscaled, and reaches {size:.3g}"
         advice = "standardise each column of the inputs and the targets to a mean of 0 and a variance of 1"
-        if (ending := scene.run(Change(data=scaled))).loss < ending.losses[0]:  # the losses before are on another scale
-            yield Remedy(Change(data=scaled), advice, "divergence", reason, ending=ending)
+        if (ending := scene.run(Tweak(data=scaled))).loss < ending.losses[0]:  # the losses before are on another scale
+            yield Remedy(Tweak(data=scaled), advice, "divergence", reason, ending=ending)
 
 
 @remedy
@@ -157,11 +159,11 @@ def lower_the_rate(scene: Scene) -> Iterator[Remedy]:
     has_trained = scene.mark.step > scene.history.first_step or scene.past.loaded_at >= scene.mark.step
     least = min(scene.steps[0].rate, top) / _STANDSTILL if has_trained else 0.0
     for rate in itertools.islice(itertools.takewhile(lambda rate: rate >= least, _ladder(top)), _MOST_RUNGS):
-        endings[rate] = scene.run(Change(rate=rate))
+        endings[rate] = scene.run(Tweak(rate=rate))
         if len(working := [rate for rate, ending in endings.items() if scene.is_near(ending.loss, 1 / 4)]) > 1:
             break
     rate = working[-1] if working else rate
-    change, ending, where = Change(rate=rate), endings[rate], ""
+    change, ending, where = Tweak(rate=rate), endings[rate], ""
     kinds = sorted(set(tops.values()), reverse=True)
     for kind in kinds[:_MOST_GROUPS] if working and len(kinds) > 1 else ():
         narrow = replace(change, groups=frozenset(group for group in tops if tops[group] == kind))
@@ -182,7 +184,7 @@ def clip(scene: Scene) -> Iterator[Remedy]:
     usual = max(scene.rehearsal.team.gather(min(filter(math.isfinite, sizes), default=1.0)))
     limit = min(1.0 if usual > 0.1 or not usual else next(_ladder(30 * usual)), scene.past.caps.limit / 3)
     reason = "a few large gradients throw the run off"
-    yield Remedy(Change(limit=limit), f"clipping to a norm of {limit:g}", "divergence", reason)
+    yield Remedy(Tweak(limit=limit), f"clipping to a norm of {limit:g}", "divergence", reason)
 
 
 def _is_bottomless(scene: Scene) -> bool:
@@ -196,7 +198,7 @@ def _ladder(top: float) -> Iterator[float]:
     return (rung for rung in rungs if rung < top / 1.5)
 
 
-def _course_of_the_rate(scene: Scene, change: Change, top: float) -> str:
+def _course_of_the_rate(scene: Scene, change: Tweak, top: float) -> str:
     steps = [step for step in scene.rehearsal.steps if step.updates and step.number >= scene.mark.step - 1]
     of_groups = (
         [rate for group, rate in step.rates().items() if group in (change.groups or [group])] for step in steps

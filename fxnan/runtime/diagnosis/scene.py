@@ -14,7 +14,7 @@ from fxnan.findings import Attempt
 from fxnan.runtime.diagnosis.rehearsal import Ending, Rehearsal, Unfit
 from fxnan.runtime.history.course import WINDOW
 from fxnan.runtime.history.history import History, Norms
-from fxnan.runtime.history.past import Change, Mark, PastBackward, PastStep
+from fxnan.runtime.history.past import Mark, PastBackward, PastStep, Tweak
 from fxnan.runtime.history.trends import Trends
 from fxnan.runtime.journal.models import names_in_running_code
 
@@ -124,15 +124,11 @@ class Scene:
         usual = self.rehearsal.losses_at(self.mark, self.probes)
         limit = max(usual) + 2 * max(self.course.margin, max(usual) - min(usual))
         high = (step for step in self.steps if not self.course.losses.get(step.number, math.nan) <= limit)
-        bad, ordinary = [], 0
-        for step in itertools.islice(high, self._most_steps):
-            if ordinary >= WINDOW // 2:
-                break
+        bad = []
+        for step in high:
             is_kept = not self.agreed(not all(map(self.rehearsal.has_own_batch, step.backwards)))
             if is_kept and not all(loss <= limit for loss in self.rehearsal.losses_at(self.mark, step.backwards)):
                 bad.append(step.number)
-            else:
-                ordinary += 1
         return bad
 
     def _further(self, count: int) -> Iterator[PastStep]:
@@ -142,7 +138,7 @@ class Scene:
             parts = [replace(part) if isinstance(part, PastBackward) else part for part in last.parts]
             yield PastStep(number, parts)
 
-    def run(self, change: Change, further: int | None = None, around_update: Any = None) -> Ending:
+    def run(self, change: Tweak, further: int | None = None, around_update: Any = None) -> Ending:
         """A remedy must also hold for some further steps, so that it is not one which only puts the fault off."""
         further = min(self._most_steps // 2, _MOST_FURTHER) if further is None else further
         steps = self.rehearsal.with_batches([*self.steps, *self._further(further)], self._spares)
@@ -151,7 +147,7 @@ class Scene:
 
     @cached_property
     def control(self) -> Ending:
-        return self.run(Change(), 0, self.around_update)
+        return self.run(Tweak(), 0, self.around_update)
 
     @property
     def is_repeated(self) -> bool:
@@ -163,7 +159,7 @@ class Scene:
         healthy, margin = self.healthy_loss, self.course.margin
         return -100 * max(abs(healthy), abs(self.course.start), 1) <= loss <= healthy + share * margin
 
-    def attempt(self, remedy: str, change: Change, ending: Ending | None = None) -> Attempt:
+    def attempt(self, remedy: str, change: Tweak, ending: Ending | None = None) -> Attempt:
         """Run the steps with the change, unless that has given the `ending` already."""
         ending = ending or self.run(change)
         stride = math.ceil(len(ending.losses) / _MOST_POINTS) or 1

@@ -23,25 +23,25 @@ from fxnan.runtime.diagnosis.rehearsal import Rehearsal, Team, Unfit
 from fxnan.runtime.diagnosis.remedies import REMEDIES, Remedy, clip, lower_the_rate
 from fxnan.runtime.diagnosis.scene import Scene
 from fxnan.runtime.history.course import WINDOW
-from fxnan.runtime.history.history import History
-from fxnan.runtime.history.past import Change, Mark, PastStep
+from fxnan.runtime.history.history import History, past_of
+from fxnan.runtime.history.past import Mark, PastStep, Tweak
 from fxnan.runtime.journal.entries import Stretch, calls_behind, name_of
 from fxnan.runtime.state.finite import spoiled_among
 
 _RESTART = "go back to a checkpoint from before it"
 
 
-class Plan(NamedTuple):
+class Restart(NamedTuple):
     """A rewind would go back to this snapshot, and impose this change."""
 
     mark: Mark
-    change: Change
+    change: Tweak
     remedy: str = ""
 
 
 class _Found(NamedTuple):
     remedy: Remedy | None
-    plan: Plan | None
+    plan: Restart | None
     attempts: tuple[Attempt, ...]
     """The one for the remedy comes first."""
     has_tried_rates: bool = False
@@ -49,7 +49,7 @@ class _Found(NamedTuple):
 
 def with_remedies(
     event: Event, history: History | None, team: Team, last: PastStep | None, *, rewinds: bool
-) -> tuple[Event, Plan | None, bool]:
+) -> tuple[Event, Restart | None, bool]:
     """Give the event with what was tried, a plan if there is one, and whether the weights have gone wrong."""
     diagnosis = event.diagnosis
     assert diagnosis is not None
@@ -59,7 +59,7 @@ def with_remedies(
     if not (is_plain or (diagnosis.cause in ("code", "precision", "unknown") and (is_likely or rewinds))):
         return event, None, False
     try:
-        rehearsal = Rehearsal(history and history.past, team, last)
+        rehearsal = Rehearsal(past_of(history), team, last)
         assert history is not None
         scene = Scene(rehearsal, history)
         if not (is_plain or scene.has_grown):
@@ -89,10 +89,10 @@ def with_remedies(
 
 def ruin_of(
     history: History | None, team: Team, *, rewinds: bool, windows: int = 3
-) -> tuple[Forecast, Plan | None] | None:
+) -> tuple[Forecast, Restart | None] | None:
     """Check whether a loss that has stayed high comes from worse weights, and if so find out why."""
     try:
-        rehearsal = Rehearsal(history and history.past, team)
+        rehearsal = Rehearsal(past_of(history), team)
         assert history is not None
         scene, past, course = Scene(rehearsal, history), rehearsal.past, rehearsal.course
         if not course.is_ruined(past.patience, windows) or scene.agreed(_is_meant_to_move(scene)):
@@ -130,14 +130,14 @@ def ruin_of(
 def is_cap_needless(history: History | None, team: Team) -> bool:
     """Tell whether the last steps do as well without what a rewind has imposed."""
     with contextlib.suppress(Unfit):
-        rehearsal = Rehearsal(history and history.past, team)
+        rehearsal = Rehearsal(past_of(history), team)
         assert history is not None
         scene, caps = Scene(rehearsal, history), rehearsal.past.caps
         with _searching(scene):
-            capped = scene.run(Change()).loss
+            capped = scene.run(Tweak()).loss
             try:
-                scene.past.caps = Change()
-                return scene.run(Change()).loss <= capped + scene.course.margin / 32
+                scene.past.caps = Tweak()
+                return scene.run(Tweak()).loss <= capped + scene.course.margin / 32
             finally:
                 scene.past.caps = caps
     return False
@@ -180,12 +180,12 @@ def _search(scene: Scene, *, rewinds: bool) -> _Found:
                 )
                 is_too_mild = bool(remedy.change.left_out) and scene.past.was_rewound_for_data
                 if attempt.helped and plan is None and remedy.change.can_be_imposed and not is_too_mild:
-                    plan = Plan(scene.mark, remedy.change, remedy.advice if not remedy.change.left_out else "")
+                    plan = Restart(scene.mark, remedy.change, remedy.advice if not remedy.change.left_out else "")
         except Unfit:
             if offer is lower_the_rate and not attempts:
                 raise
     if plan is None and best is not None and best.change.left_out:
-        plan = Plan(scene.mark, best.change)
+        plan = Restart(scene.mark, best.change)
     return _Found(best, plan, tuple(attempts), has_tried_rates)
 
 
@@ -193,15 +193,15 @@ def _without_a_change(scene: Scene) -> _Found:
     """The same steps train well, so whatever went wrong was no part of them."""
     jumps = scene.rehearsal.team.gather(scene.jump and (scene.jump[0], scene.name_of(scene.jump[1]), *scene.jump[2:]))
     if (jump := next(filter(None, jumps), None)) is None:
-        return _Found(None, Plan(scene.mark, Change()), ())
+        return _Found(None, Restart(scene.mark, Tweak()), ())
     step, name, before, after = jump
     reason = (
         f"the norm of `{name}` leapt from {before:.3g} to {number_text(after)} by step {step}, and no update did that"
     )
     advice = f"{_RESTART}, and suspect the memory or code that writes to `{name}`"
-    remedy = Remedy(Change(), advice, "weights", reason, {"module": name.rpartition(".")[0]})
-    attempt = replace(scene.attempt(advice, Change(), scene.control), helped=True, control_loss=None)
-    return _Found(remedy, Plan(scene.mark, Change()), (attempt,))
+    remedy = Remedy(Tweak(), advice, "weights", reason, {"module": name.rpartition(".")[0]})
+    attempt = replace(scene.attempt(advice, Tweak(), scene.control), helped=True, control_loss=None)
+    return _Found(remedy, Restart(scene.mark, Tweak()), (attempt,))
 
 
 def _revised(diagnosis: Diagnosis, fix: str, scene: Scene, found: _Found, *, is_plain: bool) -> tuple[Diagnosis, str]:

@@ -281,5 +281,9 @@ class Histories:
 HISTORIES = Histories()
 
 
+def past_of(history: History | None) -> Past | None:
+    return None if history is None else history.past
+
+
 def trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
     return [weight for weight in weights_of(optimizer) if weight.requires_grad] or weights_of(optimizer)

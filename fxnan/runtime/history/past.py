@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from fxnan._torch.tensors import state_of
 from fxnan._torch.weak import Ref
 from fxnan.runtime.history.course import WINDOW, Course, Level
-from fxnan.runtime.journal.recording import Recorder, Recording
+from fxnan.runtime.journal.recording import LossRecorder, RecordedLoss
 from fxnan.runtime.state.checkpoint import Checkpoint, size_of, stand_in, state_tensors
 
 _MOST_STEPS, _MOST_RECORDINGS, _MOST_PARTS = 512, 256, 512
@@ -28,7 +28,7 @@ LEAST_COPIES = 4
 
 
 @dataclass(frozen=True)
-class Change:
+class Tweak:
     """A remedy makes this difference to the steps. Those fields that `can_be_imposed` need no edit of the script."""
 
     rate: float = math.inf
@@ -68,7 +68,7 @@ class PastBackward:
     is_fresh: bool
     weights: int
     """So many of the weights had begun to train."""
-    recording: Recording | None
+    recording: RecordedLoss | None
 
 
 class PastUpdate(NamedTuple):
@@ -134,7 +134,7 @@ class Past:
         """Each stands with the id of its state, which changes when one is loaded."""
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.scaler: Callable[[], Any] = lambda: None
-        self.recorder = Recorder(self.weights)
+        self.recorder = LossRecorder(self.weights)
         self.start = math.nan
         self.best: Level | None = None
         self.loaded_at = self.written_at = self.tried_at = -math.inf
@@ -143,7 +143,7 @@ class Past:
         """At this step the loss last leapt, and the weights had these norms."""
         self.is_worried = self.is_ruined = False
         """The losses look like a ruin, which is still to be checked; and one has been reported."""
-        self.caps, self.rewinds, self.lift_at = Change(), 0, math.inf
+        self.caps, self.rewinds, self.lift_at = Tweak(), 0, math.inf
         self.may_rewind = self.was_rewound_for_data = False
         self.by_hand: Any = None
         self.hand_rate = 0.0

@@ -1,11 +1,12 @@
 """Tell from a run's history whether it diverged, where that began, and the likely reason."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fxnan.runtime.history.growth import Rise, rise_of
 from fxnan.runtime.history.history import HISTORIES, History, Measure
+from fxnan.runtime.history.series import Series
 
 _UNCLEARED_STEPS = 3
 _UNSCALED, _RUNAWAY = 100.0, 8.0
@@ -98,21 +99,18 @@ class Trends:
         return "loss" in self.grown and all(sample.total < 0 for sample in self.grown["loss"].samples[1:])
 
     def runaway(self, name_of: Callable[[object], str]) -> Reason | None:
-        """Find a single number, in this model or another, that each update has moved the same way."""
-        for history in HISTORIES.alive():
-            for series in history.of("weights"):
-                samples = [sample for sample in series.samples if sample.owners == series.recent[-1].owners]
-                for at, owner in enumerate(samples[-1].owners if len(samples) >= _LEAST_RUNAWAY else ()):
-                    weight = history.subjects[owner]() if owner in history.subjects else None
-                    if weight is not None and weight.numel() == 1:
-                        sizes = [sample.parts[at] for sample in samples]
-                        late = sizes[len(sizes) // 2 :]
-                        if late == sorted(late) and late[-1] > max(_RUNAWAY, 3 * sizes[0], 1.2 * late[0]):
-                            name = f"`{name_of(weight)}`" if name_of(weight) else "a single parameter"
-                            words = f"{name} runs away: its size has only risen, from {sizes[0]:.3g} to {late[-1]:.3g}"
-                            return Reason(
-                                words, f"clamp {name}, and check that its loss has a minimum that it can reach"
-                            )
+        """Find a single number that each update has moved the same way, here or in a model that trains beside this."""
+        own = self._history
+        since = own.past.last_steps(8)[0].time if own.past and own.past.steps else math.inf
+        beside = (other for other in HISTORIES.alive() if other.past and other.past.steps)
+        for history in {own: None} | {
+            other: None for other in beside if other.past and other.past.steps[-1].time >= since
+        }:
+            for owner, first, last in (found for series in history.of("weights") for found in _lone_risers(series)):
+                if (weight := history.subjects.get(owner, lambda: None)()) is not None and weight.numel() == 1:
+                    name = f"`{name_of(weight)}`" if name_of(weight) else "a single parameter"
+                    words = f"{name} runs away: its size has only risen, from {first:.3g} to {last:.3g}"
+                    return Reason(words, f"clamp {name}, and check that its loss has a minimum that it can reach")
         return None
 
     def reason(self, name_of: Callable[[object], str], typical_input: tuple[float, str] = (0.0, "")) -> Reason:
@@ -145,6 +143,17 @@ class Trends:
             return "the learning rate"
         latest = max(sample.step for sample in before)
         return f"the learning rate of {max(sample.total for sample in before if sample.step == latest):.3g}"
+
+
+def _lone_risers(series: Series) -> Iterator[tuple[int, float, float]]:
+    """Give each part that has crept up without a fall, while the rest has not grown, with its first and last size."""
+    samples = [sample for sample in series.samples if sample.owners == series.recent[-1].owners]
+    for at, owner in enumerate(samples[-1].owners if len(samples) >= _LEAST_RUNAWAY else ()):
+        first, late = samples[0].parts[at], [sample.parts[at] for sample in samples[len(samples) // 2 :]]
+        if late == sorted(late) and max(_RUNAWAY, 3 * first, 1.2 * late[0]) < late[-1] < 100 * late[0]:
+            before, after = (math.hypot(*ends.parts[:at], *ends.parts[at + 1 :]) for ends in (samples[0], samples[-1]))
+            if after <= 5 * before and late[-1] < 1e4:
+                yield owner, first, late[-1]
 
 
 def module_of(history: History, owner: int, name_of: Callable[[object], str]) -> str:

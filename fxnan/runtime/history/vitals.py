@@ -86,7 +86,7 @@ class Vitals:
         leaves = () if self._is_sharded else autograd.leaves_behind(roots)
         if hidden := [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in known]:
             if not any(isinstance(weight, nn.Parameter) for weight in self.weights):  # only an input was in sight
-                return self._take_in(hidden)
+                return self._take_in(list(hidden))
             self.weights += hidden
             self.history, new = HISTORIES.take_in(self.weights)
             self.new_weights += new

@@ -28,7 +28,7 @@ class Unrecordable(Exception):
     """The step has a part that cannot be kept."""
 
 
-class Recording:
+class RecordedLoss:
     __slots__ = ("calls", "constants", "data", "draw", "root", "size")
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Recording:
         return loss
 
 
-class Recorder:
+class LossRecorder:
     """Makes the recordings of one model. Each may take so many bytes as its `room` says."""
 
     def __init__(self, weights: Container[int]) -> None:
@@ -65,11 +65,11 @@ class Recorder:
         self._large: dict[int, tuple[Ref[torch.Tensor], int]] = {}
         self._large_before = self._large
 
-    def _begin(self) -> Recording:
+    def _begin(self) -> RecordedLoss:
         self._large_before, self._large, self.wanted = self._large, {}, 0
-        return Recording()
+        return RecordedLoss()
 
-    def of_stretch(self, root: NotedTensor, stretch: Stretch) -> Recording:
+    def of_stretch(self, root: NotedTensor, stretch: Stretch) -> RecordedLoss:
         calls = [call for call in calls_behind([root], stretch) if call.is_derived]
         if not 0 < len(calls) <= _MOST_CALLS or not all(call.has_ended for call in calls):
             raise Unrecordable
@@ -96,7 +96,7 @@ class Recorder:
         recording.calls, recording.root = list(new.values()), value_for(root)
         return recording
 
-    def of_jottings(self, jottings: Sequence[Sequence[Any]]) -> Recording:
+    def of_jottings(self, jottings: Sequence[Sequence[Any]]) -> RecordedLoss:
         """The last of them has made the loss."""
         if len(jottings) > _MOST_CALLS:
             raise Unrecordable
@@ -120,7 +120,7 @@ class Recorder:
             return any(self._is_derived(part, made) for part in thing)
         return id(thing) in made or getattr(thing, "requires_grad", False)
 
-    def _jotted(self, thing: Any, recording: Recording, made: dict[int, NotedTensor], operands: list[Any]) -> Any:
+    def _jotted(self, thing: Any, recording: RecordedLoss, made: dict[int, NotedTensor], operands: list[Any]) -> Any:
         if (kind := type(thing)) in SCALARS:
             return thing
         if kind is tuple or kind is list:
@@ -134,7 +134,7 @@ class Recorder:
         operands.append(value)
         return value
 
-    def _source(self, recording: Recording, tensor: torch.Tensor) -> NotedTensor:
+    def _source(self, recording: RecordedLoss, tensor: torch.Tensor) -> NotedTensor:
         value, size = NotedTensor(tensor), tensor.numel() * tensor.itemsize
         is_constant = id(tensor) in self._weights or isinstance(tensor, nn.Parameter) or not is_plain(tensor)
         if size > _ALWAYS_COPIED and not is_constant:

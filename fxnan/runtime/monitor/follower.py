@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch import autograd, frames
-from fxnan._torch.distributed import is_distributed, is_sharded, unreduced_gradients
+from fxnan._torch.distributed import has_store, is_distributed, is_sharded, unreduced_gradients
 from fxnan._torch.interception import is_transform
 from fxnan._torch.tensors import built_for, has_values
 from fxnan._torch.weak import Ref
@@ -373,7 +373,7 @@ class Follower(Reader):
         return conclude(evidence)
 
     def _council_for(self, policy: Policy) -> Council | None:
-        is_alone = not is_distributed() or torch.distributed.get_world_size() == 1
+        is_alone = not has_store() or torch.distributed.get_world_size() == 1
         return None if is_alone or self.door.is_watchful or policy.on_fault == "warn" else self.council
 
     def before_update(self, optimizer: Optimizer) -> None:

@@ -155,7 +155,8 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
         and _is_quiet(journal)
     ):
         journal.begin_update(sys._getframe(1))
-        return keeper.before_update(optimizer, ())
+        keeper.before_update(optimizer, ())
+        return None
     if is_paused():
         return None
     if autograd.running_backward() >= 0:

@@ -17,7 +17,7 @@ from fxnan._torch.weak import Ref
 from fxnan.errors import FxnanError, InputError
 from fxnan.graph.devices import is_the_users
 from fxnan.graph.later import Later
-from fxnan.runtime.history.history import HISTORIES, History, Norms
+from fxnan.runtime.history.history import HISTORIES, History, Norms, past_of
 from fxnan.runtime.history.past import Past, PastBackward, PastUpdate
 from fxnan.runtime.journal.entries import Call, name_of
 from fxnan.runtime.journal.journal import Journal
@@ -125,13 +125,13 @@ def _fill(sizes: dict[int, float], keys: list[int], values: list[float]) -> None
 def _before_update_by_hand(past: Past, backward: Healthy) -> None:
     """Keep a few values of a weight and its gradient. A cap can act only on the gradients."""
     weights = backward.weights or past.trained()
-    gradients = backward.gradients or [weight.grad for weight in weights]
+    gradients: Sequence[torch.Tensor | None] = backward.gradients or [weight.grad for weight in weights]
     rate = next((step.rate for step in past.last_steps(2) if step.updates), past.hand_rate)
     if past.caps.is_a_cap and rate > 0:
         present = [gradient for gradient in gradients if gradient is not None]
         factor = (past.caps.limit / torch.nn.utils.get_total_norm(present)).clamp(max=1).nan_to_num(1)
-        for gradient in present:
-            gradient.mul_(factor * past.caps.rate_for(rate, (0, 0)) / rate)
+        for part in present:
+            part.mul_(factor * past.caps.rate_for(rate, (0, 0)) / rate)
     if (gradient := gradients[0]) is not None and is_plain(gradient) and id(weights[0]) in past.weights:
         past.by_hand, past.hand_rate = (Ref(weights[0]), Later(_sample(weights[0])), Later(_sample(gradient))), rate
 
@@ -151,8 +151,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_past(optimizer: Optimizer) -> bool:
-    history = HISTORIES.find(optimizer.param_groups[0]["params"])
-    return history is not None and history.past is not None
+    return past_of(HISTORIES.find(optimizer.param_groups[0]["params"])) is not None
 
 
 def can_rewind() -> bool:

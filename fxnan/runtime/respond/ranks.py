@@ -73,12 +73,14 @@ class Presence:
 
     def announce(self) -> None:
         """Call it before a model runs, whose collectives then make each rank wait until all have got this far."""
-        if not self._has_announced and distributed.is_distributed():
+        if not self._has_announced and distributed.has_store():
             distributed.default_store().set(f"fxnan/{dist.get_rank()}", "")
             self._has_announced = True
 
     def among(self, replicas: Replicas) -> Replicas:
         """Call it after a `backward()`. One that waited for nobody cannot tell yet, and must start no collective."""
+        if not self._has_announced and not distributed.has_store():
+            return ()
         if self._is_everywhere is None and not any(r and distributed.waits_for_all(module) for module, r in replicas):
             return [(module, False) for module, _ in replicas]
         if self._is_everywhere is None:

@@ -20,10 +20,10 @@ from fxnan.findings import Diagnosis, Event, Forecast, Rewind
 from fxnan.graph import sites
 from fxnan.report.text import render_forecast, render_rewind
 from fxnan.runtime.diagnosis import events
-from fxnan.runtime.diagnosis.search import Plan, is_cap_needless, ruin_of, with_remedies
+from fxnan.runtime.diagnosis.search import Restart, is_cap_needless, ruin_of, with_remedies
 from fxnan.runtime.history.course import WINDOW
-from fxnan.runtime.history.history import HISTORIES, History
-from fxnan.runtime.history.past import Change, Past, PastStep
+from fxnan.runtime.history.history import HISTORIES, History, past_of
+from fxnan.runtime.history.past import Past, PastStep, Tweak
 from fxnan.runtime.journal.models import root_of
 from fxnan.runtime.respond.policy import AUDIENCE, Action, MonitorPolicy, Policy
 from fxnan.runtime.respond.ranks import Ranks
@@ -52,7 +52,7 @@ class Rescue:
     def decide(self, action: Action, *, can_skip: bool = True) -> tuple[Action, str]:
         """Turn "rewind" into "skip" if that is enough, and into "raise", with the reason, if it is not possible."""
         history, policy, diagnosis = self._history, self._policy, self.event.diagnosis
-        past = history and history.past
+        past = past_of(history)
         if action == "raise" and past is not None and policy.capture_dir is not None:
             return action, _keep_last_healthy(past, Path(policy.capture_dir))
         if action != "rewind":
@@ -63,7 +63,7 @@ class Rescue:
             return "skip", ""
         if is_skippable and past is not None and self._can_agree and (course := past.course()) is not None:
             steps = self._ranks.gather(mark.step if (mark := past.healthy_mark(course)) else -1)
-            self._plan = next((Plan(mark, Change()) for mark in past.marks if mark.step == min(steps)), None)
+            self._plan = next((Restart(mark, Tweak()) for mark in past.marks if mark.step == min(steps)), None)
         obstacle = max(self._ranks.gather(_obstacle(past, self._plan, policy, diagnosis)))
         return ("skip" if is_skippable else "raise", obstacle) if obstacle else ("rewind", "")
 
@@ -91,7 +91,7 @@ def can_rehearse(ranks: Ranks) -> bool:
 def look_into_worry(weights: Weights, policy: Policy, ranks: Ranks, gradients: Sequence[torch.Tensor] = ()) -> bool:
     """Check for a ruin or, if it is time, whether a cap is still needed. Say whether the run has been rewound."""
     history = HISTORIES.find(weights)
-    past, rewinds = history and history.past, policy.on_fault == "rewind"
+    past, rewinds = past_of(history), policy.on_fault == "rewind"
     is_lift = bool(history and past and history.step >= past.lift_at and not past.is_worried)
     if past is not None:
         past.is_worried = False
@@ -101,7 +101,7 @@ def look_into_worry(weights: Weights, policy: Policy, ranks: Ranks, gradients: S
         assert history is not None and past is not None
         past.lift_at = history.step + max(history.step // 2, _FIRST_LIFT)
         if is_cap_needless(history, ranks):
-            past.caps, past.lift_at = Change(), math.inf
+            past.caps, past.lift_at = Tweak(), math.inf
             policy._note_lift(history.step)
         return False
     if (found := ruin_of(history, ranks, rewinds=rewinds)) is None:
@@ -129,7 +129,7 @@ def look_back(history: History, policy: Policy) -> None:
                 policy._warn_of(found[0])
 
 
-def _obstacle(past: Past | None, plan: Plan | None, policy: Policy, diagnosis: Diagnosis | None) -> str:
+def _obstacle(past: Past | None, plan: Restart | None, policy: Policy, diagnosis: Diagnosis | None) -> str:
     if past is None or not isinstance(policy, MonitorPolicy) or past.obstacle:
         return f"the run cannot be rewound, because {past.obstacle if past and past.obstacle else 'it has no snapshot'}"
     if past.rewinds >= policy.max_rewinds:
@@ -149,12 +149,12 @@ def _give_up(warning: Forecast, obstacle: str, policy: Policy) -> None:
     raise NonFiniteError(message, event)
 
 
-def _record_of(history: History, plan: Plan, diagnosis: Diagnosis, fix: str) -> Rewind:
+def _record_of(history: History, plan: Restart, diagnosis: Diagnosis, fix: str) -> Rewind:
     steps = {"step": history.step, "to_step": plan.mark.step}
     return Rewind(**steps, cause=diagnosis.cause, why=diagnosis.summary, remedy=plan.remedy, fix=fix)
 
 
-def _rewind(history: History, plan: Plan, gradients: Sequence[torch.Tensor]) -> None:
+def _rewind(history: History, plan: Restart, gradients: Sequence[torch.Tensor]) -> None:
     """The gradients that are waiting belong to the weights of before, so their step is skipped."""
     past, change = history.past, plan.change
     assert past is not None
@@ -170,13 +170,13 @@ def _rewind(history: History, plan: Plan, gradients: Sequence[torch.Tensor]) -> 
     if change.is_a_cap:
         rate, groups = min((change.rate, change.groups), (past.caps.rate, past.caps.groups), key=lambda pair: pair[0])
         is_floored, limit = change.is_floored or past.caps.is_floored, min(change.limit, past.caps.limit)
-        past.caps, past.lift_at = Change(rate, groups, is_floored, limit), history.step + _FIRST_LIFT
+        past.caps, past.lift_at = Tweak(rate, groups, is_floored, limit), history.step + _FIRST_LIFT
     past.was_rewound_for_data |= bool(change.left_out)
     history.start_afresh(plan.mark.step)
 
 
 @contextlib.contextmanager
-def capped(optimizer: Optimizer, number: int, caps: Change) -> Iterator[None]:
+def capped(optimizer: Optimizer, number: int, caps: Tweak) -> Iterator[None]:
     """Have the caps hold for one step. The script's schedulers and saved settings see only their own values."""
     if caps.limit < math.inf and getattr(optimizer, "grad_scale", None) is None:
         nn.utils.clip_grad_norm_(weights_of(optimizer), caps.limit)

@@ -6,7 +6,7 @@ import sys
 import warnings
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
@@ -241,7 +241,8 @@ class _Judge:
         rescue = Rescue(event, policy, self._weights, ranks, self._failed_step())
         if policy._keeps_past and policy.on_fault == "raise" and not ranks.modules:
             rescue.event = with_edit(rescue.event, self._evidence.trial)
-        event, action, outcome = rescue.event, cast(Action, "raise"), ""
+        event, outcome = rescue.event, ""
+        action: Action = "raise"
         try:
             action = choose(policy, event)
         finally:  # also if the user's callable fails: the others are waiting, and the step must not be taken
@@ -276,7 +277,8 @@ class _Judge:
         with contextlib.suppress(Unrecordable):
             recording = past.recorder.of_stretch(root, evidence.journal.stretch)
         last = next((backward for step in past.last_steps(2)[::-1] for backward in step.backwards[::-1]), None)
-        return last and PastStep(history.step, [replace(last, loss=math.nan, is_fresh=False, recording=recording)])
+        failed = [] if last is None else [replace(last, loss=math.nan, is_fresh=False, recording=recording)]
+        return PastStep(history.step, list(failed)) if failed else None
 
     def _follow_aftermath(self, event: Event | None) -> None:
         evidence = self._evidence

@@ -71,8 +71,8 @@ class WeightWrites:
         ):
             return
         if history.past is not None:
-            weights = (weight for weight in _tensors_near(call.operands) if id(weight) in history.past.weights)
-            history.past.rebound |= {id(weight): Ref(result) for weight in weights if _lies_near(weight, result, call)}
+            near = (weight for weight in _tensors_near(call.operands) if id(weight) in history.past.weights)
+            history.past.rebound |= {id(weight): Ref(result) for weight in near if _lies_near(weight, result, call)}
         if not (check := FiniteCheck([result])).is_ready or check.read():
             alike = [
                 source

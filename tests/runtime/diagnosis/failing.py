@@ -331,7 +331,7 @@ def slow_growth_of_a_linear_model():
     fit(model, [(x, y)], torch.optim.SGD(model.parameters(), rate), epochs=3000)
 
 
-@expect("divergence", says=["unscaled", "`x`"])
+@expect("divergence", says=["unscaled", "fix, tried: standardise"])
 def unscaled_inputs():
     x, y = table()
     fit(nn.Linear(6, 1), shuffled(x * 300 + 2000, y), epochs=3)

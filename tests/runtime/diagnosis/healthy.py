@@ -24,8 +24,9 @@ def healthy(run):
 @healthy
 def a_spike_that_recovers():
     model, (x, y) = mlp(6, 16, 1, activation=nn.Tanh), table()
-    y[50] = 2000
-    fit(model, shuffled(x, y), torch.optim.SGD(model.parameters(), 0.01), epochs=6)
+    optimizer, spiked = torch.optim.SGD(model.parameters(), 0.01), y.index_fill(0, torch.tensor(50), 2000)
+    for epoch in range(9):
+        fit(model, shuffled(x, spiked if epoch == 2 else y), optimizer)
     return model
 
 

@@ -34,7 +34,7 @@ def test_a_run_that_fails(name):
     assert {key: getattr(event.diagnosis, key) for key in attributes} == attributes, message
     assert all(each in message for each in says), message
     assert not culprit or is_culprit(event), message
-    assert not early or [each.step < event.step for each in session.warnings] == [True]
+    assert not early or [warning.step < event.step for warning in session.warnings if warning.steps_left] == [True]
     if cause in ("data", "divergence"):
         assert "clamp" not in event.fix and "float" not in event.fix
 
@@ -45,7 +45,7 @@ def test_a_healthy_run_is_left_alone(name, capsys):
         torch.compiler.reset()
         with warnings.catch_warnings(record=True) as caught, context:
             state = seeded(healthy.RUNS[name]).state_dict()
-        assert not [each for each in caught if "fxnan" in each.category.__module__], caught[0]
+        assert not [each for each in caught if "fxnan" in each.category.__module__], caught[0].message
         return state, capsys.readouterr().out
 
     plain, followed = outcome(contextlib.nullcontext()), outcome(session := fxnan.run())

@@ -188,7 +188,7 @@ def with_a_hidden_state(weight, model, state):
 @pytest.mark.parametrize("turn", [by_autograd_grad, in_a_simulation, with_a_hidden_state])
 def test_the_journal_does_not_grow_with_the_steps(turn):
     given, counts = (torch.ones(8, requires_grad=True), nn.Linear(8, 8), [torch.ones(8)]), []
-    with fxnan.run():
+    with fxnan.run(max_snapshot_bytes=0):
         for steps in (30, 300):
             for _ in range(steps):
                 turn(*given)

@@ -55,7 +55,7 @@ def assert_t5_overflows_in_float16_only(model, batch):
     with caught() as found:
         t5_step(model, batch, torch.float16)
     assert_both_lines(found, "modeling_t5.py", "self.wo(")
-    assert found.event.kind == "overflow" and found.event.fix.startswith("use bfloat16")
+    assert found.event.kind == "overflow" and found.event.fix.endswith("to bfloat16") and found.event.diagnosis.tried
 
 
 def test_t5_with_large_activations():

@@ -23,7 +23,8 @@ def event_from_json(data: Mapping[str, Any]) -> Event:
     given["chain"] = tuple(Link(**{**link, "stack": _stack(link["stack"])}) for link in data["chain"])
     if diagnosis := data.get("diagnosis"):
         fields = {key: _tuples(value) for key, value in diagnosis.items()}
-        given["diagnosis"] = Diagnosis(**fields | {"tried": tuple(map(_attempt, fields.get("tried", ())))})
+        fields["tried"] = tuple(map(_attempt, fields.get("tried", ())))
+        given["diagnosis"] = Diagnosis(**fields)
     return Event(**given)
 
 
