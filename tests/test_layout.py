@@ -13,7 +13,7 @@ import fxnan
 
 PACKAGE = Path(fxnan.__file__).parent
 LAYERS = """findings errors guarantees kinds _util _torch graph ranges hazards trace witness fixes report analysis
-runtime audit integrations cli __init__ __main__""".split()
+runtime audit inspection integrations cli __init__ __main__""".split()
 RUNTIME = "state journal history diagnosis respond monitor compiled".split()
 FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 

@@ -12,6 +12,7 @@ from fxnan._torch import interception
 from fxnan._torch.autograd import passed_through
 from fxnan._torch.patches import replacing
 
+FETCH = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
 _SENT = "fxnan_sent"
 _MOST_AHEAD = 4096  # batches that a loader's workers may be preparing
 

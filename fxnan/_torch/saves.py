@@ -64,3 +64,10 @@ def hearing_saves(on_save: OnSave, on_loss: OnLoss) -> Iterator[None]:
     }
     with wrapping(wrappers):
         yield
+
+
+TENSOR_BUILDERS: dict[str, Callable[..., Any]] = {
+    f"torch._utils.{name}": getattr(torch._utils, name)
+    for name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
+}
+"""A file of `torch.save` makes its tensors with these functions, which `weights_only` allows too."""

@@ -20,6 +20,7 @@ from fxnan._util.progress import progress
 from fxnan.audit.diffs import PlainEdit
 from fxnan.audit.ignores import Ignore
 from fxnan.audit.targets import Target
+from fxnan.findings import Event
 from fxnan.report.results import Result
 from fxnan.report.text import plain
 
@@ -34,6 +35,9 @@ class Request:
     target: Target
     ignores: Sequence[Ignore] = ()
     wants_edits: bool = False
+    capture: Path | None = None
+    """The script is not analysed, and runs the step of this capture."""
+    is_module: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,9 @@ class Answer:
     edits: Sequence[PlainEdit] = ()
     printed: str = ""
     """What the user's code wrote to its standard streams."""
+    fault: Event | None = None
+    remark: str = ""
+    """A captured step has had that fault again, or has ended as this says."""
 
 
 def run_all(requests: Sequence[Request], jobs: int, on_done: Callable[[int, Answer], None]) -> list[Answer]:
@@ -51,7 +58,7 @@ def run_all(requests: Sequence[Request], jobs: int, on_done: Callable[[int, Answ
         run = partial(run_one, lifeline=lifeline, shares_cores=jobs > 1)
         futures = {pool.submit(run, each): each.target.name for each in requests}
         pending, count = set(futures), 0
-        with progress("auditing", len(futures)) as show:
+        with progress("auditing" if requests[0].capture is None else "replaying", len(futures)) as show:
             while pending:
                 show(count, plain(", ".join(name for each, name in futures.items() if each.running())))
                 done, pending = wait(pending, _TICK)

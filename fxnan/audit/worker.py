@@ -19,6 +19,7 @@ from fxnan.audit.diffs import plain_edit
 from fxnan.audit.factories import arguments_from, definition_of, factory_of
 from fxnan.audit.hubs import Arguments, from_hub
 from fxnan.audit.ignores import with_ignores
+from fxnan.audit.replay import replay_script
 from fxnan.audit.runner import Answer, Request, end_with_the_audit
 from fxnan.audit.scratch import writing_to
 from fxnan.audit.scripts import audit_script
@@ -42,11 +43,14 @@ def answer(request: Request, deliver: Callable[[Answer], NoReturn]) -> NoReturn:
     """A script is still running when its answer is delivered, so that none of its `finally` blocks has run."""
     target, home = request.target, request.target.home
 
+    def fail(error: BaseException) -> NoReturn:
+        deliver(Answer(Result(target.name, error=_explained(error), home=home)))
+
     def conclude(analyse: Callable[[], list[Report]]) -> NoReturn:
         try:
             result = _answer_from(analyse(), request, home)
         except (Exception, SystemExit) as error:
-            result = Answer(Result(target.name, error=_explained(error), home=home))
+            fail(error)
         deliver(result)
 
     def build_and_analyse() -> list[Report]:
@@ -65,6 +69,14 @@ def answer(request: Request, deliver: Callable[[Answer], NoReturn]) -> NoReturn:
                 arguments = arguments_from(factory(), target)
         return [_analysed(arguments, target, definition)]
 
+    if request.capture is not None:
+        try:
+            ended = partial(Answer, Result(target.name))
+            replay_script(
+                request, request.capture, lambda fault, remark: deliver(ended(fault=fault, remark=remark)), fail
+            )
+        except (Exception, SystemExit) as error:
+            fail(error)
     conclude(build_and_analyse)
 
 

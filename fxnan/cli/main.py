@@ -18,9 +18,12 @@ from fxnan.audit.targets import parse_input, parse_range
 from fxnan.audit.verdict import BROKEN, CLEAN, FORMATS
 from fxnan.cli import startup
 from fxnan.cli.audit import audit
+from fxnan.cli.replay import replay
 from fxnan.cli.run import ScriptRun
+from fxnan.cli.session import FAULT
 from fxnan.errors import InputError
 from fxnan.kinds.kind import KINDS
+from fxnan.report.run import check_output
 from fxnan.report.text import plain
 
 Result = TypeVar("Result")
@@ -46,13 +49,29 @@ Exit code: 0 clean, 1 findings at or above --fail-on, 2 could not analyse."""
 def main(arguments: Sequence[str] | None = None) -> int:
     startup.is_wanted = False
     flags = _parsed(sys.argv[1:] if arguments is None else list(arguments))
+    if flags.command == "run" and flags.replay is not None:
+        return _safely(lambda: replay(flags))
     if flags.command == "run":
         script = _safely(lambda: ScriptRun(flags))
         return script if isinstance(script, int) else script()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    return _safely(lambda: audit(flags) if flags.command == "audit" else _explain(flags.kind))
+    if flags.command == "explain":
+        return _safely(lambda: _explain(flags.kind))
+    return _safely(lambda: audit(flags) if flags.command == "audit" else _inspect(flags))
+
+
+def _inspect(flags: argparse.Namespace) -> int:
+    output = None if flags.output is None else check_output(flags.output)
+    from fxnan.inspection.judging import inspect
+
+    print((found := inspect(flags.paths)).to_text())
+    if output is not None:
+        found.write(output)
+    if len(found.with_state("unreadable")) == len(found.checkpoints):
+        return BROKEN
+    return CLEAN if len(found.with_state("healthy")) == len(found.checkpoints) else FAULT
 
 
 def _safely(work: Callable[[], Result]) -> Result | int:
@@ -93,6 +112,16 @@ def _parsed(arguments: list[str]) -> argparse.Namespace:
     running.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     running.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
     _add_run_flags(running)
+    running.add_argument("--replay", metavar="CAPTURE", help="run only the captured step, and change no file")
+    inspecting = commands.add_parser(
+        "inspect",
+        help="find the last healthy checkpoint",
+        description="Read checkpoints in the order of their steps, and run no code from them. "
+        "Exit code: 0 all are healthy, 1 one is spoiled or unreadable, 2 none could be read.",
+        allow_abbrev=False,
+    )
+    inspecting.add_argument("paths", nargs="+", metavar="PATH", help="a checkpoint, or a folder of them")
+    inspecting.add_argument("--output", metavar="FILE", help="write the report there, as .json or .html")
     auditing = commands.add_parser(
         "audit",
         help="analyse models, and fail on findings",

@@ -131,6 +131,28 @@ def ranks_that_train_apart():
     dist.barrier()
 
 
+def ruined(wrap):
+    torch.manual_seed(0)
+    teacher, model = torch.randn(6, 3), wrap(nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3)))
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    torch.manual_seed(RANK)
+    for step in range(128):
+        x, optimizer.param_groups[0]["lr"] = torch.randn(16, 6), 0.05 if step < 40 else 9.0
+        optimizer.zero_grad()
+        (loss := nn.functional.cross_entropy(model(x), (x @ teacher).argmax(1))).backward()
+        optimizer.step()
+    whole = (weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in model.parameters())
+    sys.stdout.write(f"{loss.item() < 0.6} {sum(weight.sum().item() for weight in whole):.4f}\n")
+
+
+def ruined_under_ddp():
+    ruined(DistributedDataParallel)
+
+
+def ruined_under_fsdp():
+    ruined(fully_shard)
+
+
 for scenario in sys.argv[1:]:
     globals()[scenario]()
 dist.destroy_process_group()

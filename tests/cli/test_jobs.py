@@ -26,9 +26,9 @@ def followed(folder, *arguments, before=("-m", "fxnan", "run", "--output", "out.
     return status, out, said, json.loads((folder / "out.json").read_text())
 
 
-def on_ranks(folder, count, *scenarios):
+def on_ranks(folder, count, *scenarios, action="skip"):
     launcher = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(count)]
-    return followed(folder, "--on-fault", "skip", *launcher, Path(__file__).with_name("split_models.py"), *scenarios)
+    return followed(folder, "--on-fault", action, *launcher, Path(__file__).with_name("split_models.py"), *scenarios)
 
 
 def places_of(report):
@@ -44,6 +44,13 @@ def test_however_the_model_is_split_the_line_and_the_rank_are_named_and_all_skip
     assert status == 0 and places_of(report) == [(1, True)] * 7 + [(0, True)], said
     assert "nan" not in out and len(set(out.splitlines())) == 7 + 2 and len(out.splitlines()) == 16
     assert said.count("diagnosis[") == 8 and "fxnan: the run skipped 8 faulty steps" in said.splitlines()[-1]
+
+
+def test_all_ranks_rewind_together(tmp_path):
+    status, out, said, report = on_ranks(tmp_path, 2, "ruined_under_ddp", "ruined_under_fsdp", action="rewind")
+    assert status == 0 and [rewind["to_step"] <= 40 for rewind in report["rewinds"]] == [True] * 2, said
+    ends = out.splitlines()
+    assert ends[0] == ends[1] and ends[2] == ends[3] and out.count("True") == 4 and said.count("warning[ruin]") == 2
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from tests.devices.entries import ENTRIES, event_under, moved
 from tests.lines import is_culprit
 from tests.runtime.common import EAGER, Model, Recording, Share, assert_same, batch, eager, is_finite, snapshot
 from tests.runtime.compiled.test_flags import assert_exact
+from tests.runtime.diagnosis import ruins
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxnan.NonFiniteWarning")
 LOOPS = ["run", "watch", "guard"]
@@ -199,3 +200,17 @@ def test_ranks_vote_on_the_device_when_fsdp_keeps_the_weights_on_the_cpu(device,
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.complex64])
 def test_a_finite_check_is_exact(device, dtype):
     assert_exact(device, dtype)
+
+
+@pytest.mark.filterwarnings("ignore::fxnan.GrowthWarning")
+def test_a_ruined_run_is_rewound(device):
+    def on_the_device(step, x, y):
+        ruins.setting(optimizer, at=48, lr=3.0)(step, x, y)
+        return x.to(device), y.to(device)
+
+    torch.manual_seed(0)
+    model = ruins.net()[0].to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    with fxnan.run(on_fault="rewind") as run:
+        ruins.train(model, optimizer, on_the_device, steps=128, clips=True)
+    assert len(run.rewinds) == 1 and ruins.loss_of(model) < 0.4

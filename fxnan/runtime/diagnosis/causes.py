@@ -182,7 +182,8 @@ def absurd_batch(case: Case) -> Verdict:
 @cause("data", rank=45)
 def targets_out_of_range(case: Case) -> Verdict:
     """The loss takes probabilities as its target, and has no lower bound for any other."""
-    is_falling = case.trends is not None and any(series.recent[-1].total < 0 for series in case.trends.losses)
+    losses = () if case.history is None else case.history.of("loss")
+    is_falling = any(sample.total < 0 for series in losses for sample in series.recent)
     if not (is_falling and case.lies_in_the_step) or not (found := experiments.targets_out_of_range(case.trial)):
         return NotShown()
     (loss, value), fields = found, case.batch.fields.items()
@@ -202,7 +203,7 @@ def earlier_shock(case: Case) -> Verdict:
     step, culprits = case.history.shock
     if case.event.spoiled == ("optimizer",) and step == case.history.step - 1:
         return _blame_samples(case, culprits.suspects, [], earlier=culprits)
-    if not case.has_diverged or abs(step - case.trends.onset) > 1:
+    if not case.has_diverged or abs(step - case.trends.onset) > 1 or _has_crept_up(case, culprits.suspects):
         return NotShown()
     lead = f"the run was thrown off at step {step}, where "
     shown = _blame_samples(case, culprits.suspects, case.trends.evidence(), earlier=culprits, lead=lead)

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Optimizer
 
 from fxnan._torch import autograd
-from fxnan._torch.distributed import without_ddp
+from fxnan._torch.distributed import is_sharded, without_ddp
 from fxnan._torch.interception import paused
 from fxnan._torch.modules import replicas_in_turn, unwrapped
 from fxnan._torch.ops import DispatchMode, Op, outside_modes
@@ -120,6 +120,7 @@ class Rehearsal:
         constants = (value.reference() for backward in self._whole for value in _recording(backward).constants)
         every = (*self._weights, *(weight for model in models for weight in model.parameters()), *constants)
         leaves = list({id(leaf): leaf for leaf in every if leaf is not None and leaf.is_leaf}.values())
+        self._sharded: list[Any] = list(filter(is_sharded, modules))
         self._is_replicated = any(isinstance(module, DistributedDataParallel) for module in modules)
         functions = {unwrapped(call.function) for call in calls if call.is_unit}
         with contextlib.ExitStack() as undo:
@@ -146,14 +147,30 @@ class Rehearsal:
             leaf.grad = gradient
             autograd.set_version(leaf, version)
         torch.clear_autocast_cache()
-        del self._present, self._weights, self._modules
+        del self._present, self._weights, self._modules, self._sharded
 
     def losses_at(self, mark: Mark | None, probes: Sequence[PastBackward]) -> list[float]:
         """Give the loss of each batch under the snapshot's weights, or under the present ones."""
         self._present.restore()
         if mark is not None:  # a target that follows the weights stays as it is, or it would agree with any of them
             mark.checkpoint.restore(but=self.past.copies)
-        return [self._forward(probe, Tweak())[1] for probe in probes]
+        return [self._loss_of(probe, Tweak()) for probe in probes]
+
+    def reverses_gradients(self, probe: PastBackward) -> bool:
+        """Tell whether a function of the user's turns a gradient round, so that a part of the model is an adversary."""
+        products: list[torch.Tensor] = []
+
+        def compare(after: Sequence[Any], before: Sequence[Any]) -> None:
+            if after[0] is not None and before[0] is not None and after[0].shape == before[0].shape:
+                products.append(torch.cosine_similarity(after[0].flatten(), before[0].flatten(), 0, 1e-30))
+
+        loss, number = self._forward(probe, Tweak())
+        if loss is not None and math.isfinite(number):
+            for node in filter(autograd.is_foreign, autograd.walk_graph([loss])):
+                node.register_hook(compare)
+            self._backward(loss, self._weights)
+            self._clear()
+        return any(product < -0.99 for product in products)
 
     def run(
         self,
@@ -174,7 +191,7 @@ class Rehearsal:
             state = [*self._weights, *(moment for moment in moments if moment.dim())]
             if not all(map(math.isfinite, losses)) or any(self.team.gather(_holds_nan(state))):
                 return Ending(losses, math.nan)
-            return Ending(losses, statistics.fmean(self._forward(probe, change)[1] for probe in probes))
+            return Ending(losses, statistics.fmean(self._loss_of(probe, change) for probe in probes))
 
     def _train(
         self, steps: Sequence[PastStep], optimizers: dict[Any, Optimizer], change: Tweak, around_update: Any
@@ -190,6 +207,7 @@ class Rehearsal:
                     loss, number = self._forward(part, change)
                     losses.append(number)
                     if loss is None or not math.isfinite(number):
+                        self._drop(loss)
                         yield math.nan
                         return
                     self._backward(loss * scale if scale != 1 else loss, self._weights[: part.weights])
@@ -228,6 +246,19 @@ class Rehearsal:
             raise Unfit(trouble)
         return loss, sum(word[0] for word in words) / len(words)
 
+    def _loss_of(self, probe: PastBackward, change: Tweak) -> float:
+        loss, number = self._forward(probe, change)
+        self._drop(loss)
+        return number
+
+    def _drop(self, loss: torch.Tensor | None) -> None:
+        """FSDP keeps the weights that it has gathered until a `backward()`, and would not see them change."""
+        if self._sharded and all(self.team.gather(loss is not None)) and loss is not None:
+            self._backward(loss, self._weights)
+            self._clear()
+        for module in self._sharded:
+            module.reshard()
+
     def _backward(self, loss: torch.Tensor, weights: list[torch.Tensor]) -> None:
         """DDP listens to each gradient that is accumulated, and must hear nothing of this."""
         if not self._is_replicated:
@@ -254,7 +285,8 @@ class Rehearsal:
         if update.value_limit < math.inf:
             nn.utils.clip_grad_value_(weights, update.value_limit)
         for number, (group, settings) in enumerate(zip(optimizer.param_groups, update.settings, strict=False)):
-            group.update(settings | {name: change.settings[name] for name in change.settings.keys() & settings.keys()})
+            changed = change.on_top_of(self.past.caps).settings
+            group.update(settings | {name: changed[name] for name in changed.keys() & settings.keys()})
             if (rate := group.get("lr")) is not None:
                 place = update.optimizer or 0, number
                 group["lr"] = change.rate_for(self.past.caps.rate_for(float(rate), place), place)

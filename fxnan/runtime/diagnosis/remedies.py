@@ -38,6 +38,8 @@ class Remedy:
     details: Mapping[str, Any] = field(default_factory=dict)
     ending: Ending | None = None
     """The change has been run already, and has given this."""
+    imposed: str | None = None
+    """These are the words for what a rewind imposes, if the advice will not do."""
 
 
 Offer = Callable[[Scene], Iterator[Remedy]]
@@ -58,6 +60,9 @@ def leave_out_batches(scene: Scene) -> Iterator[Remedy]:
     backwards = [backward for step in scene.steps if step.number in bad for backward in step.backwards]
     usual = [max(peaks) for peaks in zip(*(_peaks(probe) for probe in scene.probes), strict=False)]
     found = [_outsized(backward, usual) for backward in backwards if scene.rehearsal.has_own_batch(backward)]
+    peaks = [peak for peak, _, _ in found[-4:]]
+    if scene.agreed(len(peaks) == 4 and all(after > 1.2 * before > 0 for before, after in itertools.pairwise(peaks))):
+        return  # they have crept up, as what a model feeds back to itself does
     found = [entry for entry in found if entry[0]] or found
     found = max(scene.rehearsal.team.gather(found), key=lambda found: max((entry[0] for entry in found), default=0))
     indices = sorted({index for _, _, indices in found for index in indices})
@@ -67,7 +72,9 @@ def leave_out_batches(scene: Scene) -> Iterator[Remedy]:
     holding = f"values reach {peak:.3g}, where the usual size is {size:.3g}" if peak else "healthy weights fail too"
     reason = f"the {steps} threw the run off; {f'in {samples}' if samples else 'there'}, {holding}"
     advice = f"mend or drop {samples or f'the {steps}'}"
-    yield Remedy(Tweak(left_out=frozenset(bad)), advice, "data", reason, {"dataset_indices": tuple(indices)})
+    yield Remedy(
+        Tweak(left_out=frozenset(bad)), advice, "data", reason, {"dataset_indices": tuple(indices)}, imposed=""
+    )
 
 
 @remedy
@@ -78,7 +85,8 @@ def floor_the_rate(scene: Scene) -> Iterator[Remedy]:
             reason = f"the learning rate is {number_text(rate)} at step {step.number}"
             reason += "" if math.isnan(rate) else ", and a negative one climbs the loss"
             advice = "mend the schedule, which may have run past its end, so that the learning rate stays at 0 or above"
-            yield Remedy(Tweak(is_floored=True), advice, "optimizer" if math.isnan(rate) else "divergence", reason)
+            cause: Cause = "optimizer" if math.isnan(rate) else "divergence"
+            yield Remedy(Tweak(is_floored=True), advice, cause, reason, imposed="a learning rate of 0 or more")
             return
 
 
@@ -90,7 +98,22 @@ def mend_the_loop(scene: Scene) -> Iterator[Remedy]:
         yield Remedy(Tweak(clears=True), uncleared.advice, "divergence", uncleared.words)
     for name, value in (("momentum", 0.9), ("weight_decay", 0.0)):
         if (reason := scene.trends.bad_setting(name)) is not None:
-            yield Remedy(Tweak(settings={name: value}), reason.advice, "divergence", reason.words)
+            imposed = f"a {name} of {value:g}"
+            yield Remedy(Tweak(settings={name: value}), reason.advice, "divergence", reason.words, imposed=imposed)
+
+
+@remedy
+def put_a_setting_back(scene: Scene) -> Iterator[Remedy]:
+    """A setting other than the rate, such as the momentum or the decay, has changed since the snapshot."""
+    steps = (step for step in scene.rehearsal.steps if scene.mark.step - 4 * WINDOW <= step.number <= scene.onset + 1)
+    updates = [step.updates[0] for step in steps if step.updates]
+    olds, news = (updates[at].settings[0] if updates else {} for at in (0, -1))
+    for name, old in olds.items():
+        if isinstance(old, float) and "lr" not in name and isinstance(new := news.get(name), float):
+            is_far = max(old, new) > 3 * min(old, new) or (max(old, new) < 1 and 1 - old > 3 * (1 - new))
+            if is_far and updates[0].optimizer == updates[-1].optimizer:
+                reason = f"the optimizer's {name} has gone from {old:g} to {new:g}"
+                yield Remedy(Tweak(settings={name: old}), f"a {name} of {old:g}, as before", "divergence", reason)
 
 
 @remedy
@@ -104,7 +127,7 @@ def start_the_optimizer_afresh(scene: Scene) -> Iterator[Remedy]:
     if any(map(state_tensors, optimizers)):
         reason = f"the optimizer's state that was loaded ({', '.join(keys)}) gives a huge update"
         advice = "resume with a fresh optimizer, and save its state in float32 and with the weights that it belongs to"
-        yield Remedy(Tweak(has_fresh_state=True), advice, "optimizer", reason)
+        yield Remedy(Tweak(has_fresh_state=True), advice, "optimizer", reason, imposed="a fresh optimizer state")
 
 
 @remedy
@@ -122,7 +145,9 @@ def raise_eps(scene: Scene) -> Iterator[Remedy]:
     groups = (group for update in scene.steps[0].updates for group in update.settings)
     for eps in [eps for group in groups if isinstance(eps := group.get("eps"), int | float) and eps < 1e-20][:1]:
         reason = f"the optimizer's eps is {eps:g}, so it divides by 0 where a gradient is 0"
-        yield Remedy(Tweak(settings={"eps": 1e-8}), "give the optimizer eps=1e-8", "optimizer", reason)
+        yield Remedy(
+            Tweak(settings={"eps": 1e-8}), "give the optimizer eps=1e-8", "optimizer", reason, imposed="eps=1e-8"
+        )
 
 
 @remedy
@@ -162,7 +187,11 @@ def lower_the_rate(scene: Scene) -> Iterator[Remedy]:
         endings[rate] = scene.run(Tweak(rate=rate))
         if len(working := [rate for rate, ending in endings.items() if scene.is_near(ending.loss, 1 / 4)]) > 1:
             break
-    rate = working[-1] if working else rate
+    rate = (
+        working[-1]
+        if working
+        else min(endings, key=lambda rate: (not endings[rate].loss < math.inf, endings[rate].loss))
+    )
     change, ending, where = Tweak(rate=rate), endings[rate], ""
     kinds = sorted(set(tops.values()), reverse=True)
     for kind in kinds[:_MOST_GROUPS] if working and len(kinds) > 1 else ():

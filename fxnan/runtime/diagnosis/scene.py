@@ -162,6 +162,7 @@ class Scene:
     def attempt(self, remedy: str, change: Tweak, ending: Ending | None = None) -> Attempt:
         """Run the steps with the change, unless that has given the `ending` already."""
         ending = ending or self.run(change)
+        harm, excess = self.control.loss - self.healthy_loss, ending.loss - self.healthy_loss
         stride = math.ceil(len(ending.losses) / _MOST_POINTS) or 1
         numbers = [
             *(step.number for step in self.steps),
@@ -170,7 +171,7 @@ class Scene:
         points = [pair for pair in zip(numbers, ending.losses, strict=False) if pair[0] not in change.left_out]
         return Attempt(
             remedy=remedy,
-            helped=self.is_near(ending.loss, 1 / 4),
+            helped=self.is_near(ending.loss, 1 / 4) or (self.is_near(ending.loss, 1) and not harm < 4 * excess),
             first_step=self.mark.step,
             steps=len(self.steps),
             further_steps=max(len(ending.losses) - len(self.steps), 0),

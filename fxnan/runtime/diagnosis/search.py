@@ -98,12 +98,13 @@ def ruin_of(
         if not course.is_ruined(past.patience, windows) or scene.agreed(_is_meant_to_move(scene)):
             return None
         with _searching(scene):
-            now = statistics.median(rehearsal.losses_at(None, scene.latest_batches))
-            then = statistics.median(rehearsal.losses_at(scene.mark, scene.latest_batches))
-            if not now > then + max(course.margin / 2, (now - course.best.loss) / 2):  # the task has become harder
+            news, olds = (rehearsal.losses_at(mark, scene.latest_batches) for mark in (None, scene.mark))
+            now, then = statistics.median(news), statistics.median(olds)
+            is_worse = statistics.fmean(new > old for new, old in zip(news, olds, strict=True)) > 0.8
+            if not (is_worse and now > then + max(course.margin, now - course.best.loss) / 2):  # the task is harder
                 past.start_from_here(now)
                 return None
-            if _is_a_restart(scene, now):
+            if _is_on_schedule(scene, now) or scene.agreed(rehearsal.reverses_gradients(scene.probes[0])):
                 return None
             found = _search(scene, rewinds=rewinds)
     except Unfit:
@@ -137,7 +138,7 @@ def is_cap_needless(history: History | None, team: Team) -> bool:
             capped = scene.run(Tweak()).loss
             try:
                 scene.past.caps = Tweak()
-                return scene.run(Tweak()).loss <= capped + scene.course.margin / 32
+                return scene.run(Tweak()).loss <= capped + scene.course.margin / 8
             finally:
                 scene.past.caps = caps
     return False
@@ -180,7 +181,9 @@ def _search(scene: Scene, *, rewinds: bool) -> _Found:
                 )
                 is_too_mild = bool(remedy.change.left_out) and scene.past.was_rewound_for_data
                 if attempt.helped and plan is None and remedy.change.can_be_imposed and not is_too_mild:
-                    plan = Restart(scene.mark, remedy.change, remedy.advice if not remedy.change.left_out else "")
+                    plan = Restart(
+                        scene.mark, remedy.change, remedy.advice if remedy.imposed is None else remedy.imposed
+                    )
         except Unfit:
             if offer is lower_the_rate and not attempts:
                 raise
@@ -195,10 +198,9 @@ def _without_a_change(scene: Scene) -> _Found:
     if (jump := next(filter(None, jumps), None)) is None:
         return _Found(None, Restart(scene.mark, Tweak()), ())
     step, name, before, after = jump
-    reason = (
-        f"the norm of `{name}` leapt from {before:.3g} to {number_text(after)} by step {step}, and no update did that"
-    )
-    advice = f"{_RESTART}, and suspect the memory or code that writes to `{name}`"
+    leap = f"from {before:.3g} to {number_text(after)} by step {step}"
+    reason = f"the norm of `{name}` leapt {leap}, which the same steps do not repeat"
+    advice = f"{_RESTART}, and suspect the memory, or code that writes to `{name}` or to its moments"
     remedy = Remedy(Tweak(), advice, "weights", reason, {"module": name.rpartition(".")[0]})
     attempt = replace(scene.attempt(advice, Tweak(), scene.control), helped=True, control_loss=None)
     return _Found(remedy, Restart(scene.mark, Tweak()), (attempt,))
@@ -241,18 +243,24 @@ def _is_meant_to_move(scene: Scene) -> bool:
     has_rivals = len({update.optimizer for step in last for update in step.updates}) > 1
     if has_rivals and len({backward.key for step in last for backward in step.backwards}) > 1:
         return True
+    if scene.past.guessed_at.maxlen == len(scene.past.guessed_at) and scene.past.guessed_at[0] >= last[0].number:
+        return True
     recordings = [backward.recording for step in last for backward in step.backwards if backward.recording]
-    calls = calls_behind([recordings[-1].root], Stretch()) if recordings else []
+    calls = calls_behind([recording.root for recording in recordings], Stretch())
     guesses = (model for call in calls if not call.has_gradients for model in call.models)
     is_guessing = any(id(weight) in scene.past.weights for model in guesses for weight in model.parameters())
     detached = (call for call in calls if name_of(call.function) == "detach" and call.operands[0].call is not None)
     return is_guessing or any(detached)
 
 
-def _is_a_restart(scene: Scene, loss: float) -> bool:
-    """A schedule has gone back to a rate that the run has had before, and most of what it has learned is left."""
-    rate, mark, course = max(step.rate for step in scene.steps), scene.mark, scene.course
-    return 1.5 * mark.rate < rate <= 1.05 * mark.top_rate and loss < course.best.loss + course.progress / 2
+def _is_on_schedule(scene: Scene, loss: float) -> bool:
+    """A schedule has restarted, or is to bring its rate down again, and some of what the run has learned is left."""
+    steps, mark, course = [step for step in scene.steps if step.updates], scene.mark, scene.course
+    top = max(step.rate for step in steps)
+    has_restarted = 1.5 * mark.rate < top <= 1.05 * mark.top_rate
+    is_falling = mark.rate < top and 0 < steps[-1].rate < steps[-2:][0].rate
+    has_cycles = any("max_lr" in group for update in steps[-1].updates for group in update.settings)
+    return (has_restarted or is_falling or has_cycles) and loss < course.best.loss + 3 / 4 * course.progress
 
 
 class _GuiltyLine(TorchFunctionMode):

@@ -58,8 +58,9 @@ class Trial:
         also: Sequence[Call] = (),
         *,
         forward_only: bool = False,
+        noted: NotedStep | None = None,
     ) -> None:
-        self.journal, self.noted = journal, NotedStep(values, journal.stretch, also)
+        self.journal, self.noted = journal, noted or NotedStep(values, journal.stretch, also)
         self.obstacle = self.noted.obstacle
         self.doubts = list(self.noted.doubts)
         """For these reasons a second run may differ from the first."""

@@ -1,5 +1,6 @@
 """Warn of steady growth before it overflows. A spike that recovers moves the loss, but hardly the weights."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable
@@ -17,16 +18,19 @@ _LIMIT = 1e19  # its square overflows float32
 _STEADY: dict[Measure, float] = {"weights": 1e4, "activations": 1e4, "buffers": 1e4, "gradients": 1e6}
 """From this factor over its usual size, steady growth of a measure is a bad sign."""
 _WINDOW = 16  # samples
+_BLOW = 30.0  # times the loss of the step before
 
 
 def forecast_for(history: History, name_of: NameOf, typical_input: Callable[[], tuple[float, str]]) -> Forecast | None:
-    """There is none while a bad batch is doing its work, which ends with it, nor in a search for the learning rate."""
-    if history.shock is not None and history.shock[0] >= history.step - _WINDOW // 2:
-        return None
+    """There is none after a sudden blow, which says nothing of the next steps, nor in a search for the rate."""
+    if any(loss.has_leapt_from_calm(history.step, _BLOW) for loss in history.of("loss")):
+        history.quiet_until = history.step + 2 * _WINDOW
     found = _forecast_for(history, name_of, typical_input)
+    if found is not None and history.shock is None and any(map(_is_exploding, history.of("loss"))):
+        history.quiet_until = -1
     if found is not None and history.past is not None and history.past.is_sweeping():
-        history.swept_at = history.step
-    return found if history.step > history.swept_at + 2 * _WINDOW else None
+        history.quiet_until = history.step + 2 * _WINDOW
+    return found if history.step > history.quiet_until else None
 
 
 def _forecast_for(history: History, name_of: NameOf, typical_input: Callable[[], tuple[float, str]]) -> Forecast | None:
@@ -35,9 +39,19 @@ def _forecast_for(history: History, name_of: NameOf, typical_input: Callable[[],
         if is_tight and (forecast := _of_float16(history, series, name_of)) is not None:
             return forecast
         is_high = measure in _STEADY and series.recent[-1].total > 4 * series.start
-        if is_high and (pace := _pace(history, measure, series)):
+        if is_high and _is_still_rising(history, series) and (pace := _pace(history, measure, series)):
             return _of_growth(history, measure, series, pace, name_of, typical_input())
     return None
+
+
+def _is_exploding(losses: Series) -> bool:
+    sizes = [abs(sample.total) for sample in list(losses.recent)[-4:]]
+    return len(sizes) == 4 and all(after > 10 * before for before, after in itertools.pairwise(sizes))
+
+
+def _is_still_rising(history: History, series: Series) -> bool:
+    is_fresh = series.count > 1 and series.recent[-1].step >= history.step - 2
+    return is_fresh and series.recent[-1].total > series.recent[-2].total * 1.01
 
 
 def _pace(history: History, measure: Measure, series: Series) -> float | None:
@@ -69,7 +83,7 @@ def _of_growth(
     bound, where = " or more" if size == _LIMIT else "", f", first in `{module}`" if module else ""
     text = f"{WORDS[measure]} has grown from {series.usual():.3g} to {size:.3g}{bound}{where}"
     text += f", and at this pace overflows within {counted(left, 'step')}"
-    text += f"; most likely {reason.words} (untried: {reason.advice})"
+    text += "" if reason.is_the_rate else f"; most likely {reason.words} (untried: {reason.advice})"
     subject = "activations" if measure == "buffers" else measure
     return Forecast(step=history.step, subject=subject, module=module, steps_left=left, text=text)
 

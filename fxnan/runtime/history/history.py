@@ -3,6 +3,7 @@
 import functools
 import math
 import weakref
+from array import array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal
@@ -86,8 +87,8 @@ class History:
         self.loss = self.gradient_size = math.nan
         """The last `backward()` had this loss and left gradients of this norm, if they were measured."""
         self.past: Past | None = None
-        self.swept_at = -math.inf
-        """At this step a search for the learning rate was running."""
+        self.quiet_until = -1
+        """Up to this step, growth gives no warning."""
         self.clips = False
         """The script has been seen to clip its gradients."""
         self.subjects: dict[int, weakref.ref[Any]] = {}
@@ -185,7 +186,7 @@ class History:
                     first = [size if math.isfinite(size) else 0.0 for size in firsts]
                     self.add("weights", key, Sample(step - 1, math.hypot(*first), first, owners))
                 self.add("weights", key, Sample(step, total, sizes, owners))
-            elif known is None or known.recent[-1].total != total:
+            elif known is None or known.recent[-1].parts != array("f", sizes):
                 self.step += known is not None
                 self.add("weights", key, Sample(self.step - 1, total, sizes, owners))
 

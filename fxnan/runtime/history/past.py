@@ -48,11 +48,17 @@ class Tweak:
 
     @property
     def can_be_imposed(self) -> bool:
-        return not (self.settings or self.clears or self.dtype or self.data)
+        return not (self.clears or self.dtype or self.data)
 
     @property
     def is_a_cap(self) -> bool:
-        return self.is_floored or min(self.rate, self.limit) < math.inf
+        return bool(self.is_floored or self.settings) or min(self.rate, self.limit) < math.inf
+
+    def on_top_of(self, old: "Tweak") -> "Tweak":
+        """Give the caps of both together."""
+        rate, groups = min((self.rate, self.groups), (old.rate, old.groups), key=lambda pair: pair[0])
+        is_floored, settings = self.is_floored or old.is_floored, {**old.settings, **self.settings}
+        return Tweak(rate, groups, is_floored, min(self.limit, old.limit), settings=settings)
 
     def rate_for(self, rate: float, group: tuple[int, int]) -> float:
         rate = rate if not self.is_floored or rate >= 0 else 0.0
@@ -141,6 +147,8 @@ class Past:
         """At these steps an optimizer came with a state, the script wrote to a weight, and remedies were tried."""
         self.leap: tuple[int, dict[int, float]] | None = None
         """At this step the loss last leapt, and the weights had these norms."""
+        self.guessed_at: deque[int] = deque(maxlen=WINDOW // 2)
+        """At these steps the model last ran without being trained, as it does for its own targets."""
         self.is_worried = self.is_ruined = False
         """The losses look like a ruin, which is still to be checked; and one has been reported."""
         self.caps, self.rewinds, self.lift_at = Tweak(), 0, math.inf
@@ -282,17 +290,23 @@ class Past:
         if self.best is not None and not number % WINDOW:
             course = Course(self.losses, self.start, self.best)
             self.is_ruined &= not all(map(course.is_healthy, course.recent(WINDOW, 1)))
-            self.is_worried = not self.is_ruined and course.is_ruined(self.patience) and not self.is_sweeping()
+            self.is_worried = not self.is_ruined and course.is_ruined(self.patience)
+            if course.is_ruined(WINDOW, 1) and self.is_sweeping():  # the script is going to put its weights back
+                self.start_from_here(self.start)
 
     def _losses_from(self, first: int) -> Iterator[float]:
         steps = list(itertools.takewhile(lambda step: step >= first, reversed(self.losses)))
         return map(self.losses.__getitem__, reversed(steps))
 
     def is_sweeping(self) -> bool:
-        """Recognise a search for the learning rate, which raises it by the same factor at each step."""
-        rates = [rate for step in self.last_steps(WINDOW) if (rate := step.rate) > 0]
-        factors = [after / before for before, after in itertools.pairwise(rates)]
-        return len(factors) >= WINDOW // 2 and min(factors) > 1.005 and max(factors) / min(factors) < 1.00001
+        """Recognise a search for the learning rate, which raises it by the same factor at each step or stair."""
+        steps = [step for step in self.last_steps(4 * WINDOW + 2) if step.updates]
+        for chosen, count, least, slack in ((steps[-9:], 9, 0.005, 1.001), (steps[::-WINDOW][::-1], 5, 0.25, 1.25)):
+            rates = [math.log(rate) for step in chosen if 0 < (rate := step.rate) < math.inf]
+            gains = [after - before for before, after in itertools.pairwise(rates)]
+            if len(rates) == count and min(gains) > least and max(gains) < slack * min(gains):
+                return True
+        return False
 
     def healthy_mark(self, course: Course) -> Mark | None:
         """Give the newest snapshot that later steps have shown to be healthy or, failing that, the likeliest."""
@@ -322,9 +336,8 @@ class Past:
         """Choose so that the distances between the others grow with their age. The last healthy one stays."""
         course = None if self.best is None else Course({}, self.start, self.best)
         kept = self.marks[0] if course is None else self.healthy_mark(course)
-        steps = [mark.step for mark in self.marks]
-        gaps = map(int.__sub__, [*steps[1:], now], [2 * steps[0] - [*steps, now][1], *steps[:-1]])
-        needs = {mark: gap / max(now - mark.step, 1) for mark, gap in zip(self.marks, gaps, strict=True)}
+        ages = [math.inf, *(now - mark.step + WINDOW for mark in self.marks), WINDOW]
+        needs = {mark: ages[at] / ages[at + 2] for at, mark in enumerate(self.marks)}
         return min(needs.keys() - {kept}, key=lambda mark: (now - mark.step <= _MOST_STEPS, needs[mark], mark.step))
 
     def start_from_here(self, loss: float) -> None:

@@ -67,6 +67,10 @@ class Series:
         sizes = sorted(abs(sample.total) for sample in self.spread)
         return max(self.start, sizes[len(sizes) // 4] if sizes else 0.0)
 
+    def has_leapt_from_calm(self, step: int, factor: float) -> bool:
+        sizes = [abs(sample.total) for sample in self.recent] if self.has_leapt(step, factor) else []
+        return len(sizes) > 8 and sizes[-2] <= 3 * statistics.median(sizes[-9:-1])
+
     def has_leapt(self, step: int, factor: float) -> bool:
         """Tell whether its last sample is of this step, and far above the few before."""
         recent = self.recent

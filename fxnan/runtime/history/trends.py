@@ -31,7 +31,7 @@ class Trends:
 
     def __init__(self, history: History, *, has_finite_weights: bool = True) -> None:
         history.settle(waits=True)
-        self._history, self.losses = history, history.of("loss")
+        self._history = history
         self.rises: dict[Measure, Rise] = {}
         for measure in WORDS:
             is_finite = has_finite_weights and measure == "weights"

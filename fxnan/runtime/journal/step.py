@@ -47,6 +47,10 @@ class ModelCall:
     snapshots: Sequence[Snapshot] = ()
     gathered: Mapping[int, torch.Tensor] = field(default_factory=dict)
     """Each sharded weight, by id, stands here whole."""
+    step: Mapping[str, Any] = field(default_factory=dict)
+    models: Sequence[nn.Module] = ()
+    optimizers: Sequence[Any] = ()
+    """A replay also needs these three, which stand for the whole step."""
 
     @property
     def module(self) -> nn.Module | None:
@@ -154,6 +158,24 @@ class NotedStep:
             name = name or (f"batch.{source.field}".rstrip(".") if isinstance(source, Origin) else f"input.{number}")
             names[value] = f"{name}.{number}" if name in names.values() else name
         return names
+
+    @property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for value, name in self.names.items() if (tensor := self._given[value]) is not None}
+
+    def give(self, batch: Mapping[str, torch.Tensor]) -> None:
+        """Have other tensors stand for the inputs. Their rows come from no table of this run."""
+        self._given |= {value: batch[name] for value, name in self.names.items()}
+        self.sources = dict.fromkeys(self.sources)
+
+    def for_replay(self) -> dict[str, Any]:
+        """Give the batch from before its preparation, which may be what the user mends."""
+        whole = NotedStep(self.roots, self._stretch, from_batches=True)
+        behind = (value for call in calls_behind(self.roots, self._stretch) for value in call.operands)
+        loaded = {value.origin.field: value.kept for value in behind if value.origin and value.call is None}
+        step = {"trains": any(call.has_gradients for call in self.calls)}
+        parts = {"batch": whole.inputs, "loaded": loaded if all(map(torch.is_tensor, loaded.values())) else {}}
+        return step | parts | {"was_training": next((call.was_training for call in self.units), None)}
 
     @cached_property
     def time_first(self) -> set[str]:

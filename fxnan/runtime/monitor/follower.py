@@ -172,6 +172,9 @@ class Follower(Reader):
             self.journal.end_pass()
 
     def after_pass(self) -> None:
+        history = HISTORIES.latest()
+        if history is not None and (past := history.past) is not None and history.step not in past.guessed_at:
+            past.guessed_at += [history.step for model in self.journal.stretch.models if model in past.models][:1]
         self.passes.judge(self.door.policy, with_numbers=not self.door.is_watchful)
 
     def before_backward(
@@ -384,7 +387,7 @@ class Follower(Reader):
             self.council.meet()
             UPDATES.intercept(optimizer)
         door, calls = self.doors[-1], self.journal.stretch.calls
-        if calls and door.policy is not None and not SKIPS.has_pending_fault():
+        if calls and door.policy is not None:
             self._wipes.look_at(optimizer, door.policy)
         if door.policy is None or door.is_watchful or calls or self._put_off or not self._has_new_gradients:
             for other in self.doors:

@@ -16,7 +16,6 @@ from fxnan._torch.tensors import local
 from fxnan._torch.weak import Ref
 from fxnan.errors import FxnanError, InputError
 from fxnan.graph.devices import is_the_users
-from fxnan.graph.later import Later
 from fxnan.runtime.history.history import HISTORIES, History, Norms, past_of
 from fxnan.runtime.history.past import Past, PastBackward, PastUpdate
 from fxnan.runtime.journal.entries import Call, name_of
@@ -126,24 +125,24 @@ def _before_update_by_hand(past: Past, backward: Healthy) -> None:
     """Keep a few values of a weight and its gradient. A cap can act only on the gradients."""
     weights = backward.weights or past.trained()
     gradients: Sequence[torch.Tensor | None] = backward.gradients or [weight.grad for weight in weights]
-    rate = next((step.rate for step in past.last_steps(2) if step.updates), past.hand_rate)
-    if past.caps.is_a_cap and rate > 0:
+    if past.caps.is_a_cap and (rate := past.hand_rate) > 0:
         present = [gradient for gradient in gradients if gradient is not None]
         factor = (past.caps.limit / torch.nn.utils.get_total_norm(present)).clamp(max=1).nan_to_num(1)
         for part in present:
             part.mul_(factor * past.caps.rate_for(rate, (0, 0)) / rate)
     if (gradient := gradients[0]) is not None and is_plain(gradient) and id(weights[0]) in past.weights:
-        past.by_hand, past.hand_rate = (Ref(weights[0]), Later(_sample(weights[0])), Later(_sample(gradient))), rate
+        past.by_hand = (Ref(weights[0]), _sample(weights[0]), _sample(gradient)) if gradient.is_cpu else None
 
 
 def _keep_update_by_hand(past: Past) -> None:
     """A plain step moves a weight against its gradient. On a device, telling that would take a wait."""
     (reference, before, gradient), past.by_hand = past.by_hand, None
-    if (weight := reference()) is not None and weight.is_cpu:
-        step, slope = before.on_host() - _sample(weight), gradient.on_host()
+    if (weight := reference()) is not None:
+        step, slope = before - _sample(weight), gradient
         rate = (step @ slope / (slope @ slope)).item()
         if math.isnan(rate) or (step - rate * slope).norm() <= step.norm() / 10:
-            past.add(PastUpdate(None, [{"lr": past.hand_rate if math.isnan(rate) else float(f"{rate:.4g}")}]))
+            past.hand_rate = past.hand_rate if math.isnan(rate) else float(f"{rate:.4g}")
+            past.add(PastUpdate(None, [{"lr": past.hand_rate}]))
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

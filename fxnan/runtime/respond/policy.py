@@ -1,18 +1,24 @@
 """Decide whether a fault raises, warns or is skipped, tell the user, and keep a capture."""
 
+import contextlib
+import itertools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import torch
 
 from fxnan._torch.interception import paused
 from fxnan._util.files import check_directory
-from fxnan.errors import GrowthWarning, InputError, NonFiniteError, NonFiniteWarning
+from fxnan.errors import INTERNAL_ERRORS, GrowthWarning, InputError, NonFiniteError, NonFiniteWarning
 from fxnan.findings import Event, Forecast, Rewind
 from fxnan.graph.devices import as_the_users
 from fxnan.report.text import plain, render_event, render_forecast, render_rewind
 from fxnan.runtime.diagnosis.trial import Trial
+from fxnan.runtime.history.history import HISTORIES, past_of
+from fxnan.runtime.journal.models import facts_of
 from fxnan.runtime.journal.notices import warn
 from fxnan.runtime.journal.step import ModelCall
 from fxnan.runtime.respond.capture.store import FROZEN, LEAST_BYTES, write_capture
@@ -123,7 +129,14 @@ def call_to_capture(policy: Policy, trial: Trial) -> ModelCall | None:
     if policy.capture_dir is None or not (trial.noted.calls or trial.roots):
         return None
     call = policy._model_call() or replace(trial.noted.model_call(), **trial.failed_call)
-    return replace(call, snapshots=trial.snapshots)
+    models = [model for model in dict.fromkeys(trial.noted.models) if facts_of(model).has_weights]
+    weights = (value.reference() for noted in trial.noted.calls for value in noted.operands if value.is_derived)
+    past = past_of(HISTORIES.find(itertools.chain(trial.noted.root.parameters(), filter(torch.is_tensor, weights))))
+    optimizers = [] if past is None else list(past.live_optimizers().values())
+    step: dict[str, Any] = {}
+    with paused(), contextlib.suppress(*INTERNAL_ERRORS):  # the model's arguments can stand for the batch
+        step = trial.noted.for_replay()
+    return replace(call, snapshots=trial.snapshots, step=step, models=models, optimizers=optimizers)
 
 
 def announce(

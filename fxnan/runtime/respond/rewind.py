@@ -168,9 +168,7 @@ def _rewind(history: History, plan: Restart, gradients: Sequence[torch.Tensor]) 
                 gradient.zero_()
         SKIPS.start_afresh(weights)
     if change.is_a_cap:
-        rate, groups = min((change.rate, change.groups), (past.caps.rate, past.caps.groups), key=lambda pair: pair[0])
-        is_floored, limit = change.is_floored or past.caps.is_floored, min(change.limit, past.caps.limit)
-        past.caps, past.lift_at = Tweak(rate, groups, is_floored, limit), history.step + _FIRST_LIFT
+        past.caps, past.lift_at = change.on_top_of(past.caps), history.step + _FIRST_LIFT
     past.was_rewound_for_data |= bool(change.left_out)
     history.start_afresh(plan.mark.step)
 
@@ -182,6 +180,9 @@ def capped(optimizer: Optimizer, number: int, caps: Tweak) -> Iterator[None]:
         nn.utils.clip_grad_norm_(weights_of(optimizer), caps.limit)
     with contextlib.ExitStack() as undo:
         for position, group in enumerate(optimizer.param_groups):
+            for name in caps.settings.keys() & group.keys():
+                undo.callback(group.__setitem__, name, group[name])
+                group[name] = caps.settings[name]
             if isinstance(own := group.get("lr"), torch.Tensor):
                 undo.callback(own.copy_, own.clone())
                 own.clamp_(0 if caps.is_floored else -math.inf, caps.rate_for(math.inf, (number, position)))

@@ -39,6 +39,7 @@ class Capture:
     _random: Mapping[str, Any] = field(repr=False)
     _autocast: Mapping[str, torch.dtype] = field(repr=False)
     _device: torch.device = field(repr=False)
+    _step: Mapping[str, Any] = field(repr=False)
 
     @property
     def example_input(self) -> Any:
@@ -85,6 +86,7 @@ def load_capture(path: str | os.PathLike[str], *, device: str | torch.device = "
             _random=dict(unpack(document.get("random"), tensors) or {}),
             _autocast={key: _AUTOCAST_DTYPES[name] for key, name in document.get("autocast", {}).items()},
             _device=torch.device(device),
+            _step={name: unpack(part, tensors) for name, part in document.get("step", {}).items()},
         )
     except InputError:
         raise

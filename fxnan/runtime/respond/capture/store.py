@@ -20,11 +20,13 @@ from fxnan._torch.ops import is_wrapper
 from fxnan._torch.tensors import local
 from fxnan.findings import Event
 from fxnan.graph.aliases import Layout
+from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import argument_names
 from fxnan.ranges.floats import dtype_name
 from fxnan.report.stored import event_to_json
 from fxnan.runtime.journal.step import ModelCall
 from fxnan.runtime.respond.capture.encoding import pack
+from fxnan.runtime.state.snapshot import weights_of
 
 FORMAT, VERSION = "fxnan-capture", 1
 EVENT_FILE, TENSOR_FILE = "event.json", "tensors.pt"
@@ -110,7 +112,8 @@ class _Tensors:
     def have_room_for(self, tensors: list[torch.Tensor], *, beside: int) -> bool:
         if not all(map(_is_storable, tensors)):
             return False
-        return sum({_identity(tensor): _size(tensor) for tensor in tensors}.values()) + beside <= self.room
+        sizes = {_identity(tensor): _size(tensor) for tensor in tensors}
+        return sum(size for identity, size in sizes.items() if identity not in self._keys) + beside <= self.room
 
 
 def _text_size(name: str, value: Any) -> int:
@@ -136,7 +139,7 @@ def _size(tensor: torch.Tensor) -> int:
 
 
 def _contents(event: Event, call: ModelCall | None, most_bytes: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The batch comes first, then the weights that train with the buffers, and then the frozen weights."""
+    """The batch comes first, then what trains with the buffers, the frozen weights, and what only a replay needs."""
     omitted: list[str] = []
     document: dict[str, Any] = {"format": FORMAT, "version": VERSION, "torch": str(torch.__version__)}
     document |= {"event": event_to_json(event), "omitted": omitted}
@@ -157,11 +160,7 @@ def _contents(event: Event, call: ModelCall | None, most_bytes: int) -> tuple[di
     for name in ("random", "args", "kwargs", "others"):
         add(name, getattr(call, name))
     if call.module is not None:
-        state = {users_path(key): value for key, value in call.module.state_dict().items() if torch.is_tensor(value)}
-        weights = list(call.module.named_parameters(remove_duplicate=False))
-        state |= {users_path(key): call.gathered[id(weight)] for key, weight in weights if id(weight) in call.gathered}
-        frozen = {users_path(key) for key, weight in weights if not weight.requires_grad}
-        changing = {key: value for key, value in state.items() if key not in frozen}
+        state, changing = _state_of(call.module, call), _state_of(call.module, call, with_frozen=False)
         if tensors.have_room_for(list(state.values()), beside=_text_size("state", state)):
             add("state", state)
         elif changing and tensors.have_room_for(list(changing.values()), beside=_text_size("state", changing)):
@@ -169,4 +168,27 @@ def _contents(event: Event, call: ModelCall | None, most_bytes: int) -> tuple[di
             omitted.append(FROZEN)
         else:
             omitted.append("state")
+    models = {"models": [_state_of(model, call, with_frozen=FROZEN not in omitted) for model in call.models]}
+    step: dict[str, Any] = {}
+    for part in (call.step, models if len(call.models) > 1 else {}, {"optimizers": list(map(_kept, call.optimizers))}):
+        if tensors.have_room_for(list(named_tensors(part).values()), beside=_text_size("step", part)):
+            tensors.room -= _text_size("step", part)
+            step |= {name: pack(value, name, tensors.keep, []) for name, value in part.items()}
+    document["step"] = step
     return document, tensors.kept
+
+
+def _state_of(model: torch.nn.Module, call: ModelCall, *, with_frozen: bool = True) -> dict[str, torch.Tensor]:
+    state = {users_path(key): value for key, value in model.state_dict().items() if torch.is_tensor(value)}
+    for key, weight in model.named_parameters(remove_duplicate=False):
+        if not (with_frozen or weight.requires_grad):
+            state.pop(users_path(key), None)
+        elif id(weight) in call.gathered:
+            state[users_path(key)] = call.gathered[id(weight)]
+    return state
+
+
+def _kept(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    weights = weights_of(optimizer)
+    state = {number: optimizer.state[weight] for number, weight in enumerate(weights) if weight in optimizer.state}
+    return {"kind": type(optimizer).__name__, "weights": [weight.detach() for weight in weights], "state": state}
