@@ -294,6 +294,8 @@ class Rewind:
     fix: str
     """This makes the remedy permanent."""
     lifted_at: int | None = None
+    passed_over: int = 0
+    """So many more batches of the bad data came, and were left out."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ class RunReport:
         parts = [counted(len(self.faults), "fault") if self.faults else "no fault"]
         counts = {"warning": len(self.warnings), "rewind": len(self.rewinds)}
         parts += [counted(count, noun) for noun, count in counts.items() if count]
-        return f"{' and '.join(parts)} in {counted(self.steps, 'step')}"
+        return f"{' and '.join(filter(None, [', '.join(parts[:-1]), parts[-1]]))} in {counted(self.steps, 'step')}"
 
     def to_json(self) -> str:
         document = {

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 960, 190, 64, 930, 56, 166
-_OFF_THE_SCALE = 30.0  # times the spread of the usual values
+_OFF_THE_SCALE = 6.0  # times the spread of the usual values
 _CLOSE_UP, _MOST_TRIED = 12, 4  # steps; curves
 _ROWS = {"error": 0, "warning": 1, "note": 2, "clean": 3}
 Points = Sequence[tuple[int, float]]

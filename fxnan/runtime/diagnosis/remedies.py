@@ -55,7 +55,7 @@ def remedy(offer: Offer) -> Offer:
 def leave_out_batches(scene: Scene) -> Iterator[Remedy]:
     """A few batches are unlike the others, and have thrown the weights off."""
     bad = scene.bad_steps
-    if not bad or bad == [scene.steps[-1].number] or len(bad) == len(scene.steps):
+    if not any(step.updates for step in scene.steps if step.number in bad) or len(bad) == len(scene.steps):
         return
     backwards = [backward for step in scene.steps if step.number in bad for backward in step.backwards]
     usual = [max(peaks) for peaks in zip(*(_peaks(probe) for probe in scene.probes), strict=False)]

@@ -53,7 +53,7 @@ def with_remedies(
     """Give the event with what was tried, a plan if there is one, and whether the weights have gone wrong."""
     diagnosis = event.diagnosis
     assert diagnosis is not None
-    is_plain = diagnosis.cause in ("divergence", "optimizer") or diagnosis.onset is not None
+    is_plain = diagnosis.cause in ("divergence", "optimizer") or diagnosis.onset is not None or event.phase == "update"
     is_overflow = KINDS[event.kind].goal == "overflow" or event.kind == kinds.UNEXPLAINED.name
     is_likely = is_overflow or event.arrived_in == "weight" or event.kind == kinds.FAILED_CHECK.name
     if not (is_plain or (diagnosis.cause in ("code", "precision", "unknown") and (is_likely or rewinds))):

@@ -116,8 +116,17 @@ class History:
 
     @property
     def is_worried(self) -> bool:
-        """Tell whether it is time to check for a ruin, or to try the run without a cap."""
-        return (past := self.past) is not None and (past.is_worried or self.step >= past.lift_at)
+        """Tell whether it is time to check for a ruin, to try the run without a cap, or to pass over a batch."""
+        return (past := self.past) is not None and (past.is_worried or self.step >= past.lift_at or self.is_fenced)
+
+    @property
+    def is_on_guard(self) -> bool:
+        return self.past is not None and self.step <= self.past.fence_until
+
+    @property
+    def is_fenced(self) -> bool:
+        """Tell whether the last `backward()` belongs to the bad data for which the run has just been rewound."""
+        return self.past is not None and self.is_on_guard and self.gradient_size > self.past.fence
 
     def start_afresh(self, step: int) -> None:
         """Hear that the run has been rewound to the step, so that what has grown since is gone."""

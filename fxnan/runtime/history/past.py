@@ -152,6 +152,8 @@ class Past:
         self.is_worried = self.is_ruined = False
         """The losses look like a ruin, which is still to be checked; and one has been reported."""
         self.caps, self.rewinds, self.lift_at = Tweak(), 0, math.inf
+        self.fence, self.passed_over, self.fence_until = math.inf, 0, 0
+        """After a rewind for bad data, a step whose gradients pass that norm is passed over, up to this step."""
         self.may_rewind = self.was_rewound_for_data = False
         self.by_hand: Any = None
         self.hand_rate = 0.0

@@ -116,9 +116,6 @@ class Trends:
     def reason(self, name_of: Callable[[object], str], typical_input: tuple[float, str] = (0.0, "")) -> Reason:
         """Guess from the history alone. Only a trial can show that the guess is right."""
         history, rate, (size, field) = self._history, self._rate(), typical_input
-        if history.shock is not None and abs(history.shock[0] - self.onset) <= 1:
-            words = f"an absurd value in the batch of step {history.shock[0]} threw the run off"
-            return Reason(words, "mend that sample")
         if self.uncleared_since is not None:
             return self.uncleared()
         if found := self.bad_setting("momentum") or self.bad_setting("weight_decay") or self.runaway(name_of):

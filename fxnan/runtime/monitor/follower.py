@@ -217,9 +217,9 @@ class Follower(Reader):
         history, size = (routine.history(), routine.gradient_size()) if routine else (None, math.nan)
         if routine is None or history is None or policy is None or not (size < math.inf and journal.plain_models):
             journal.catch_up()
-        elif not (journal.stretch.snapshots or UPDATES.unread or history.is_worried) and history.is_uneventful(
-            routine.key, routine.loss, size
-        ):
+        elif not (
+            journal.stretch.snapshots or UPDATES.unread or history.is_worried or history.is_on_guard
+        ) and history.is_uneventful(routine.key, routine.loss, size):
             history.backwards, history.since_update = history.backwards + 1, history.since_update + 1
             history.gradient_size, self.backwards, routine.is_quiet = size, self.backwards + 1, True
             history.cleared[routine.first], history.loss = history.step, routine.value

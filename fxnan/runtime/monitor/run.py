@@ -193,9 +193,12 @@ class run(MonitorPolicy):
         self.rewinds.append(rewind)
         self._write()
 
-    def _note_lift(self, step: int) -> None:
-        super()._note_lift(step)
-        self.rewinds[:] = [replace(old, lifted_at=old.lifted_at or step) if old.remedy else old for old in self.rewinds]
+    def _amend_rewinds(self, *, lifted_at: int | None = None, passed_over: int = 0) -> None:
+        super()._amend_rewinds(lifted_at=lifted_at)
+        self.rewinds[:] = [
+            replace(old, lifted_at=old.lifted_at or lifted_at) if old.remedy else old for old in self.rewinds
+        ]
+        self.rewinds[-1:] = [replace(last, passed_over=passed_over or last.passed_over) for last in self.rewinds[-1:]]
 
     def _placed(self, event: Event) -> Event:
         event = replace(event, rank=own_rank()) if event.rank is None else event

@@ -85,8 +85,10 @@ class Policy:
     def _note_rewind(self, rewind: Rewind) -> None:
         log("rewind", plain(render_rewind(rewind)), rewind.step)
 
-    def _note_lift(self, step: int) -> None:
-        log("lift", "a trial has shown that the run no longer needs its cap", step)
+    def _amend_rewinds(self, *, lifted_at: int | None = None, passed_over: int = 0) -> None:
+        """Hear that the caps have been lifted, or that the last rewind has passed over so many more batches."""
+        if lifted_at is not None:
+            log("lift", "a trial has shown that the run no longer needs its cap", lifted_at)
 
 
 @dataclass(kw_only=True, eq=False)

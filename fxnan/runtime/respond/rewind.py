@@ -31,6 +31,7 @@ from fxnan.runtime.respond.skips import SKIPS, Weights
 from fxnan.runtime.state.snapshot import weights_of
 
 _FIRST_LIFT = 8 * WINDOW  # steps after a rewind
+_FENCE = 10.0  # times the largest gradient of the healthy steps
 _SKIPPABLE = ("data", "transient", "code", "precision", "compiler", "unknown")
 
 
@@ -88,6 +89,19 @@ def can_rehearse(ranks: Ranks) -> bool:
     return is_alone or (bool(ranks.modules) and ranks.size == torch.distributed.get_world_size())
 
 
+def passes_over(weights: Weights, policy: Policy, ranks: Ranks) -> bool:
+    """Decide to leave out a step that has the rest of a bad shard, which would call for one rewind after another."""
+    history = HISTORIES.find(weights)
+    past = past_of(history)
+    is_due = history is not None and past is not None and history.is_fenced and past.passed_over < policy.max_skips
+    if not any(ranks.gather(is_due)):
+        return False
+    if history is not None and past is not None:
+        past.passed_over, past.fence_until = past.passed_over + 1, history.step + WINDOW
+        policy._amend_rewinds(passed_over=past.passed_over)
+    return True
+
+
 def look_into_worry(weights: Weights, policy: Policy, ranks: Ranks, gradients: Sequence[torch.Tensor] = ()) -> bool:
     """Check for a ruin or, if it is time, whether a cap is still needed. Say whether the run has been rewound."""
     history = HISTORIES.find(weights)
@@ -102,7 +116,7 @@ def look_into_worry(weights: Weights, policy: Policy, ranks: Ranks, gradients: S
         past.lift_at = history.step + max(history.step // 2, _FIRST_LIFT)
         if is_cap_needless(history, ranks):
             past.caps, past.lift_at = Tweak(), math.inf
-            policy._note_lift(history.step)
+            policy._amend_rewinds(lifted_at=history.step)
         return False
     if (found := ruin_of(history, ranks, rewinds=rewinds)) is None:
         return False
@@ -169,7 +183,10 @@ def _rewind(history: History, plan: Restart, gradients: Sequence[torch.Tensor]) 
         SKIPS.start_afresh(weights)
     if change.is_a_cap:
         past.caps, past.lift_at = change.on_top_of(past.caps), history.step + _FIRST_LIFT
-    past.was_rewound_for_data |= bool(change.left_out)
+    if change.left_out:
+        sizes = (backward.gradients for step in past.last_steps(WINDOW) for backward in step.backwards)
+        past.fence, past.fence_until = _FENCE * max(sizes, default=math.inf), history.step + WINDOW
+        past.was_rewound_for_data, past.passed_over = True, 0
     history.start_afresh(plan.mark.step)
 
 

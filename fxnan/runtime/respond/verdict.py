@@ -34,7 +34,7 @@ from fxnan.runtime.respond.draws import lies_in_the_batch, take_back_draws
 from fxnan.runtime.respond.evidence import StepEvidence
 from fxnan.runtime.respond.policy import ACTIONS, Action, Policy, announce, call_to_capture, choose
 from fxnan.runtime.respond.ranks import Council, Ranks, replica_of
-from fxnan.runtime.respond.rewind import Rescue, look_into_worry
+from fxnan.runtime.respond.rewind import Rescue, look_into_worry, passes_over
 from fxnan.runtime.respond.scaling import CANNOT_SKIP, deepspeed_engine, is_multiplied, loss_scale
 from fxnan.runtime.respond.skips import SKIPS, Overflow, Weights
 from fxnan.runtime.respond.updates import UPDATES
@@ -50,6 +50,7 @@ class Judgement(NamedTuple):
     order: int = 0
     """So many ops came before the one that failed, if the ranks ran the step again together."""
     is_rewound: bool = False
+    """The step is finite, and is left out for the sake of a rewind."""
 
 
 _CALM, _WORRIED, _ALARMED = range(3)
@@ -197,6 +198,11 @@ class _Judge:
         own_state = _ALARMED if self._is_suspect or self._held else _WORRIED if self._evidence.is_worried else _CALM
         if (state := ranks.highest(own_state)) == _WORRIED:
             gradients = self._evidence.gradients or ()
+            if passes_over(self._weights, self._policy, ranks):
+                for gradient in (*gradients, *(weight.grad for weight in self._weights if weight.grad is not None)):
+                    gradient.detach().zero_()  # an update by hand cannot be kept from them
+                self._protect("skip")
+                return Judgement(is_rewound=True)
             return Judgement(is_rewound=look_into_worry(self._weights, self._policy, ranks, gradients))
         if state == _CALM:
             is_heard = ranks.are_uneven and spoiled_gradients(ranks.weights)

@@ -84,6 +84,13 @@ def test_a_fault_that_a_skip_mends_is_skipped():
     assert len(run.faults) == 1 and not run.rewinds and "skipped 1" in run._summary()
 
 
+def test_the_rest_of_a_bad_shard_is_passed_over():
+    model, optimizer = net()
+    with fxnan.run(on_fault="rewind") as run:
+        train(model, optimizer, lambda step, x, y: (x * 1e22, y) if 60 <= step < 75 else None, steps=90)
+    assert [(rewind.cause, rewind.passed_over) for rewind in run.rewinds] == [("data", 14)] and loss_of(model) < 0.4
+
+
 def test_a_spoiled_update_is_rewound():
     model, optimizer = net(torch.optim.SGD, 0.3)
     with fxnan.run(on_fault="rewind") as run:
