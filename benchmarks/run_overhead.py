@@ -15,6 +15,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 import warnings
 from functools import partial
 
@@ -44,6 +45,7 @@ def mlp(width):
     return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
 
 
+FOLLOWED = ("-m", "fxnan", "run")
 JOBS = {
     "resnet18": (ResNet18, lambda: torch.randn(32, 3, 112, 112), 8),
     "encoder": (encoder, lambda: torch.randint(1000, (32, 128)), 8),
@@ -126,11 +128,28 @@ def times(job, options):
     )
 
 
-def peaks(job, options, steps, *, followed):
+def snapshot_seconds(job, options):
+    """A median of short turns leaves out what a step pays only now and then, so this is measured by itself."""
+    import fxnan
+    from fxnan.runtime.history.history import HISTORIES
+
+    loop, seconds = loop_for(job, options.device), []
+    with fxnan.run():
+        loop()
+        loop()
+    past = HISTORIES.find(loop.model.parameters()).past
+    for _ in range(9):
+        start = time.perf_counter()
+        past.checkpoint()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds) / past.interval
+
+
+def peaks(job, options, steps, before=()):
     """The peak resident memory in MiB of a process of its own, after a tenth of the steps and after all."""
     command = ["-m", "benchmarks.run_overhead", "--device", options.device, "--steps", str(steps), "--alone", job]
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # or the allocator's luck moves the peak by a tenth
-    out = subprocess.check_output([sys.executable, *["-m", "fxnan", "run"] * followed, *command], env=environment)
+    out = subprocess.check_output([sys.executable, *before, *command], env=environment)
     return [float(each) for each in out.split()]
 
 
@@ -158,19 +177,30 @@ def main():
     columns, failed = {}, False
     for job in options.jobs:
         timed, steps = times(job, options), options.steps if job == "mlp" else 20
-        (_, plain), (early, late) = (peaks(job, options, steps, followed=each) for each in (False, True))
+        commands = (), FOLLOWED, (*FOLLOWED, "--max-snapshot-bytes", "0")
+        (_, plain), (early, kept), (_, late) = (peaks(job, options, steps, command) for command in commands)
+        share = snapshot_seconds(job, options) / statistics.median(timed["plain"])
         columns[job] = [
             f"{1000 * statistics.median(timed['plain']):.2f} ms",
             *(ratio(timed[name], timed["plain"]) for name in ("run", "plain again", "detect_anomaly")),
             f"{late / plain:.3f} ({plain:.0f} MiB)",
-            f"{late / early:.3f} ({steps:,} steps)",
+            f"{kept / plain:.3f}",
+            f"{kept / early:.3f} ({steps:,} steps)",
+            f"{share:.4f}",
         ]
         failed |= (
             median_ratio(timed["run"], timed["plain"]) > MOST_TIME.get(job, math.inf) or late / plain > MOST_MEMORY
         )
-    titles = ["plain step", "run / plain", "plain / plain", "detect_anomaly / plain", "peak memory, run / plain"]
+    titles = [
+        "plain step",
+        "run / plain",
+        "plain / plain",
+        "detect_anomaly / plain",
+        "peak memory without snapshots / plain",
+    ]
+    titles += ["with snapshots", "peak at the end / after a tenth", "time for snapshots / plain"]
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads")
-    print(tabulate({"": [*titles, "peak at the end / after a tenth"]} | columns, "keys", tablefmt="github"))
+    print(tabulate({"": titles} | columns, "keys", tablefmt="github"))
     return sys.exit(failed)
 
 

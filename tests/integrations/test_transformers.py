@@ -12,6 +12,7 @@ import fxnan
 from fxnan.integrations.transformers import FxnanCallback
 from tests.lines import is_culprit
 from tests.runtime.common import EAGER, Model, Recording, assert_same, batch, is_finite, snapshot
+from tests.runtime.diagnosis import ruins
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxnan.NonFiniteWarning")
 BACKENDS = {"eager": None, "compiled": "aot_eager", "guarded": EAGER}
@@ -143,3 +144,22 @@ def test_after_a_resume_fxnan_run_counts_the_steps_as_the_trainer_does(tmp_path)
     trainer_for(tmp_path, Wrapped(), data, idle, save_strategy="steps", save_steps=3, max_steps=3).train()
     with pytest.raises(fxnan.NonFiniteError, match="at global step 5"), fxnan.run():
         trainer_for(tmp_path, Wrapped(), data, idle).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.filterwarnings("ignore::fxnan.GrowthWarning")
+def test_the_callback_rewinds(tmp_path):
+    class Classifier(torch.nn.Sequential):
+        def forward(self, x, labels):
+            return {"loss": torch.nn.functional.cross_entropy(super().forward(x), labels)}
+
+    torch.manual_seed(0)
+    (model, optimizer), rows = ruins.net(), [{"x": x, "labels": y} for x, y in zip(*ruins.task(512), strict=True)]
+    optimizers = optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [48], 150)
+    options = transformers.TrainingArguments(
+        tmp_path, per_device_train_batch_size=32, max_steps=120, save_strategy="no", use_cpu=True, disable_tqdm=True
+    )
+    callbacks = [FxnanCallback(on_fault="rewind")]
+    transformers.Trainer(
+        Classifier(*model), options, train_dataset=rows, callbacks=callbacks, optimizers=optimizers
+    ).train()
+    assert ruins.loss_of(model) < 0.4

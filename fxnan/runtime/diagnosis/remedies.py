@@ -6,7 +6,6 @@ mends almost anything.
 
 import itertools
 import math
-import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,15 +16,14 @@ from fxnan.findings import Cause
 from fxnan.hazards.causes import number_text
 from fxnan.report.text import listed
 from fxnan.runtime.diagnosis.rehearsal import Ending
-from fxnan.runtime.diagnosis.scene import Scene
+from fxnan.runtime.diagnosis.scene import Scene, data_of
 from fxnan.runtime.history.course import WINDOW
-from fxnan.runtime.history.past import PastBackward, Tweak
-from fxnan.runtime.journal.batches import unwrapped_index
+from fxnan.runtime.history.past import Tweak
 from fxnan.runtime.state.checkpoint import state_tensors
 
 _MOST_RUNGS, _MOST_GROUPS = 14, 4
 _STANDSTILL = 300  # times less than a rate that has trained, at which nothing goes wrong because nothing moves
-_UNSCALED, _OUTSIZED = 30.0, 8.0
+_UNSCALED = 30.0
 
 
 @dataclass(frozen=True)
@@ -55,11 +53,10 @@ def remedy(offer: Offer) -> Offer:
 def leave_out_batches(scene: Scene) -> Iterator[Remedy]:
     """A few batches are unlike the others, and have thrown the weights off."""
     bad = scene.bad_steps
-    if not any(step.updates for step in scene.steps if step.number in bad) or len(bad) == len(scene.steps):
+    if not bad or (bad == [scene.steps[-1].number] and not scene.steps[-1].updates) or len(bad) == len(scene.steps):
         return
     backwards = [backward for step in scene.steps if step.number in bad for backward in step.backwards]
-    usual = [max(peaks) for peaks in zip(*(_peaks(probe) for probe in scene.probes), strict=False)]
-    found = [_outsized(backward, usual) for backward in backwards if scene.rehearsal.has_own_batch(backward)]
+    found = [scene.outsized(backward) for backward in backwards if scene.rehearsal.has_own_batch(backward)]
     peaks = [peak for peak, _, _ in found[-4:]]
     if scene.agreed(len(peaks) == 4 and all(after > 1.2 * before > 0 for before, after in itertools.pairwise(peaks))):
         return  # they have crept up, as what a model feeds back to itself does
@@ -155,7 +152,7 @@ def standardise(scene: Scene) -> Iterator[Remedy]:
     """The inputs have been large from the first step on."""
     if not scene.is_alone or scene.mark.step != scene.history.first_step or scene.course.progress:
         return
-    large = {data.shape[1:]: data.float() for data in _data(scene.probes[0]) if data.abs().mean() >= _UNSCALED}
+    large = {data.shape[1:]: data.float() for data in data_of(scene.probes[0]) if data.abs().mean() >= _UNSCALED}
     moments = {shape: (data.mean(0), data.std(0).nan_to_num(1).clamp_min(1e-6)) for shape, data in large.items()}
 
     def scaled(data: torch.Tensor) -> torch.Tensor:
@@ -248,28 +245,3 @@ def _words_for(scene: Scene, groups: Sequence[tuple[int, int]]) -> str:
 def _span(numbers: Sequence[int]) -> str:
     is_run = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
     return f"{numbers[0]} to {numbers[-1]}" if is_run else listed(numbers)
-
-
-def _data(backward: PastBackward) -> list[torch.Tensor]:
-    copies = () if backward.recording is None else backward.recording.data.values()
-    return [data for copy in copies if (data := copy.tensor()).is_floating_point() and data.dim() and data.numel()]
-
-
-def _peaks(backward: PastBackward) -> list[float]:
-    return [data.nan_to_num(0, 0, 0).abs().max().item() for data in _data(backward)]
-
-
-def _outsized(backward: PastBackward, usual: Sequence[float]) -> tuple[float, float, list[int]]:
-    """Give the largest value that dwarfs the usual ones, or 0, with the usual size and the samples in question."""
-    draw = backward.recording and backward.recording.draw
-    indices = list(draw.indices) if draw and isinstance(draw.indices, list) else []
-    peak = size = 0.0
-    for data, limit in zip(_data(backward), usual, strict=False):
-        rows = data.nan_to_num(0, 0, 0).abs().reshape(len(data), -1).amax(1)
-        if rows.max() > max(_OUTSIZED * limit, peak) and limit:
-            peak, size = rows.max().item(), limit
-            large = (rows > _OUTSIZED / 2 * limit).tolist()
-    if peak and draw and draw.collate and len(large) == len(indices) and statistics.fmean(large) < 3 / 4:
-        indices = list(itertools.compress(indices, large))
-    dataset = draw and draw.dataset and draw.dataset()
-    return peak, size, [unwrapped_index(dataset, index) for index in indices if isinstance(index, int)]

@@ -16,10 +16,13 @@ from fxnan.runtime.history.course import WINDOW
 from fxnan.runtime.history.history import History, Norms
 from fxnan.runtime.history.past import Mark, PastBackward, PastStep, Tweak
 from fxnan.runtime.history.trends import Trends
+from fxnan.runtime.journal.batches import unwrapped_index
 from fxnan.runtime.journal.models import names_in_running_code
 
 _PROBES, _RUNS = 8, 8  # batches on which weights are compared; runs that the time must allow
 _LEAST_STEPS, _MOST_STEPS, _MOST_FURTHER = 8, 192, 64
+_STEEP = 1000.0  # times the gradient of the step before
+_OUTSIZED = 8.0  # times the largest value of the ordinary batches
 _MOST_POINTS = 64  # of an attempt's curve
 Sizes = dict[int, float]
 
@@ -68,7 +71,7 @@ class Scene:
         earlier = self._batches_of([step for step in self.rehearsal.steps if step.number >= mark.step - WINDOW])
         batches = list(dict.fromkeys((*earlier[:count], *self.latest_batches)))
         pairs = zip(self.rehearsal.losses_at(mark, batches), batches, strict=True)
-        finite = [(loss, batch) for loss, batch in pairs if math.isfinite(loss)]
+        finite = [(loss, batch) for loss, batch in pairs if self.course.floor <= loss < math.inf]
         if not finite:
             raise Unfit(f"the snapshot of step {mark.step} fails on every batch too")
         limit = max(self.course.best.loss, min(loss for loss, _ in finite)) + 2 * self.course.margin
@@ -107,8 +110,6 @@ class Scene:
         if len(steps) > most:
             early = [step for step in steps[: -most // 2] if step.number >= self.onset - 2][: most // 2]
             steps = [*early, *steps[len(early) - most :]]
-        if not any(step.updates for step in steps):
-            raise Unfit("fxnan cannot repeat the way in which the script updates its weights")
         return steps
 
     @cached_property
@@ -120,16 +121,40 @@ class Scene:
 
     @cached_property
     def bad_steps(self) -> list[int]:
-        """Healthy weights do far worse on the batches of these steps than on the others."""
+        """Healthy weights do far worse on the batches of these steps than on the others, or get a huge gradient."""
         usual = self.rehearsal.losses_at(self.mark, self.probes)
         limit = max(usual) + 2 * max(self.course.margin, max(usual) - min(usual))
-        high = (step for step in self.steps if not self.course.losses.get(step.number, math.nan) <= limit)
-        bad = []
-        for step in high:
-            is_kept = not self.agreed(not all(map(self.rehearsal.has_own_batch, step.backwards)))
-            if is_kept and not all(loss <= limit for loss in self.rehearsal.losses_at(self.mark, step.backwards)):
-                bad.append(step.number)
+        losses, floor, bad = self.course.losses, self.course.floor, []
+        sizes = {step.number: max((part.gradients for part in step.backwards), default=0.0) for step in self.steps}
+        steps = [step for before, step in itertools.pairwise(sizes) if sizes[step] > _STEEP * sizes[before] > 0]
+        odd = [step.number for step in self.steps if any(self.outsized(part)[0] for part in step.backwards)]
+        steep, large = ({step for own in self.rehearsal.team.gather(some) for step in own} for some in (steps, odd))
+        for step in self.steps:
+            if floor <= losses.get(step.number, math.nan) <= limit:
+                bad += [step.number] if step.number in steep | large else []
+            elif not self.agreed(not all(map(self.rehearsal.has_own_batch, step.backwards))):
+                olds = self.rehearsal.losses_at(self.mark, step.backwards)
+                is_ordinary = all(floor <= loss <= limit for loss in olds)
+                bad += [] if is_ordinary and step.number not in large else [step.number]
         return bad
+
+    @cached_property
+    def _usual_peaks(self) -> list[float]:
+        peaks = ([_row_peaks(data).max().item() for data in data_of(probe)] for probe in self.probes)
+        return list(map(max, zip(*peaks, strict=False)))
+
+    def outsized(self, backward: PastBackward) -> tuple[float, float, list[int]]:
+        """Give the largest value that dwarfs the usual ones, or 0, with the usual size and the samples in question."""
+        draw = backward.recording and backward.recording.draw
+        indices = list(draw.indices) if draw and isinstance(draw.indices, list) else []
+        peak, size, large = 0.0, 0.0, []
+        for data, usual in zip(data_of(backward), self._usual_peaks, strict=False):
+            if usual and (rows := _row_peaks(data)).max() > max(_OUTSIZED * usual, peak):
+                peak, size, large = rows.max().item(), usual, (rows > 2 * usual).tolist()
+        if peak and draw and draw.collate and len(large) == len(indices):
+            indices = list(itertools.compress(indices, large))
+        dataset = draw and draw.dataset and draw.dataset()
+        return peak, size, [unwrapped_index(dataset, index) for index in indices if isinstance(index, int)]
 
     def _further(self, count: int) -> Iterator[PastStep]:
         """Give more steps like the last whole one, on batches that have been kept."""
@@ -140,6 +165,8 @@ class Scene:
 
     def run(self, change: Tweak, further: int | None = None, around_update: Any = None) -> Ending:
         """A remedy must also hold for some further steps, so that it is not one which only puts the fault off."""
+        if 2 * sum(bool(step.updates) for step in self.steps) < len(self.steps):
+            raise Unfit("fxnan cannot repeat the way in which the script updates its weights")
         further = min(self._most_steps // 2, _MOST_FURTHER) if further is None else further
         steps = self.rehearsal.with_batches([*self.steps, *self._further(further)], self._spares)
         options = {} if around_update is None else {"around_update": around_update}
@@ -156,8 +183,7 @@ class Scene:
 
     def is_near(self, loss: float, share: float) -> bool:
         """A loss that runs away downwards is not near either."""
-        healthy, margin = self.healthy_loss, self.course.margin
-        return -100 * max(abs(healthy), abs(self.course.start), 1) <= loss <= healthy + share * margin
+        return self.course.floor <= loss <= self.healthy_loss + share * self.course.margin
 
     def attempt(self, remedy: str, change: Tweak, ending: Ending | None = None) -> Attempt:
         """Run the steps with the change, unless that has given the `ending` already."""
@@ -216,3 +242,12 @@ class Scene:
             statistics.median(list(self.course.losses.values())[-3:]) > self.course.best.loss + self.course.margin
         )
         return self.agreed(has_risen or max(gains, default=1) > 1.5 or self.jump is not None)
+
+
+def data_of(backward: PastBackward) -> list[torch.Tensor]:
+    copies = () if backward.recording is None else backward.recording.data.values()
+    return [data for copy in copies if (data := copy.tensor()).is_floating_point() and data.dim() and data.numel()]
+
+
+def _row_peaks(data: torch.Tensor) -> torch.Tensor:
+    return data.nan_to_num(0, 0, 0).abs().reshape(len(data), -1).amax(1)

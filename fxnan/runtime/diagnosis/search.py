@@ -20,7 +20,7 @@ from fxnan.graph.nested import named_tensors
 from fxnan.hazards.causes import number_text
 from fxnan.kinds.kind import KINDS
 from fxnan.runtime.diagnosis.rehearsal import Rehearsal, Team, Unfit
-from fxnan.runtime.diagnosis.remedies import REMEDIES, Remedy, clip, lower_the_rate
+from fxnan.runtime.diagnosis.remedies import REMEDIES, Remedy, clip, leave_out_batches, lower_the_rate
 from fxnan.runtime.diagnosis.scene import Scene
 from fxnan.runtime.history.course import WINDOW
 from fxnan.runtime.history.history import History, past_of
@@ -45,6 +45,9 @@ class _Found(NamedTuple):
     attempts: tuple[Attempt, ...]
     """The one for the remedy comes first."""
     has_tried_rates: bool = False
+    is_repeated: bool = False
+    """The control has gone wrong as the run did."""
+    untried: str = ""
 
 
 def with_remedies(
@@ -102,23 +105,24 @@ def ruin_of(
             now, then = statistics.median(news), statistics.median(olds)
             is_worse = statistics.fmean(new > old for new, old in zip(news, olds, strict=True)) > 0.8
             if not (is_worse and now > then + max(course.margin, now - course.best.loss) / 2):  # the task is harder
-                past.start_from_here(now)
+                if not scene.agreed(any(scene.outsized(batch)[0] for batch in scene.latest_batches)):  # or it may end
+                    past.start_from_here(now)
                 return None
             if _is_on_schedule(scene, now) or scene.agreed(rehearsal.reverses_gradients(scene.probes[0])):
                 return None
             found = _search(scene, rewinds=rewinds)
     except Unfit:
         return None
-    is_explained = found.remedy is not None and (scene.is_repeated or bool(found.remedy.reason))
+    is_explained = found.remedy is not None
     was_written = scene.agreed(past.written_at >= scene.mark.step)
-    if not is_explained and ((was_written and not scene.is_repeated) or now < course.best.loss + 2 * course.margin):
+    if not is_explained and ((was_written and not found.is_repeated) or now < course.best.loss + 2 * course.margin):
         if was_written:  # as by pruning
             past.start_from_here(now)
         return None
     past.is_ruined = True
     evidence = f"on the last {len(scene.latest_batches)} batches, the weights of step {scene.mark.step} "
     evidence += f"have a loss of {then:.3g}, and today's have {now:.3g}"
-    summary = "the weights have become worse, and no remedy that was tried shows why"
+    summary = "the weights have become worse, and nothing shows why"
     diagnosis = Diagnosis(cause="unknown", summary=summary, evidence=(evidence,), onset=scene.onset)
     diagnosis, fix = _revised(diagnosis, _RESTART, scene, found, is_plain=True)
     level = course.recent(past.patience, 1)[0]
@@ -161,8 +165,11 @@ def _searching(scene: Scene) -> Iterator[None]:
 
 def _search(scene: Scene, *, rewinds: bool) -> _Found:
     """Stop at the first remedy that works. A rewind goes on to one that it can impose."""
-    if not scene.is_repeated:
-        return _without_a_change(scene)
+    try:
+        if not scene.is_repeated:
+            return _without_a_change(scene)
+    except Unfit as reason:
+        return _without_a_trial(scene, str(reason))
     best, plan, attempts, has_tried_rates = None, None, scene.attempts, False
     for offer in REMEDIES:
         if (
@@ -189,7 +196,13 @@ def _search(scene: Scene, *, rewinds: bool) -> _Found:
                 raise
     if plan is None and best is not None and best.change.left_out:
         plan = Restart(scene.mark, best.change)
-    return _Found(best, plan, tuple(attempts), has_tried_rates)
+    return _Found(best, plan, tuple(attempts), has_tried_rates, is_repeated=True)
+
+
+def _without_a_trial(scene: Scene, reason: str) -> _Found:
+    """Batches on which healthy weights fail too are evidence by themselves, and a rewind past them imposes nothing."""
+    remedy = next(leave_out_batches(scene), None)
+    return _Found(remedy, None if remedy is None else Restart(scene.mark, remedy.change), (), untried=reason)
 
 
 def _without_a_change(scene: Scene) -> _Found:
@@ -216,9 +229,12 @@ def _revised(diagnosis: Diagnosis, fix: str, scene: Scene, found: _Found, *, is_
                 diagnosis, summary=f"{_lead(diagnosis, scene.onset)}, and a lower learning rate does not help"
             )
             fix = "look at the loss and at the module in which the growth began"
-        untried = "" if attempts else f"the same steps did not go wrong again from step {scene.mark.step}"
-        return replace(diagnosis, tried=attempts, untried=untried if not scene.is_repeated else ""), fix
+        untried = found.untried or f"the same steps did not go wrong again from step {scene.mark.step}"
+        return replace(diagnosis, tried=attempts, untried="" if found.is_repeated else untried), fix
+    diagnosis = replace(diagnosis, untried=found.untried)
     cause: Cause = "optimizer" if diagnosis.cause == "optimizer" and remedy.cause == "precision" else remedy.cause
+    if diagnosis.cause == "weights" and remedy.change.has_fresh_state:
+        return replace(diagnosis, tried=attempts), remedy.advice
     if diagnosis.cause == "data" and (cause != "data" or len(remedy.change.left_out) == 1):
         is_same = cause == "data"  # it has the field and the column too
         if is_same or (diagnosis.field is not None and not remedy.change.is_a_cap):
@@ -247,15 +263,18 @@ def _is_meant_to_move(scene: Scene) -> bool:
         return True
     recordings = [backward.recording for step in last for backward in step.backwards if backward.recording]
     calls = calls_behind([recording.root for recording in recordings], Stretch())
-    guesses = (model for call in calls if not call.has_gradients for model in call.models)
-    is_guessing = any(id(weight) in scene.past.weights for model in guesses for weight in model.parameters())
-    detached = (call for call in calls if name_of(call.function) == "detach" and call.operands[0].call is not None)
-    return is_guessing or any(detached)
+    cuts = (call for call in calls if not call.has_gradients or name_of(call.function) == "detach")
+    guesses = calls_behind([call.results() for call in cuts], Stretch())
+    weights: list[Any] = [weight for call in guesses for model in call.models for weight in model.parameters()]
+    weights += (value.reference() for call in guesses for value in call.operands if value.call is None)
+    return any(id(weight) in scene.past.weights for weight in weights)
 
 
 def _is_on_schedule(scene: Scene, loss: float) -> bool:
     """A schedule has restarted, or is to bring its rate down again, and some of what the run has learned is left."""
     steps, mark, course = [step for step in scene.steps if step.updates], scene.mark, scene.course
+    if not steps:
+        return False
     top = max(step.rate for step in steps)
     has_restarted = 1.5 * mark.rate < top <= 1.05 * mark.top_rate
     is_falling = mark.rate < top and 0 < steps[-1].rate < steps[-2:][0].rate

@@ -49,6 +49,11 @@ class Course(NamedTuple):
         tenfold = max(9 * best, progress / 100) if best > 0 else math.inf
         return max(0.3 * abs(best), min(progress / 4, tenfold), 2 * self.best.scatter, 1e-12)
 
+    @property
+    def floor(self) -> float:
+        """A loss below this is absurd, and no better for it."""
+        return -100 * max(abs(self.best.loss), abs(self.start), 1)
+
     def is_healthy(self, loss: float) -> bool:
         return loss <= self.best.loss + self.margin / 6
 

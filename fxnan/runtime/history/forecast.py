@@ -23,7 +23,8 @@ _BLOW = 30.0  # times the loss of the step before
 
 def forecast_for(history: History, name_of: NameOf, typical_input: Callable[[], tuple[float, str]]) -> Forecast | None:
     """There is none after a sudden blow, which says nothing of the next steps, nor in a search for the rate."""
-    if any(loss.has_leapt_from_calm(history.step, _BLOW) for loss in history.of("loss")):
+    is_shocked = history.shock is not None and history.shock[0] == history.step
+    if is_shocked or any(loss.has_leapt_from_calm(history.step, _BLOW) for loss in history.of("loss")):
         history.quiet_until = history.step + 2 * _WINDOW
     found = _forecast_for(history, name_of, typical_input)
     if found is not None and history.shock is None and any(map(_is_exploding, history.of("loss"))):
@@ -39,7 +40,13 @@ def _forecast_for(history: History, name_of: NameOf, typical_input: Callable[[],
         if is_tight and (forecast := _of_float16(history, series, name_of)) is not None:
             return forecast
         is_high = measure in _STEADY and series.recent[-1].total > 4 * series.start
-        if is_high and _is_still_rising(history, series) and (pace := _pace(history, measure, series)):
+        is_bounded = "eps" in history.settings and measure in ("weights", "activations")  # as Adam's steps are
+        if (
+            is_high
+            and not is_bounded
+            and _is_still_rising(history, series)
+            and (pace := _pace(history, measure, series))
+        ):
             return _of_growth(history, measure, series, pace, name_of, typical_input())
     return None
 

@@ -128,6 +128,12 @@ class History:
         """Tell whether the last `backward()` belongs to the bad data for which the run has just been rewound."""
         return self.past is not None and self.is_on_guard and self.gradient_size > self.past.fence
 
+    def leave_out_step(self) -> None:
+        """Hear that this step is skipped. A run of such steps is no growth."""
+        self.settle()
+        for series in (*self.of("loss"), *self.of("gradients")):
+            series.set_aside(self.step)
+
     def start_afresh(self, step: int) -> None:
         """Hear that the run has been rewound to the step, so that what has grown since is gone."""
         self.settle(waits=True)

@@ -152,7 +152,7 @@ class Past:
         self.is_worried = self.is_ruined = False
         """The losses look like a ruin, which is still to be checked; and one has been reported."""
         self.caps, self.rewinds, self.lift_at = Tweak(), 0, math.inf
-        self.fence, self.passed_over, self.fence_until = math.inf, 0, 0
+        self.fence, self.passed_over, self.fence_until = math.inf, 0, -1
         """After a rewind for bad data, a step whose gradients pass that norm is passed over, up to this step."""
         self.may_rewind = self.was_rewound_for_data = False
         self.by_hand: Any = None
@@ -233,15 +233,18 @@ class Past:
             max(self._room // 4, _LEAST_FOR_BATCHES if self._folder else 0), max(_LEAST_FOR_BATCHES, 4 * self._size)
         )
 
+    @property
+    def interval(self) -> int:
+        """So many steps lie between two snapshots."""
+        return WINDOW if self._size <= _SMALL_STATE else 4 * WINDOW
+
     def begin_step(self, number: int) -> None:
         """Call it after the first `backward()` of a step, while the weights are as the step found them."""
         if self.steps and (backwards := self.steps[-1].backwards):
             self.losses[self.steps[-1].number] = sum([backward.loss for backward in backwards]) / len(backwards)
             if len(self.losses) > _MOST_STEPS:
                 del self.losses[next(iter(self.losses))]
-        is_due = not self.marks or number - self.marks[-1].step >= (
-            WINDOW if self._size <= _SMALL_STATE else 4 * WINDOW
-        )
+        is_due = not self.marks or number - self.marks[-1].step >= self.interval
         if not number % WINDOW or is_due:
             self._weigh(number)
         self.steps.append(PastStep(number, [], time.monotonic()))

@@ -55,7 +55,7 @@ class Series:
         return [sample for sample in (*older, *self.recent) if not math.isnan(sample.total)]
 
     def set_aside(self, first: int) -> None:
-        """Have the samples from this step on count no more, since a rewind has undone them."""
+        """Have the samples from this step on count no more, since a skip or a rewind has undone them."""
         samples, newest = self.samples, self.recent[-1]
         kept = [sample for sample in samples if sample.step < first] or samples[:1] or [newest]
         self.undone = [*self.undone, *(sample for sample in samples if sample.step > kept[-1].step)][-4 * _SPREAD :]

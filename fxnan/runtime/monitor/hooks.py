@@ -161,12 +161,9 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
         return None
     if autograd.running_backward() >= 0:
         UPDATES.inside_backward(optimizer)
-    if not (listener() or SKIPS.has_pending_fault()):
+    if not (listener() or SKIPS.has_pending_fault() or keeper.has_past(optimizer)):
         if len(args) == 1 and not kwargs:
             _check_changed_gradients(optimizer)
-            keeper.before_update(optimizer, None)
-        elif (closure := kwargs.get("closure")) is not None and keeper.has_past(optimizer):
-            return args, kwargs | {"closure": functools.partial(_call_closure, closure, optimizer)}
         return None
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": functools.partial(_call_closure, closure, optimizer)}

@@ -150,7 +150,8 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_past(optimizer: Optimizer) -> bool:
-    return past_of(HISTORIES.find(optimizer.param_groups[0]["params"])) is not None
+    """Outside a block, only a past that may be rewound to is kept up."""
+    return (past := past_of(HISTORIES.find(optimizer.param_groups[0]["params"]))) is not None and past.may_rewind
 
 
 def can_rewind() -> bool:

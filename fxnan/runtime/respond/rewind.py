@@ -44,7 +44,9 @@ class Rescue:
         self.event, self._policy, self._history = event, policy, HISTORIES.find(weights)
         self._ranks, self._plan, self._has_gone_wrong = ranks or Ranks(), None, False
         self._can_agree = can_rehearse(self._ranks)
-        if policy._keeps_past and event.diagnosis is not None and self._can_agree:
+        is_on_guard = self._history is not None and self._history.is_on_guard and event.phase != "update"
+        self._is_in_the_shard = is_on_guard and "weights" not in event.spoiled
+        if policy._keeps_past and event.diagnosis is not None and self._can_agree and not self._is_in_the_shard:
             rewinds = policy.on_fault == "rewind" or callable(policy.on_fault)
             with paused():
                 found = with_remedies(event, self._history, self._ranks, last, rewinds=rewinds)
@@ -60,6 +62,7 @@ class Rescue:
             return action, ""
         is_spoiled = self._has_gone_wrong or bool({"weights", "optimizer"} & set(self.event.spoiled))
         is_skippable = not is_spoiled and diagnosis is not None and diagnosis.cause in _SKIPPABLE
+        is_skippable |= self._is_in_the_shard
         if is_skippable and can_skip and (history is None or history.has_optimizer or past is None):
             return "skip", ""
         if is_skippable and past is not None and self._can_agree and (course := past.course()) is not None:

@@ -17,6 +17,7 @@ from fxnan.errors import GuardWarning
 from fxnan.findings import Diagnosis, Event
 from fxnan.graph import sites
 from fxnan.graph.devices import is_the_users
+from fxnan.graph.tensors import peaks_of
 from fxnan.kinds.kind import KINDS
 from fxnan.report.text import render_event
 from fxnan.runtime.diagnosis import events
@@ -40,7 +41,7 @@ from fxnan.runtime.respond.skips import SKIPS, Overflow, Weights
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.state.finder import still_spoiled
 from fxnan.runtime.state.finite import spoiled_among, spoiled_gradients
-from fxnan.runtime.state.snapshot import Snapshot, restore
+from fxnan.runtime.state.snapshot import Snapshot, is_plain, restore
 
 
 class Judgement(NamedTuple):
@@ -53,6 +54,7 @@ class Judgement(NamedTuple):
     """The step is finite, and is left out for the sake of a rewind."""
 
 
+_LARGEST_CARRIED = 1e4
 _CALM, _WORRIED, _ALARMED = range(3)
 
 
@@ -263,7 +265,8 @@ class _Judge:
         gathered = ranks.whole_weights(0 if policy.capture_dir is None else policy.max_capture_bytes)
         call = (call := self._call()) and replace(call, gathered=gathered)
         if action == "rewind":
-            return _announce_rewind(rescue, policy, call, self._evidence.gradients or (), is_own=is_own)
+            spent = [*(self._evidence.gradients or ()), *self._carried()]
+            return _announce_rewind(rescue, policy, call, spent, is_own=is_own)
         announce(event, action, policy, skipped, call, is_own=is_own, obstacle=obstacle, outcome=outcome)
         if action == "skip":
             SKIPS.skipped = policy._placed(event)
@@ -271,6 +274,14 @@ class _Judge:
             if SKIPS.with_counters:
                 take_back_draws(self._evidence.trial)
         return None
+
+    def _carried(self) -> list[torch.Tensor]:
+        """Give the spoiled results of the models that the loop may carry into its next step, as a hidden state."""
+        results = (
+            value.reference() for value in self._evidence.journal.stretch.results if value.call and value.call.is_unit
+        )
+        alive = [result.detach() for result in results if result is not None and result.dim() and is_plain(result)]
+        return [result for result, peak in zip(alive, peaks_of(alive), strict=True) if not peak < _LARGEST_CARRIED]
 
     def _failed_step(self) -> PastStep | None:
         """Record the `backward()` that has failed, so that it can be the last of the steps that are run again."""
@@ -306,6 +317,8 @@ class _Judge:
             return 0
         skipped = SKIPS.spoil(self._weights, accumulates=self._evidence.start.accumulates) if self._weights else 0
         self._roll_back()
+        if action == "skip" and (history := HISTORIES.find(self._weights)) is not None:
+            history.leave_out_step()
         return skipped
 
     def _roll_back(self) -> None:

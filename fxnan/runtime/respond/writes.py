@@ -54,7 +54,7 @@ class WeightWrites:
         others = [holder_of(value) for value in call.operands if value not in targets]
         is_computed = is_arithmetic(call) or any(value.call is not None and value.call.operands for value in others)
         pairs = list(_state_among(targets, others, is_computed=is_computed))
-        if (history := HISTORIES.latest()) is not None and history.past is not None and history.has_optimizer:
+        if (history := HISTORIES.latest()) is not None and history.past is not None:
             _tell_past(history, history.past, targets, others if is_computed else [])
         if pairs and (not (check := FiniteCheck([target for target, _ in pairs])).is_ready or check.read()):
             op = "assignment" if name.startswith("__set") else name.removeprefix("__i").removeprefix("_foreach")
@@ -124,9 +124,12 @@ def _tell_past(history: History, past: Past, targets: list[NotedTensor], others:
         tensor for root in map(holder_of, targets) if root.call is None and (tensor := root.reference()) is not None
     ]
     if any(id(holder) in past.weights for holder in holders):
-        past.written_at = history.step
+        past.written_at = history.step if history.has_optimizer else past.written_at
     elif new := [holder for holder in holders if id(holder) not in past.copies and holder.shape in history.shapes]:
-        weights = [weight for weight in _tensors_near(others) if id(weight) in past.weights]
+        near = set(map(id, _tensors_near(others)))
+        weights = [weight for key in near & past.weights.keys() if (weight := past.weights[key]()) is not None]
+        if not history.has_optimizer and len(past.steps) < 3:  # an update by hand may keep a momentum
+            weights += (weight for weight in past.trained() if id(weight.grad) in near)
         shapes, gradients = {weight.shape for weight in weights}, {id(weight.grad) for weight in weights}
         past.take_in([own for own in new if own.shape in shapes and id(own) not in gradients], past.copies)
 

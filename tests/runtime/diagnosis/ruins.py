@@ -82,10 +82,10 @@ def a_decay_that_jumps():
     return train(model, optimizer, setting(optimizer, weight_decay=30.0))
 
 
-@ruined("data", "samples 3200 to 3295 of the data set")
+@ruined("data", "samples 3190 to 3295 of the data set")
 def a_shard_in_another_unit():
     (model, optimizer), (x, y) = net(torch.optim.SGD, 0.1, momentum=0.9), task(32 * END)
-    x[3200:3296] *= 1000
+    x[3190:3296] *= 1000
     batches = iter(DataLoader(TensorDataset(x, y), 32))
     return train(model, optimizer, lambda *_: next(batches))
 
@@ -119,6 +119,19 @@ def an_update_by_hand_that_grows():
         F.cross_entropy(model(x), y).backward()
         for weight in model.parameters():
             weight.data -= (0.3 if step < TURN else 30) * weight.grad
+    return model
+
+
+@ruined("data", "batches of steps 100 to 102")
+def bad_batches_under_a_momentum_by_hand():
+    model = mlp(6, 16, 16, 3)
+    speeds = [torch.zeros_like(weight) for weight in model.parameters()]
+    for step in range(END):
+        x, y = task()
+        model.zero_grad()
+        F.cross_entropy(model(x * (1000 if 100 <= step < 103 else 1)), y).backward()
+        for weight, speed in zip(model.parameters(), speeds, strict=True):
+            weight.data -= 0.05 * speed.mul_(0.9).add_(weight.grad)
     return model
 
 

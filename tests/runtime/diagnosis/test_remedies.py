@@ -41,7 +41,10 @@ def test_a_ruin_is_explained_with_a_tried_remedy_and_the_run_goes_on_unchanged(n
     first = next(iter([warning for warning in followed.warnings if warning.diagnosis] + followed.faults))
     message = render_event(first) if first in followed.faults else render_forecast(first)
     assert first.diagnosis.cause == cause and all(words in message for words in says), message
-    assert "fix, tried: " in message and first.diagnosis.tried[0].loss < 0.5, message
+    if "momentum_by_hand" in name:
+        assert "fix, untried: " in message and "cannot repeat the way in which the script updates" in message
+    else:
+        assert "fix, tried: " in message and first.diagnosis.tried[0].loss < 0.5, message
     assert "loop_that_clips" not in name or "clip" not in message
 
 

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -88,7 +89,32 @@ def test_the_rest_of_a_bad_shard_is_passed_over():
     model, optimizer = net()
     with fxnan.run(on_fault="rewind") as run:
         train(model, optimizer, lambda step, x, y: (x * 1e22, y) if 60 <= step < 75 else None, steps=90)
-    assert [(rewind.cause, rewind.passed_over) for rewind in run.rewinds] == [("data", 14)] and loss_of(model) < 0.4
+    (rewind,) = run.rewinds
+    assert rewind.cause == "data" and rewind.step + rewind.passed_over == 74 and loss_of(model) < 0.4
+
+
+def test_a_batch_with_an_absurdly_low_loss_is_no_healthy_one():
+    model, optimizer = net()
+    with fxnan.run(on_fault="rewind") as run:
+        for step in range(60):
+            x, y = task()
+            optimizer.zero_grad()
+            (F.cross_entropy(model(x), y) * torch.tensor(-1e25 if step == 50 else 1)).backward()
+            optimizer.step()
+    assert [rewind.cause for rewind in run.rewinds] == ["data"] and loss_of(model) < 0.4
+
+
+def test_a_spoiled_hidden_state_is_not_carried_past_a_rewind():
+    cell, head, state = nn.RNN(1, 8, nonlinearity="relu"), nn.Linear(8, 1), torch.zeros(1, 8, 8)
+    optimizer = torch.optim.SGD([*cell.parameters(), *head.parameters()], 0.03, momentum=0.9)
+    with fxnan.run(on_fault="rewind") as run:
+        for step in range(80):
+            setting(optimizer, at=50, lr=3.0)(step, None, None)
+            outputs, state = cell(x := torch.randn(6, 8, 1), state.detach())
+            optimizer.zero_grad()
+            (loss := F.mse_loss(head(outputs), x)).backward()
+            optimizer.step()
+    assert len(run.rewinds) == 1 and loss < 0.1
 
 
 def test_a_spoiled_update_is_rewound():
