@@ -75,6 +75,10 @@ def test_every_public_name_and_flag_is_in_the_docs(capsys):
         cli.main(["audit", "--help"])
     flags = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
     assert {flag for flag in flags if flag not in AUDIT.read_text()} == {"--help"}
+    with pytest.raises(SystemExit):
+        cli.main(["run", "--help"])
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("run.md", "rescue.md"))
+    assert {flag for flag in re.findall(r"--[a-z-]+", capsys.readouterr().out) if flag not in pages} == {"--help"}
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name)

@@ -1,5 +1,6 @@
 """The examples run as a user would run them, and say what the docs promise."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -53,13 +54,12 @@ def test_story(name, anomaly, expected):
 @pytest.mark.inductor
 def test_the_readme_shows_what_its_examples_print():
     output = run("quickstart")
-    followed = subprocess.run(
-        [sys.executable, "-m", "fxnan", "run", "examples/train.py"], cwd=ROOT, capture_output=True, text=True
-    )
-    output += followed.stderr
+    for arguments in (["examples/train.py"], ["--on-fault", "rewind", "examples/rescue.py"]):
+        command = [sys.executable, "-m", "fxnan", "run", *arguments]
+        output += subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr
     assert "The weights are still finite: True" in output
     shown = [block.partition("```")[0] for block in (ROOT / "README.md").read_text().split("```text\n")[1:]]
-    assert len(shown) == 2 and all(block in output for block in shown), output
+    assert len(shown) == 3 and all(part in output for block in shown for part in re.split(r" +\.\.\.\n", block)), output
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from fxnan.runtime.monitor.blocks import Block
 from fxnan.runtime.monitor.follower import Door
 from fxnan.runtime.respond.capture.load import Capture, load_capture
 from fxnan.runtime.respond.capture.store import FROZEN
-from fxnan.runtime.respond.policy import Policy
+from fxnan.runtime.respond.policy import AUDIENCE, Policy
 from fxnan.runtime.respond.updates import UPDATES
 from fxnan.runtime.state.snapshot import weights_of
 
@@ -52,8 +52,8 @@ def replay_script(request: Request, path: Path, end: End, fail: Fail) -> NoRetur
     if "state" in capture.omitted:
         raise InputError("the capture leaves out the weights, which passed max_capture_bytes")
     replay = _Replay(capture, end, fail)
-    door = Door(policy=Policy(on_fault=lambda event: end(event, "")), on_backward=replay.after_backward)
-    door.on_update = replay.before_update
+    door = Door(policy=Policy(), on_backward=replay.after_backward, on_update=replay.before_update)
+    AUDIENCE.append(lambda event, action, message: end(event, ""))  # the script may have a block of its own
     wrappers: dict[str, Wrapper] = {
         "torch.nn:Module.__call__": replay.call,
         FETCH: replay.fetch,

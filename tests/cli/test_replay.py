@@ -55,3 +55,9 @@ def test_the_step_fails_until_its_line_is_mended_and_no_file_changes(by_hand, ca
     if not by_hand:
         assert replayed("kept", 0, 5, by_hand) == 2
         assert "the weights no longer fit: `weight` was 4x3 in float32, and is 5x3" in capsys.readouterr().err
+
+
+def test_a_capture_of_the_last_release_is_replayed_also_under_the_scripts_own_block():
+    released = Path(__file__).parent.parent / "released/followed"
+    Path("train.py").write_text((released / "train.py").read_text())
+    assert replayed(released / "captures") == 1 and not Path("captures").exists()

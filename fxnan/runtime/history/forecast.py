@@ -41,6 +41,7 @@ def _forecast_for(history: History, name_of: NameOf, typical_input: Callable[[],
             return forecast
         is_high = measure in _STEADY and series.recent[-1].total > 4 * series.start
         is_bounded = "eps" in history.settings and measure in ("weights", "activations")  # as Adam's steps are
+        is_bounded |= measure == "activations" and history.past is not None and history.past.is_ruined
         if (
             is_high
             and not is_bounded
