@@ -131,6 +131,16 @@ def ranks_that_train_apart():
     dist.barrier()
 
 
+def a_slow_rank_in_validation():
+    model, x = Net().eval(), torch.ones(8, 4)
+    x[1, 1] = torch.nan if RANK else 1
+    with torch.no_grad():
+        for batch in DataLoader(x, 4):
+            dist.all_reduce(loss := nn.functional.mse_loss(model(batch).sum(1), batch[:, 0]))
+            time.sleep(2 * RANK)
+            print(loss.item())
+
+
 def ruined(wrap):
     torch.manual_seed(0)
     teacher, model = torch.randn(6, 3), wrap(nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3)))

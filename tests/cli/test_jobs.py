@@ -107,3 +107,10 @@ def test_without_the_variable_python_starts_without_fxnan(tmp_path):
     code = "import sys; print(any(name.startswith(('fxnan', 'wrapt')) for name in sys.modules))"
     answers = [python(tmp_path, "-c", code, env=os.environ | {"FXNAN_RUN": value})[1] for value in ("", "0", "1")]
     assert answers == ["False\n", "False\n", "True\n"]
+
+
+@pytest.mark.slow
+def test_a_rank_that_the_value_has_only_reached_lets_the_guilty_one_speak(tmp_path):
+    status, _, said, report = on_ranks(tmp_path, 2, "a_slow_rank_in_validation", action="raise")
+    assert status == 1 and [(fault["rank"], fault["diagnosis"]["cause"]) for fault in report["faults"]] == [(1, "data")]
+    assert said.count("diagnosis[") == 1
