@@ -44,7 +44,7 @@ def check_directory(given: object) -> Path:
     return path
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """A link is followed, and a file that is replaced keeps its permissions."""
     if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe or a device cannot be replaced
         path.write_bytes(content)

@@ -54,7 +54,7 @@ def test_the_script_sees_what_it_sees_under_python(tmp_path, start):
         "raise SystemExit('words')",
         "[][1]",
         "def (",
-        f"import os; os.kill(os.getpid(), {signal.SIGINT:d})",
+        "import signal; signal.signal(2, signal.default_int_handler); signal.raise_signal(signal.SIGINT)",
         f"import os; os.kill(os.getpid(), {signal.SIGTERM:d})",
     ],
 )

@@ -192,7 +192,7 @@ def test_ranks_vote_on_the_device_when_fsdp_keeps_the_weights_on_the_cpu(device,
         model = fully_shard(
             nn.Linear(4, 4, device=device), mesh=mesh, offload_policy=CPUOffloadPolicy(pin_memory=False)
         )
-        assert model.weight.is_cpu and Ranks([model]).any(True) and seen == [device.type]
+        assert model.weight.is_cpu and Ranks([model]).highest(1) and seen == [device.type]
     finally:
         dist.destroy_process_group()
 

@@ -119,7 +119,8 @@ def test_a_runs_timeline_marks_its_warning_and_its_fault(show, tmp_path):
             optimizer.step()
     find = show((tmp_path / "run.html").read_text())
     titles = texts(find("h3"))
-    assert titles[:3] == ["loss", "gradient norm", "learning rate"] and MARKUP in titles[3]
+    starts = ["loss", "loss in the last steps", "loss under each remedy", "gradient norm", "learning rate"]
+    assert all(map(str.startswith, titles, starts)) and MARKUP in titles[5]
     assert not find("img, script")
     for figure in find("svg"):
         warning, fault = (

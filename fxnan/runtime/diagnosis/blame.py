@@ -1,6 +1,7 @@
 """Say how an optimizer came to spoil a weight, from what it has left behind."""
 
 import math
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -48,19 +49,8 @@ def update_event(
             fix = "mend the optimizer's state in the checkpoint, or resume with a fresh optimizer"
     if not is_prompt:
         cause += "; nothing else has written to the weight since, unless through `.data`"
-    return Event(
-        stack=stack,
-        module=name.rpartition(".")[0],
-        kind=kinds.UPDATE.name,
-        phase="update",
-        op=title,
-        cause=cause,
-        fix=fix,
-        operands=(Extent(values).operand(value),),
-        index=index,
-        source=name or None,
-        arrived_in=arrived_in,
-    )
+    operands = (Extent(values).operand(value),)
+    return _event(title, name, stack, cause=cause, fix=fix, operands=operands, index=index, arrived_in=arrived_in)
 
 
 def state_event(optimizer: Optimizer, key: str, moment: torch.Tensor, name: str, stack: tuple[Frame, ...]) -> Event:
@@ -68,19 +58,21 @@ def state_event(optimizer: Optimizer, key: str, moment: torch.Tensor, name: str,
     values, title = local(moment.detach()), type(optimizer).__name__
     index, whose = first_index(~values.isfinite()), f"weight `{name}`" if name else "a weight"
     value = number_text(float(values[index].real))
-    return Event(
-        stack=stack,
-        module=name.rpartition(".")[0],
-        kind=kinds.UPDATE.name,
-        phase="update",
-        op=title,
+    return _event(
+        title,
+        name,
+        stack,
         cause=f"{title}'s `{key}` for {whose} holds {value} at {list(index)}, so that element can no longer learn",
         fix=f"clip the gradients, and look for what made one too large for this state in {dtype_name(values.dtype)}",
         reaches="the optimizer's state",
         spoiled=("optimizer",),
         index=index,
-        source=name or None,
     )
+
+
+def _event(title: str, name: str, stack: tuple[Frame, ...], **fields: Any) -> Event:
+    place: dict[str, Any] = {"stack": stack, "module": name.rpartition(".")[0], "source": name or None}
+    return Event(kind=kinds.UPDATE.name, phase="update", op=title, **place, **fields)
 
 
 def _is_number(value: object) -> bool:

@@ -67,7 +67,7 @@ def with_remedies(
         scene = Scene(rehearsal, history)
         if not (is_plain or scene.has_grown):
             return event, None, False
-        if scene.agreed(history.step < scene.past.tried_at + 4 * WINDOW):
+        if not (rewinds and is_plain) and scene.agreed(history.step < scene.past.tried_at + 4 * WINDOW):
             raise Unfit(f"remedies were tried at step {scene.past.tried_at} already")
         scene.past.tried_at, lines = history.step, _GuiltyLine()
         if event.phase == "update" and any(is_users(type(own)) for own in scene.past.live_optimizers().values()):

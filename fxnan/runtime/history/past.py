@@ -3,6 +3,7 @@
 import itertools
 import math
 import statistics
+import threading
 import time
 import weakref
 from collections import deque
@@ -20,6 +21,7 @@ from fxnan._torch.weak import Ref
 from fxnan.runtime.history.course import WINDOW, Course, Level
 from fxnan.runtime.journal.recording import LossRecorder, RecordedLoss
 from fxnan.runtime.state.checkpoint import Checkpoint, size_of, stand_in, state_tensors
+from fxnan.runtime.state.snapshot import is_plain
 
 _MOST_STEPS, _MOST_RECORDINGS, _MOST_PARTS = 512, 256, 512
 _SMALL_STATE, _LEAST_FOR_BATCHES = 2**23, 2**26  # bytes
@@ -160,7 +162,11 @@ class Past:
         """Without an optimizer, that holds a sample from before the update, and this the rate of the last one."""
         self._recorded: deque[PastBackward] = deque()
         self._recorded_size = self._credit = self._size = 0
-        self._top_rate = 0.0
+        self._top_rate, self._thread = 0.0, threading.current_thread()
+
+    @property
+    def lacks_room(self) -> bool:
+        return self._spills and self._folder is None
 
     def trained(self) -> list[torch.Tensor]:
         return [weight for reference in self.weights.values() if (weight := reference()) is not None]
@@ -174,6 +180,14 @@ class Past:
         scale = [] if (scaler := self.scaler()) is None else state_of(scaler)
         tensors, optimizers = [*self.trained(), *copies, *scale, *also], list(self.live_optimizers().values())
         return Checkpoint(self._folder if self._spills else None).add(tensors, optimizers, list(self.models))
+
+    def note_thread(self) -> None:
+        """A rehearsal moves the weights, which another thread that uses them must not see."""
+        if self._thread is not threading.current_thread() and not self.obstacle:
+            if self._thread.is_alive():
+                return self.give_up("another thread uses the model")
+            self._thread = threading.current_thread()
+        return None
 
     def give_up(self, reason: str) -> None:
         self.obstacle, self.is_worried = reason, False
@@ -325,10 +339,12 @@ class Past:
         weights = self.trained()
         self._size = size_of(weights) + size_of(moments) if moments or self.marks else 3 * size_of(weights)
         self._size = max(self._size, self.marks[-1].checkpoint.size if self.marks else 0, 1)
+        if any(weight.is_cpu and is_plain(weight) and weight.is_shared() for weight in weights):
+            return self.give_up("other processes share its weights")
         pinned = 1 if weights[0].is_cpu else 2  # pinned memory comes in powers of two
         copies = (self._room - self._room // 4) // (self._size * pinned)
         self._spills = copies < LEAST_COPIES
-        if self._spills and self._folder is None:
+        if self.lacks_room:
             need = math.ceil(LEAST_COPIES * self._size * pinned * 4 / 3 / 2**20)
             return self.give_up(f"snapshots of this model need {need:,} MiB, and may take {self._room // 2**20:,} MiB")
         most = 8 if self._size <= _SMALL_STATE else 4

@@ -295,7 +295,8 @@ class Journal(Jotter):
             finally:
                 self.is_in_backward = False
                 self._backwards, walked, self.walked = self._backwards + 1, self.walked, set()
-                if self.jottings and sys.exception() is None:
+                is_spent = self.jottings or not (walked or self.stretch.is_spoiled)  # its graph was not walked
+                if is_spent and sys.exception() is None:
                     self.stretch, self.jottings, self._spent_below = Stretch(), [], autograd.next_sequence_number()
                     self._known = self.stretch.known
                 elif not self.jottings:

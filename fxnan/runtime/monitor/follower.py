@@ -25,7 +25,7 @@ from fxnan.runtime.diagnosis.failed_ops import birth_of, first_failed
 from fxnan.runtime.diagnosis.overwrites import Update
 from fxnan.runtime.diagnosis.transient import first_spoiled
 from fxnan.runtime.diagnosis.trial import Trial
-from fxnan.runtime.history.history import HISTORIES, History, Norms, trained_by
+from fxnan.runtime.history.history import HISTORIES, History, Norms, past_of, trained_by
 from fxnan.runtime.history.vitals import Vitals
 from fxnan.runtime.journal.entries import MOST_KEPT, Call, Stretch, name_of
 from fxnan.runtime.journal.journal import Journal
@@ -173,8 +173,10 @@ class Follower(Reader):
 
     def after_pass(self) -> None:
         history = HISTORIES.latest()
-        if history is not None and (past := history.past) is not None and history.step not in past.guessed_at:
-            past.guessed_at += [history.step for model in self.journal.stretch.models if model in past.models][:1]
+        past = past_of(history)
+        if history and past and any(model in past.models for model in self.journal.stretch.models):
+            past.note_thread()
+            past.guessed_at += [] if history.step in past.guessed_at else [history.step]
         self.passes.judge(self.door.policy, with_numbers=not self.door.is_watchful)
 
     def before_backward(

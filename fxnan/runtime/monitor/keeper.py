@@ -66,6 +66,10 @@ def _giving_up_on_errors(
 
 def keep_backward(history: History, policy: MonitorPolicy, journal: Journal, backward: Healthy) -> None:
     if (past := history.past) is not None:
+        past.note_thread()
+        if past.obstacle and past.may_rewind:
+            past.may_rewind = False
+            notify(f"fxnan cannot rewind this run, because {past.obstacle}")
         return _keep_backward(history, past, journal, backward)
     room = safe_share_of_memory() if policy.max_snapshot_bytes is None else policy.max_snapshot_bytes
     past = history.past = Past(room, None if policy.snapshot_dir is None else Path(policy.snapshot_dir))
@@ -73,7 +77,8 @@ def keep_backward(history: History, policy: MonitorPolicy, journal: Journal, bac
     _keep_backward(history, past, journal, backward)
     if past.obstacle and past.may_rewind:
         advice = "name a folder for them with snapshot_dir (--snapshot-dir), or raise max_snapshot_bytes"
-        raise InputError(f"on_fault='rewind' cannot work, because {past.obstacle}: {advice}")
+        advice = f": {advice}" if past.lacks_room else ""
+        raise InputError(f"on_fault='rewind' cannot work, because {past.obstacle}{advice}")
     return None
 
 

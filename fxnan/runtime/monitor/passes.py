@@ -4,7 +4,6 @@ On a device the judgement is put off until the host waits anyway, or until the b
 """
 
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -44,7 +43,6 @@ from fxnan.runtime.state.finite import FiniteCheck, largest_of, spoiled_among
 _MOST_RESULTS = 4  # of one module; a language model also returns its whole cache
 _MOST_INNOCENT = 3  # alarms of one module or line, each of which costs a second run
 _MOST_PUT_OFF, _MOST_PLACES, _LARGEST_READ = 1024, 4096, 4096
-_GRACE = 10.0  # seconds
 _PLAIN_READS = ("item", "tolist", "__bool__", "__float__", "__int__", "__index__")
 
 
@@ -212,8 +210,6 @@ class Passes:
             is_training = self._is_training(trial)
             self._innocent[place] += is_training or not is_loss
             if is_loss or (is_training and event is not None and _is_tested(value, self._journal.stretch)):
-                if event is None and trial.needs_other_ranks and policy.on_fault == "raise":
-                    time.sleep(_GRACE)  # the rank on which it was born is to speak first, and then ends the job
                 event = event or _reached(value.call, "Inf or NaN has reached this line")
                 if not is_training:
                     return respond(_with_buffers(event, trial, []), trial, policy)

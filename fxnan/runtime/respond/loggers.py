@@ -30,6 +30,8 @@ def log(kind: str, line: str, step: int | None) -> None:
 
 
 def _open_writers() -> list[Any]:
-    kinds = tuple(filter(None, (getattr(sys.modules.get(name), "SummaryWriter", None) for name in _WRITERS)))
-    writers = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)] if kinds else []
+    kinds = list(filter(None, (getattr(sys.modules.get(name), "SummaryWriter", None) for name in _WRITERS)))
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    writers = [thing for thing in gc.get_referrers(*kinds) if type(thing) in kinds] if kinds else []
     return [writer for writer in writers if getattr(writer, "file_writer", None) is not None]

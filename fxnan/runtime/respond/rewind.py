@@ -1,8 +1,8 @@
 """Put a healthy snapshot back in place, and impose the mildest remedy that has worked in a trial."""
 
 import contextlib
-import io
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from fxnan._torch.distributed import is_distributed, is_split, own_rank
 from fxnan._torch.interception import paused
 from fxnan._torch.modules import users_path
-from fxnan._util.files import write_atomically
 from fxnan.errors import NonFiniteError
 from fxnan.findings import Diagnosis, Event, Forecast, Rewind
 from fxnan.graph import sites
@@ -220,14 +219,16 @@ def _keep_last_healthy(past: Past, folder: Path) -> str:
     if mark is None or mark.level is None or (own_rank() and not is_sharded):
         return ""
     path = folder / (f"last-healthy-rank-{own_rank()}.pt" if is_sharded else "last-healthy.pt")
-    file = io.BytesIO()
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         with paused(), contextlib.ExitStack() as undo:
+            folder.mkdir(parents=True, exist_ok=True)
+            undo.callback(draft.unlink, missing_ok=True)
             undo.callback(past.put_back, past.checkpoint())
             states = [optimizer.state_dict() for optimizer in past.visit(mark).values()]
             model = {users_path(name): value for name, value in root.state_dict().items()}
-            torch.save({"step": mark.step, "model": model, "optimizers": states}, file)
-            write_atomically(path, file.getbuffer())
+            torch.save({"step": mark.step, "model": model, "optimizers": states}, draft)
+            draft.replace(path)
     except Exception as error:  # a full disk must not hide the fault
         return f"the last healthy state could not be written to {folder}: {error}"
     return f"the last healthy state, of step {mark.step}, is in {path}"

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import sys
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +12,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
+import wrapt
 from torch import nn
 
 from fxnan._torch.modules import hooks_of
@@ -48,10 +51,21 @@ def quietly() -> Iterator[None]:
     filters: Any = warnings.filters
     filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(_DeafToThisThread(sys.stdout)):
             yield
     finally:
         filters[:] = [entry for entry in filters if entry is not ignoring]
+
+
+class _DeafToThisThread(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A rehearsal takes a while, and what other threads print meanwhile must not be lost."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream or io.StringIO())
+        self._self_thread = threading.get_ident()
+
+    def write(self, text: str) -> Any:
+        return len(text) if threading.get_ident() == self._self_thread else self.__wrapped__.write(text)
 
 
 def _is_repeated(first: Any, again: Any) -> bool:

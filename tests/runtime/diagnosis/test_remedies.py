@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import fxnan
 from fxnan.report.text import render_event, render_forecast
 from fxnan.runtime.history.history import HISTORIES
 from fxnan.runtime.state.checkpoint import room_in_containers
+from fxnan.runtime.state.surroundings import quietly
 from tests.lines import is_culprit
 from tests.runtime.common import assert_same, caught, snapshot
 from tests.runtime.diagnosis import ruins
@@ -336,3 +338,23 @@ def test_a_second_run_uses_the_same_attention_kernel():
         output.sum().backward()
 
     assert diagnosis_of(step)[0].cause == "code" and torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize("other", ["thread", "processes"])
+def test_a_model_that_others_use_is_not_rehearsed(other):
+    model, (x, y) = mlp(6, 16, 1), table()
+    optimizer = torch.optim.SGD(model.parameters(), 0.03)
+    with caught(fxnan.run) as found, ThreadPoolExecutor(1) as pool:
+        fit(model.share_memory() if other == "processes" else model, shuffled(x, y), optimizer)
+        if other == "thread":
+            pool.submit(torch.no_grad()(lambda: [model(row) for row in DataLoader(x, 100)])).result()
+        optimizer.param_groups[0]["lr"] = 2.0
+        fit(model, shuffled(x, y), optimizer, epochs=10)
+    assert other in found.event.diagnosis.untried and not found.event.diagnosis.tried
+
+
+def test_a_second_run_drops_only_what_its_own_thread_prints(capsys):
+    with quietly(), ThreadPoolExecutor(1) as pool:
+        print("own")
+        pool.submit(print, "other").result()
+    assert capsys.readouterr().out == "other\n"
