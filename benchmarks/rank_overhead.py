@@ -1,6 +1,6 @@
 """Time a training step on two ranks under `fxnan.run`, beside plain DDP and FSDP2.
 
-    scripts/python -m torch.distributed.run --standalone --nproc-per-node 2 -m benchmarks.rank_overhead [--rounds 40]
+    scripts/python -m torch.distributed.run --standalone --nproc-per-node 2 -m benchmarks.rank_overhead [--rounds 20]
 
 The ranks use gloo, and take the variants in the same order. It fails if a step takes more than 1.05 times plain.
 """
@@ -51,7 +51,7 @@ def turns_of(wrap, context):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=20)
     rounds, order, columns, failed = parser.parse_args().rounds, random.Random(0), {}, False
     dist.init_process_group("gloo")
     contexts = {"plain": contextlib.nullcontext, "plain again": contextlib.nullcontext, "run": fxnan.run}

@@ -1,6 +1,7 @@
 """Try remedies on the steps that led to a fault or a ruin, and let the one that works decide the diagnosis."""
 
 import contextlib
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ from fxnan.runtime.history.past import Mark, PastStep, Tweak
 from fxnan.runtime.journal.entries import Stretch, calls_behind, name_of
 from fxnan.runtime.state.finite import spoiled_among
 
+_GUESSES = ("detach", "sample", "multinomial", "bernoulli", "argmax")
 _RESTART = "go back to a checkpoint from before it"
 
 
@@ -261,9 +263,12 @@ def _is_meant_to_move(scene: Scene) -> bool:
         return True
     if scene.past.guessed_at.maxlen == len(scene.past.guessed_at) and scene.past.guessed_at[0] >= last[0].number:
         return True
+    crossings = sum(before * after < 0 for before, after in itertools.pairwise(scene.course.losses.values()))
+    if crossings > max(len(scene.course.losses) / 8, WINDOW):  # as a policy gradient's does, which has no best value
+        return True
     recordings = [backward.recording for step in last for backward in step.backwards if backward.recording]
     calls = calls_behind([recording.root for recording in recordings], Stretch())
-    cuts = (call for call in calls if not call.has_gradients or name_of(call.function) == "detach")
+    cuts = (call for call in calls if not call.has_gradients or name_of(call.function) in _GUESSES)
     guesses = calls_behind([call.results() for call in cuts], Stretch())
     weights: list[Any] = [weight for call in guesses for model in call.models for weight in model.parameters()]
     weights += (value.reference() for call in guesses for value in call.operands if value.call is None)

@@ -179,6 +179,19 @@ def an_adversary_behind_a_reversed_gradient():
 
 
 @healthy
+def a_policy_gradient_with_growing_rewards():
+    model, optimizer = net(rate=0.01)
+    for step in range(400):
+        x, best = task()
+        policy = torch.distributions.Categorical(logits=model(x))
+        reward = ((action := policy.sample()) == best) * (1 + step / 10)
+        optimizer.zero_grad()
+        (-policy.log_prob(action) * (reward - reward.mean())).mean().backward()
+        optimizer.step()
+    return model
+
+
+@healthy
 def targets_from_the_models_own_guesses():
     model = nn.Sequential(nn.Embedding(10, 16), nn.ReLU(), nn.Linear(16, 2))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
