@@ -212,7 +212,7 @@ class Scene:
         by_step: dict[int, Sizes] = {}
         for sample in (sample for series in self.history.of("weights") for sample in series.recent):
             by_step.setdefault(sample.step + 1, {}).update(zip(sample.owners, sample.parts, strict=True))
-        by_step |= dict(filter(None, [self.past.leap]))
+        by_step |= dict(self.past.leaps)
         known = {step.number for step in self.rehearsal.steps}
         found = sorted(pair for pair in by_step.items() if pair[0] in known and pair[0] >= self._likely_mark.step)
         return [*found, (self.history.step, self._sizes_now)]

@@ -276,7 +276,7 @@ def _is_meant_to_move(scene: Scene) -> bool:
 
 
 def _is_on_schedule(scene: Scene, loss: float) -> bool:
-    """A schedule has restarted, or is to bring its rate down again, and some of what the run has learned is left."""
+    """A schedule has restarted and the loss is as at first, or it is coming down and some progress is left."""
     steps, mark, course = [step for step in scene.steps if step.updates], scene.mark, scene.course
     if not steps:
         return False
@@ -284,7 +284,8 @@ def _is_on_schedule(scene: Scene, loss: float) -> bool:
     has_restarted = 1.5 * mark.rate < top <= 1.05 * mark.top_rate
     is_falling = mark.rate < top and 0 < steps[-1].rate < steps[-2:][0].rate
     has_cycles = any("max_lr" in group for update in steps[-1].updates for group in update.settings)
-    return (has_restarted or is_falling or has_cycles) and loss < course.best.loss + 3 / 4 * course.progress
+    share = 2 if has_restarted else 3 / 4 if is_falling or has_cycles else 0
+    return loss < course.best.loss + share * course.progress
 
 
 class _GuiltyLine(TorchFunctionMode):

@@ -147,8 +147,8 @@ class Past:
         self.best: Level | None = None
         self.loaded_at = self.written_at = self.tried_at = -math.inf
         """At these steps an optimizer came with a state, the script wrote to a weight, and remedies were tried."""
-        self.leap: tuple[int, dict[int, float]] | None = None
-        """At this step the loss last leapt, and the weights had these norms."""
+        self.leaps: deque[tuple[int, dict[int, float]]] = deque(maxlen=WINDOW)
+        """At these steps the loss leapt or the script had written to a weight, and the weights had these norms."""
         self.guessed_at: deque[int] = deque(maxlen=WINDOW // 2)
         """At these steps the model last ran without being trained, as it does for its own targets."""
         self.is_worried = self.is_ruined = False
@@ -392,4 +392,5 @@ class Past:
         while self.steps and self.steps[-1].number >= mark.step:
             self.steps.pop()
         self.is_worried = self.is_ruined = False
-        self.leap, self.by_hand, self.tried_at, self.rewinds = None, None, -math.inf, self.rewinds + 1
+        self.by_hand, self.tried_at, self.rewinds = None, -math.inf, self.rewinds + 1
+        self.leaps.clear()

@@ -16,6 +16,7 @@ from fxnan._torch.tensors import local
 from fxnan._torch.weak import Ref
 from fxnan.errors import FxnanError, InputError
 from fxnan.graph.devices import is_the_users
+from fxnan.runtime.history.course import WINDOW
 from fxnan.runtime.history.history import HISTORIES, History, Norms, past_of
 from fxnan.runtime.history.past import Past, PastBackward, PastUpdate
 from fxnan.runtime.journal.entries import Call, name_of
@@ -101,7 +102,8 @@ def _keep_backward(history: History, past: Past, journal: Journal, backward: Hea
         past.begin_step(history.step)
     loss, size = history.loss, history.gradient_size
     has_leapt = type(last) is PastBackward and (abs(loss) > _LEAP * abs(last.loss) or size > _LEAP * last.gradients)
-    if has_leapt and (past.leap is None or past.leap[0] < history.step - 8):
+    since = history.step - past.leaps[-1][0] if past.leaps else math.inf
+    if (has_leapt and since > 0) or (past.written_at == history.step and since > WINDOW):
         _note_sizes(history, past)
     past.recorder.room, recording = past.room_for_batch(is_urgent=has_leapt), None
     try:
@@ -118,8 +120,9 @@ def _keep_backward(history: History, past: Past, journal: Journal, backward: Hea
 
 def _note_sizes(history: History, past: Past) -> None:
     weights, step = past.trained(), history.step
-    keys, past.leap = list(map(id, weights)), (step, {})
-    history.when_read(Norms(weights), functools.partial(_fill, past.leap[1], keys))
+    keys = list(map(id, weights))
+    past.leaps.append((step, {}))
+    history.when_read(Norms(weights), functools.partial(_fill, past.leaps[-1][1], keys))
 
 
 def _fill(sizes: dict[int, float], keys: list[int], values: list[float]) -> None:
