@@ -187,10 +187,17 @@ class Session:
         return self.run is None or (0 if event is None else event.rank) in (None, self.run._rank)
 
     def _may_be_blank(self, is_untouched: bool) -> bool:
-        """A report without a fault must not replace another process's, and a launcher has none to write."""
-        has_trained = self.run is not None and self.run._has_seen_anything
-        is_due = (has_trained and self._owns_job) or (is_untouched and (has_trained or self._owns_job))
-        return is_due and not self._marks() & {"raise", "rewind", "skip", "warn"}
+        """A report without a fault replaces only one such of a child's, and a launcher has none to write.
+
+        Under a launcher that is not followed, each rank owns a job, and so sees no marks of the other ranks.
+        """
+        has_trained, marks = self.run is not None and self.run._has_seen_anything, self._marks()
+        replaces_a_childs = has_trained and self._owns_job and "wrote" in marks
+        is_due = replaces_a_childs or (is_untouched and (has_trained or self._owns_job))
+        may_be_blank = is_due and not marks & {"raise", "rewind", "skip", "warn"}
+        if may_be_blank and not self._owns_job:
+            self._mark("wrote")
+        return may_be_blank
 
     def _mark(self, word: str) -> None:
         if self._job is not None:

@@ -114,3 +114,12 @@ def test_a_rank_that_the_value_has_only_reached_lets_the_guilty_one_speak(tmp_pa
     status, _, said, report = on_ranks(tmp_path, 2, "a_slow_rank_in_validation", action="raise")
     assert status == 1 and [(fault["rank"], fault["diagnosis"]["cause"]) for fault in report["faults"]] == [(1, "data")]
     assert said.count("diagnosis[") == 1
+
+
+def test_under_a_launcher_that_is_not_followed_the_first_rank_keeps_the_report_of_another(tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    before = [*launcher, "-m", "fxnan", "run", "--output", "out.json"]
+    script = Path(__file__).with_name("split_models.py")
+    status, _, said, report = followed(tmp_path, script, "a_slow_rank_in_validation", before=before)
+    assert status == 1 and [(fault["rank"], fault["diagnosis"]["cause"]) for fault in report["faults"]] == [(1, "data")]
+    assert said.count("diagnosis[") == 1

@@ -228,7 +228,7 @@ class run(MonitorPolicy):
         if self._path is None:
             return
         is_news, self._due = bool(self.faults), time.monotonic() + _WRITTEN_EVERY
-        if is_news or (not self._rank and self._may_be_blank(self._written == _time_of(self._path))):
+        if is_news or (not self._rank and self._may_be_blank(_time_of(self._path) in (None, self._written))):
             try:
                 self._report().write(self._path)
             except OSError as error:  # a full disk must neither stop the run nor hide its fault
