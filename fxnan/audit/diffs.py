@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from fxnan._util.files import repository_root
-from fxnan.fixes.source import Change, Edit, SourceFile, diff_of
+from fxnan.fixes.source import Change, Edit, SourceFile, diff_of, lines_of
 
 PlainEdit = tuple[tuple[str, int, int, str, int], ...]
 """An edit with paths for files, to pass between processes."""
@@ -16,31 +16,23 @@ def plain_edit(edit: Edit) -> PlainEdit:
     return tuple((each.file.path, each.start, each.end, each.text, each.nesting) for each in edit)
 
 
-def merged_diff(targets: Iterable[Iterable[PlainEdit]]) -> tuple[str, int, str]:
-    """The diff; how many edits wait because an earlier target has another for the same lines; and its folder.
+def merged_diff(edits: Iterable[PlainEdit]) -> tuple[str, int, str]:
+    """The diff; how many edits wait because an earlier one changes the same lines; and its folder.
 
     Its paths start from that folder, which is "" for the working directory.
     """
     read = cache(SourceFile)
     taken: list[Edit] = []
     waiting = 0
-    for edits in targets:
-        busy = {line for edit in taken for line in _lines_of(edit)}
-        own = [tuple(Change(read(path), *rest) for path, *rest in edit) for edit in edits]  # type: ignore[arg-type]
-        new = [edit for edit in own if edit not in taken]
-        fitting = [edit for edit in new if busy.isdisjoint(_lines_of(edit))]
-        taken, waiting = taken + fitting, waiting + len(new) - len(fitting)
+    for plain in dict.fromkeys(edits):
+        edit = tuple(Change(read(path), *rest) for path, *rest in plain)  # type: ignore[arg-type]
+        if any(lines_of(edit) & lines_of(other) for other in taken):
+            waiting += 1
+        else:
+            taken.append(edit)
     changes, here = [change for edit in taken for change in edit], os.getcwd()
     folder = os.path.commonpath([here, *(os.path.abspath(change.file.path) for change in changes)])
     if folder == here:
         return diff_of(changes), waiting, ""
     folder = min(folder, str(repository_root(Path(here)) or folder), key=len)  # `patch` refuses a path with `..`
     return diff_of(changes, folder), waiting, os.path.relpath(folder)
-
-
-def _lines_of(edit: Edit) -> set[tuple[str, int]]:
-    return {
-        (file.path, line)
-        for file, start, end, *_ in edit
-        for line in range(file.text.count("\n", 0, start), file.text.count("\n", 0, end) + 1)
-    }

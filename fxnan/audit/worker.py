@@ -85,8 +85,7 @@ def _answer_from(reports: list[Report], request: Request, home: Frame | None) ->
     result = with_ignores(Result(request.target.name, _without_model(report), home=home), request.ignores)
     silenced = [problem for problem in result.silenced if isinstance(problem, Finding)]
     models = [part._follow_up for part in reports if request.wants_edits and isinstance(part._follow_up, WithModel)]
-    edits = [plain_edit(edit) for model in models for edit in model.mending(silenced).accepted]
-    return Answer(result, [edit for at, edit in enumerate(edits) if edit not in edits[:at]])
+    return Answer(result, [plain_edit(edit) for model in models for edit in model.mending(silenced).accepted])
 
 
 def _joined(reports: list[Report]) -> Report:

@@ -98,7 +98,7 @@ def _deliver(verdict: Audit, answers: list[Answer], flags: Namespace) -> None:
     suffix = "" if flags.output is None else flags.output.suffix.lower().removeprefix(".")
     chosen = flags.format or (suffix if suffix in FORMATS else "text")
     if flags.diff:
-        diff, waiting, folder = merged_diff(each.edits for each in answers)
+        diff, waiting, folder = merged_diff(edit for answer in answers for edit in answer.edits)
         sys.stdout.buffer.write(diff.encode())
         print(FORMATS["text"](verdict), end="", file=sys.stderr)
         if folder:

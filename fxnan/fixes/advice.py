@@ -7,7 +7,6 @@ import torch
 
 from fxnan import kinds
 from fxnan.findings import Finding
-from fxnan.fixes.expressions import is_repeated, operand_text
 from fxnan.fixes.libraries import advice_for_a_library
 from fxnan.fixes.operands import (
     beside_one,
@@ -17,6 +16,7 @@ from fxnan.fixes.operands import (
     is_compounded,
     reads_float16,
 )
+from fxnan.fixes.quoting import quoted_operand
 from fxnan.fixes.rewrites import has_zero_coefficient
 from fxnan.graph.step import info
 from fxnan.hazards.faults import Fault
@@ -76,12 +76,12 @@ def _edit(fault: Fault, subject: Value | None) -> str:
     margin = beside_one(dtype) if domain and domain.is_near_one else beside_zero(dtype)[0]
     position = 1 if place.op == "pow" and fault.kind is kinds.EXP_OVERFLOW else domain.operand if domain else 0
     frame = place.site.stack[-1] if place.site.stack else None
-    written = operand_text(frame, place.op, position) if frame is not None and not frame.in_torch else None
+    written = quoted_operand(frame, place.op, position) if frame is not None and not frame.in_torch else None
     template = _template(fault, subject)
-    if frame is not None and written and is_repeated(frame, written):
+    if written and written.is_repeated:
         template = _for_every_use(template)
     text = template.format(
-        x=written or "x",
+        x=written.text if written else "x",
         eps="1" if divides_by_a_count(fault) else margin,
         limit=exponent_limits(dtype)[0],
         wider="float64" if dtype in (torch.float32, torch.bfloat16) else "float32",

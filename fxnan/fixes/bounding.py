@@ -8,7 +8,7 @@ import ast
 import itertools
 from collections.abc import Callable, Iterator
 
-from fxnan.fixes.source import Change, Edit, SourceFile
+from fxnan.fixes.source import Edit, SourceFile
 from fxnan.fixes.variables import after_assignment, scope_of
 
 
@@ -50,8 +50,5 @@ def bounded_once(file: SourceFile, name: ast.Name, bound: Callable[[str], str]) 
     line, statement = f"{name.id} = {bound(name.id)}", file.statement_of(name)
     if not isinstance(scope_of(file, name), ast.Lambda):
         for follower in dict.fromkeys((after_assignment(file, name) or statement, statement)):
-            start = file.span(follower)[0]
-            indent = file.text[file.text.rfind("\n", 0, start) + 1 : start]
-            if not indent.strip():
-                yield (Change(file, start, start, line + file.newline + indent),)
+            yield file.before(follower, line)
     yield tuple(change for each in (name, *other_uses(file, name)) for change in file.replace(each, bound(name.id)))

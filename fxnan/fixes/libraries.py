@@ -5,8 +5,8 @@ import torch
 from fxnan import kinds
 from fxnan._torch.ops import qualified_name
 from fxnan.findings import Site
-from fxnan.fixes.expressions import operand_text, setting_for
 from fxnan.fixes.operands import divides_by_a_count, reads_float16
+from fxnan.fixes.quoting import quoted_operand, setting_for
 from fxnan.graph.step import info
 from fxnan.hazards.faults import FUSED_ATTENTION, Fault
 from fxnan.ranges.registry import domain_of
@@ -64,8 +64,8 @@ def _for_the_data(fault: Fault) -> str | None:
     place = info(fault.node)
     if not fault.kind.need or place.site.frame is None:
         return None
-    written = operand_text(place.site.frame, place.op, getattr(domain_of(place.op), "operand", 0))
-    need = fault.kind.need.format(x=f"`{written}`" if written else "the operand")
+    written = quoted_operand(place.site.frame, place.op, getattr(domain_of(place.op), "operand", 0))
+    need = fault.kind.need.format(x=f"`{written.text}`" if written else "the operand")
     text = f"{need}; the line is a library's, so drop or mend the samples that do this before you call it"
     return text + ("; float16 can cause it too, and bfloat16 then cures it" if reads_float16(fault.node) else "")
 

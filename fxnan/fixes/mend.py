@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from fxnan._torch.ops import short_name
 from fxnan._util.progress import progress
 from fxnan.fixes.candidates import candidates
 from fxnan.fixes.patching import Patcher
-from fxnan.fixes.source import Edit, Sources, diff_of
+from fxnan.fixes.source import Edit, Sources, diff_of, lines_of
 from fxnan.graph.run import outputs_of, runs_clean
 from fxnan.graph.step import info
 from fxnan.hazards.faults import OpLine
@@ -76,8 +76,18 @@ def mend(
                     break
             if not is_complete:
                 refused.discard(spot)
-    diffs = {spot: diff_of(edit) for spot, edit in edits.items()}
-    return Mending(diffs, tuple(dict.fromkeys(edits.values())), is_complete, frozenset(refused - edits.keys()))
+    whole = _joined_by_line(edits.values())
+    diffs = {spot: diff_of(next(one for one in whole if edit[0] in one)) for spot, edit in edits.items()}
+    return Mending(diffs, tuple(whole), is_complete, frozenset(refused - edits.keys()))
+
+
+def _joined_by_line(edits: Iterable[Edit]) -> list[Edit]:
+    """Edits that share a line become one, so that each finding there shows the line as it is to be."""
+    joined: list[Edit] = []
+    for edit in edits:
+        near = [other for other in joined if lines_of(other) & lines_of(edit)]
+        joined = [*(other for other in joined if other not in near), tuple(dict.fromkeys(sum(near, ()) + edit))]
+    return joined
 
 
 class _Mender:

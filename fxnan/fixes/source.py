@@ -33,10 +33,10 @@ Edit = tuple[Change, ...]
 
 
 class SourceFile:
-    def __init__(self, path: str) -> None:
-        """Raises OSError, SyntaxError or ValueError unless the path holds Python in UTF-8."""
+    def __init__(self, path: str, text: str | None = None) -> None:
+        """Without a text it reads the path, and raises OSError, SyntaxError or ValueError unless that is Python."""
         self.path = path
-        self.text = Path(path).read_bytes().decode()
+        self.text = Path(path).read_bytes().decode() if text is None else text
         if re.search("\r(?!\n)", self.text):
             raise ValueError("a lone carriage return ends a line for Python, and not for patch")
         self.tree = ast.parse(self.text.removeprefix(_BOM))
@@ -49,35 +49,54 @@ class SourceFile:
         return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
 
     @cached_property
-    def _imports(self) -> dict[str, str]:
-        """The name that the file gives to each module of PyTorch's that it imports."""
-        found = {}
+    def _operations(self) -> dict[tuple[int | None, int | None], list[ast.expr | ast.AugAssign]]:
+        """The calls and operators, by the line and the column at which they end."""
+        found: dict[tuple[int | None, int | None], list[ast.expr | ast.AugAssign]] = {}
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Subscript | ast.AugAssign):
+                found.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+        return found
+
+    @cached_property
+    def _imports(self) -> list[tuple[str, str, int]]:
+        """Each module of PyTorch's that the file imports, with the name that it gets and the line."""
+        found = []
         for node in ast.walk(self.tree):
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
                 if isinstance(node, ast.ImportFrom):
-                    found[f"{node.module}.{alias.name}"] = alias.asname or alias.name
+                    found.append((f"{node.module}.{alias.name}", alias.asname or alias.name, alias.lineno))
                 else:
                     bound = alias.name if alias.asname else alias.name.partition(".")[0]
-                    found[bound] = alias.asname or bound
-        return {module: name for module, name in found.items() if module.partition(".")[0] == "torch"}
+                    found.append((bound, alias.asname or bound, alias.lineno))
+        return [entry for entry in found if entry[0].partition(".")[0] == "torch"]
+
+    @cached_property
+    def _early_imports(self) -> dict[str, str]:
+        """A script may import a module far down, where the lines above cannot use it."""
+        names = {name for _, name, _ in self._imports}
+        uses = (node.lineno for node in ast.walk(self.tree) if isinstance(node, ast.Name) and node.id in names)
+        first_use = min(uses, default=len(self._lines))
+        return {module: name for module, name, line in self._imports if line <= first_use}
 
     def spell(self, dotted: str) -> str:
         """Something of PyTorch's, by the shortest way that the file's imports give."""
-        parts = dotted.split(".")
-        known = (count for count in range(len(parts), 0, -1) if ".".join(parts[:count]) in self._imports)
-        count = next(known, 0)
-        return ".".join([self._imports[".".join(parts[:count])], *parts[count:]]) if count else dotted
+        parts, imports = dotted.split("."), self._early_imports
+        count = next((count for count in range(len(parts), 0, -1) if ".".join(parts[:count]) in imports), 0)
+        return ".".join([imports[".".join(parts[:count])], *parts[count:]]) if count else dotted
 
     def call(self, node: ast.AST) -> WrittenCall:
-        return call_of(node, NAMESPACES | set(self._imports.values()))
+        return call_of(node, NAMESPACES | {name for _, name, _ in self._imports})
+
+    def nodes_on(self, line: int) -> list[ast.expr | ast.AugAssign]:
+        every = itertools.chain.from_iterable(self._operations.values())
+        return [node for node in every if node.lineno <= line <= (node.end_lineno or node.lineno)]
 
     def node_at(self, frame: Frame) -> ast.expr | ast.AugAssign | None:
         """The call or operator that the frame was running. A method call over several lines starts at its name."""
         if frame.span is None:
             return None
         line, last, start, end = frame.span
-        nodes = (node for node in ast.walk(self.tree) if isinstance(node, ast.Call | ast.BinOp | ast.AugAssign))
-        ending = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (last, end)]
+        ending = self._operations.get((last, end), [])
         exact = (node for node in ending if (node.lineno, node.col_offset) == (line, start))
         return next(exact, None) or next((node for node in ending if isinstance(node, ast.Call)), None)
 
@@ -122,6 +141,12 @@ class SourceFile:
         if is_bracketed and not isinstance(self._parents[node], ast.Call):
             return (Change(self, end + 1, end + 1, method, end - start - len(self.text)),)
         return self.wrap(node, "(", ")" + method)
+
+    def before(self, statement: ast.stmt, line: str) -> Edit:
+        """Put a line above the statement. That gives no edit if the statement does not begin its own."""
+        start = self.span(statement)[0]
+        indent = self.text[self.text.rfind("\n", 0, start) + 1 : start]
+        return () if indent.strip() else (Change(self, start, start, line + self.newline + indent),)
 
     def with_keyword(self, call: ast.Call, name: str, value: str) -> Edit:
         given = next((each for each in call.keywords if each.arg == name), None)
@@ -186,6 +211,14 @@ def by_file(changes: Iterable[Change]) -> dict[SourceFile, list[Change]]:
     for change in sorted(changes, key=lambda each: each.file.path):
         files.setdefault(change.file, []).append(change)
     return files
+
+
+def lines_of(edit: Edit) -> set[tuple[str, int]]:
+    return {
+        (file.path, line)
+        for file, start, end, *_ in edit
+        for line in range(file.text.count("\n", 0, start), file.text.count("\n", 0, end) + 1)
+    }
 
 
 def diff_of(changes: Iterable[Change], folder: str = "") -> str:
