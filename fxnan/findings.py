@@ -195,6 +195,8 @@ class Finding(Site):
     fix: str
     modules: tuple[str, ...] = ()
     chain: tuple[Link, ...] = ()
+    also: tuple[Link, ...] = ()
+    """The line's other expressions in which the same op can fail, each with its cause."""
     reaches: str = ""
     witness: Witness | None = None
     search: str = ""

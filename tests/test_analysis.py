@@ -417,3 +417,11 @@ def test_an_argument_check_that_ranges_cannot_decide_is_unchecked():
     assert report.ok and [(place.op, place.reason) for place in report.unchecked] == [
         ("validate_args", "argument check")
     ]
+
+
+def test_a_result_that_python_also_reads_is_analysed():
+    def logged(x):
+        float(total := x.log().sum())
+        return total
+
+    assert [finding.kind for finding in fxnan.analyze(logged, torch.rand(4)).findings] == ["log-domain"]

@@ -42,6 +42,8 @@ _COST_OF_SIZES = {False: 10_000, True: 50_000}
 _NODES_FOR_SAFE_RANGES = {False: 20_000, True: 200_000}
 """Without and with `confirm=True`."""
 _COST_OF_ADVICE = 20_000
+_SECONDS_FOR_EDITS = 30
+"""Unless the user sets a budget, the checks of edits have at least this long."""
 
 
 @paused()
@@ -79,7 +81,7 @@ def analyze(
             happens there becomes an error. `True` searches for a failing input for each finding, and checks
             source edits that remove it. `False` runs no probe.
         budget: The seconds that the search may take; checking edits may take half as long again. By default it is
-            the time of 100 steps, from 5 to 120 seconds.
+            the time of 100 steps, from 5 to 120 seconds, and the edits have at least 30.
         seed: Of the search, and of the random numbers in every run but the example's.
         device: "cuda" analyses what CUDA would run, on any machine: the caller's autocast is taken for CUDA's, and
             PyTorch's TF32 flags count. Nothing is moved. By default it is the device that the model is on.
@@ -138,7 +140,7 @@ def _confirmed(job: Job, found: Survey, budget: float | None) -> tuple[dict[OpLi
         return {spot: replace(each, search=reason) for spot, each in suspect_findings(found).items()}, ""
     outcome = search(job.space, found.wanted(), budget)
     found.prefer(outcome.evidence.values())
-    mending = mend(job, found, outcome.budget / 2)
+    mending = mend(job, found, budget / 2 if budget else max(outcome.budget / 2, _SECONDS_FOR_EDITS))
     findings = {
         spot: replace(each, search=outcome.failure * (each.witness is None))
         for spot, each in suspect_findings(found).items()
@@ -149,8 +151,12 @@ def _confirmed(job: Job, found: Survey, budget: float | None) -> tuple[dict[OpLi
 def _with_checked_advice(job: Job, found: Survey) -> dict[OpLine, Finding]:
     """Advice that names code is checked as an edit, if the model may run and that takes no more than a few seconds."""
     findings = suspect_findings(found)
-    others = {spot[:3] for spot, each in findings.items() if not names_code(each)}
-    if not job.probes or not any(map(names_code, findings.values())) or found.paths[0].step.cost > _COST_OF_ADVICE / 20:
+    others = {spot[:3] for spot, each in findings.items() if not (names_code(each) or each.also)}
+    if (
+        not job.probes
+        or all(spot[:3] in others for spot in findings)
+        or found.paths[0].step.cost > _COST_OF_ADVICE / 20
+    ):
         return findings
     checked = _with_edits(findings, mend(job, found, leave=others, cost=_COST_OF_ADVICE))
     return {spot: replace(each, edit="") for spot, each in checked.items()}
@@ -173,7 +179,9 @@ def _with_edits(findings: dict[OpLine, Finding], mending: Mending) -> dict[OpLin
     for spot in findings.keys() & {*mending.edits, *mending.refused}:
         edit = mending.edits.get(spot, "")
         written = [line[1:].strip() for line in changed_lines(edit) if line.startswith("+")]
-        findings[spot] = replace(findings[spot], edit=edit, fix=once_checked(findings[spot], written))
+        is_shared = bool(findings[spot].also) or list(mending.edits.values()).count(edit) > 1
+        fix = once_checked(findings[spot], written, is_shared=is_shared)
+        findings[spot] = replace(findings[spot], edit=edit, fix=fix)
     return findings
 
 

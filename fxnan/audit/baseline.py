@@ -14,6 +14,7 @@ from typing import NamedTuple
 from fxnan._util.files import read_document, short_path, write_atomically
 from fxnan.errors import InputError
 from fxnan.findings import Frame, Problem, Severity
+from fxnan.kinds import ARRIVED
 from fxnan.report.results import Result, Silencer
 
 FORMAT, VERSION = "fxnan-baseline", 1
@@ -50,7 +51,7 @@ class Baseline:
                 entry = BaselineEntry(*(each[name] for name in BaselineEntry._fields))
                 if [*map(type, entry)] != [*BaselineEntry.__annotations__.values()]:
                     raise TypeError(f"an entry has a value of the wrong type: {each}")
-                self._entries[entry] += 1
+                self._entries[_without_input(entry)] += 1
 
     def applied(self, result: Result) -> Result:
         """If a statement is in a function more often than in the baseline, nothing tells which is new, so all show."""
@@ -83,7 +84,12 @@ class Baseline:
             )
             return BaselineEntry(result.target, file, scope, problem.kind, problem.op, code, problem.severity == "note")
 
-        return {problem: entry(problem) for problem in problems}
+        return {problem: _without_input(entry(problem)) for problem in problems}
+
+
+def _without_input(entry: BaselineEntry) -> BaselineEntry:
+    """The op of a spoiled sample is the name of its input, which is no part of the statement and may change."""
+    return entry._replace(op="") if entry.kind == ARRIVED.name else entry
 
 
 def _code_at(frame: Frame) -> tuple[str, str]:

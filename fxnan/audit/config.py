@@ -82,6 +82,7 @@ _text = partial(_of_type, str, "a string")
 OPTIONS: dict[str, Reader] = {
     "confirm": partial(_of_type, bool, "true or false"),
     "budget": number(float, 1e-9, "a positive number of seconds"),
+    "wait": number(float, 1e-9, "a positive number of seconds"),
     "seed": number(int, 0, "an integer from 0 to 2**32 - 1", 2**32),
     "weights": one_of("reachable", "current"),
     "autocast": one_of("float16", "bfloat16", "off"),

@@ -1,23 +1,26 @@
 """Read a script's data, for the ranges of its inputs and for the samples that hold Inf or NaN."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from fxnan import kinds
+from fxnan.audit.targets import Declared
 from fxnan.findings import Finding
 from fxnan.graph.program import Program
 from fxnan.graph.run import outcome_of
 from fxnan.graph.sites import caller_among
-from fxnan.guarantees import Guarantee, Labels, Mask
+from fxnan.guarantees import Labels, Mask
 from fxnan.hazards.causes import number_text
+from fxnan.ranges.inputs import InputRange, input_ranges
 from fxnan.runtime.journal.batches import Origin, more_batches, samples_behind
 from fxnan.runtime.journal.inputs import Selection
 from fxnan.runtime.journal.models import variable_for
 from fxnan.runtime.journal.step import NotedStep
 
-Seen = Mapping[str, tuple[float, float] | Guarantee]
+_SEEN = "seen in the script's data; --range declares another"
 _MOST_VALUES = 2**22  # of the data set, that are read for the inputs' ranges
 _MOST_BATCHES = 256
 _MOST_TRIED = 8  # batches with Inf or NaN in one input
@@ -43,9 +46,14 @@ class ScriptData:
                 self._loaded.append(_OtherBatch(inputs, Origin(its_draw, "")))
         self._fields = {name: origin.field for name, origin in origins.items()}
 
-    def ranges(self) -> Seen:
+    def ranges(self, declared: Mapping[str, Declared]) -> dict[str, InputRange]:
+        """A range that the user gives goes before the one seen in the data."""
         found = {name: _range_of(example, self._more_of(name)) for name, example in self._examples.items()}
-        return {name: seen for name, seen in found.items() if seen is not None}
+        seen = input_ranges(self._examples, {name: each for name, each in found.items() if each is not None})
+        return {
+            name: given if given.origin == "declared" or found[name] is None else replace(seen[name], origin=_SEEN)
+            for name, given in input_ranges(self._examples, declared).items()
+        }
 
     def spoiled_samples(self, program: Program) -> Iterator[Finding]:
         """A script may expect NaN and mask it, so a sample counts only if the step fails on it."""
@@ -101,7 +109,7 @@ def _spoiled_rows(values: torch.Tensor) -> list[int]:
     return (~values.isfinite()).reshape(len(values), -1).any(1).nonzero().flatten().tolist()
 
 
-def _range_of(example: torch.Tensor, more: list[torch.Tensor]) -> tuple[float, float] | Guarantee | None:
+def _range_of(example: torch.Tensor, more: list[torch.Tensor]) -> Declared | None:
     """If no row of a mask or of labels is empty in the script's data, none will be."""
     if example.layout is not torch.strided or example.is_complex() or not example.numel():
         return None

@@ -11,7 +11,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ _SERVE = "import pathlib, sys; from fxnan.audit.worker import serve; serve(pathl
 _REMOVE = "import shutil, sys; shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TICK = 0.25  # seconds
+Printer = Callable[[Target, str], object]
+"""It hears the lines that a target's code writes to its standard streams, as they come."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +46,18 @@ class Request:
 class Answer:
     result: Result
     edits: Sequence[PlainEdit] = ()
-    printed: str = ""
-    """What the user's code wrote to its standard streams."""
     fault: Event | None = None
     remark: str = ""
     """A captured step has had that fault again, or has ended as this says."""
 
 
-def run_all(requests: Sequence[Request], jobs: int, on_done: Callable[[int, Answer], None]) -> list[Answer]:
+def run_all(
+    requests: Sequence[Request], jobs: int, on_print: Printer, on_done: Callable[[int, Answer], None] | None = None
+) -> list[Answer]:
     """In the order of the requests. `on_done` hears each answer as it comes, with the count so far."""
     pool, (lifeline, held) = ThreadPoolExecutor(jobs), os.pipe()
     try:
-        run = partial(run_one, lifeline=lifeline, shares_cores=jobs > 1)
+        run = partial(run_one, on_print=on_print, lifeline=lifeline, shares_cores=jobs > 1)
         futures = {pool.submit(run, each): each.target.name for each in requests}
         pending, count = set(futures), 0
         with progress("auditing" if requests[0].capture is None else "replaying", len(futures)) as show:
@@ -63,7 +65,9 @@ def run_all(requests: Sequence[Request], jobs: int, on_done: Callable[[int, Answ
                 show(count, plain(", ".join(name for each, name in futures.items() if each.running())))
                 done, pending = wait(pending, _TICK)
                 for each in filter(done.__contains__, futures):
-                    on_done(count := count + 1, each.result())
+                    count += 1
+                    if on_done is not None:
+                        on_done(count, each.result())
         return [each.result() for each in futures]
     finally:
         os.close(held)
@@ -71,7 +75,7 @@ def run_all(requests: Sequence[Request], jobs: int, on_done: Callable[[int, Answ
         os.close(lifeline)
 
 
-def run_one(request: Request, *, lifeline: int, shares_cores: bool = False) -> Answer:
+def run_one(request: Request, *, on_print: Printer, lifeline: int, shares_cores: bool = False) -> Answer:
     """The process ends once the other end of the `lifeline` is closed, as it is when this process is killed.
 
     Parallel jobs keep the usual number of threads, since a sum depends on it, and only stop them spinning.
@@ -79,18 +83,32 @@ def run_one(request: Request, *, lifeline: int, shares_cores: bool = False) -> A
     target = request.target
     environment = {"PYTHONHASHSEED": "0", **({"OMP_WAIT_POLICY": "PASSIVE"} if shares_cores else {}), **os.environ}
     environment.pop("FXNAN_RUN", None)
-    with tempfile.TemporaryDirectory(prefix="fxnan-") as folder, open(Path(folder, "output"), "w+b") as output:
+    with tempfile.TemporaryDirectory(prefix="fxnan-") as folder, open(log := Path(folder, "output"), "ab") as output:
         (mailbox := Path(folder, "mailbox")).write_bytes(pickle.dumps(request))
-        command = [sys.executable, "-P", "-c", _SERVE, str(mailbox)]
+        command = [sys.executable, "-uP", "-c", _SERVE, str(mailbox)]
         options: dict[str, Any] = {"stdin": lifeline, "stdout": output, "stderr": output, "start_new_session": True}
         with subprocess.Popen(command, cwd=target.folder, env=environment, **options) as process:
-            status = process.wait()
+            status = _relay(process, log, partial(on_print, target))
             _kill_group(process.pid)
         answer = None if status else pickle.loads(mailbox.read_bytes())
-        if not isinstance(answer, Answer):
-            answer = Answer(Result(target.name, error=_death(status), home=target.home))
-        output.seek(0)
-        return replace(answer, printed=_COLOUR.sub("", output.read().decode(errors="replace")))
+        if isinstance(answer, Answer):
+            return answer
+        return Answer(Result(target.name, error=_death(status), home=target.home))
+
+
+def _relay(process: subprocess.Popen[bytes], log: Path, on_print: Callable[[str], object]) -> int:
+    """Pass on each whole line until the process has ended, and give its status. A progress bar ends lines with CR."""
+    status, rest = None, b""
+    with log.open("rb") as reader:
+        while status is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = process.wait(_TICK)
+            text = rest + reader.read()
+            end = len(text) if status is not None else max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
+            if end:
+                on_print(_COLOUR.sub("", text[:end].decode(errors="replace")))
+            rest = text[end:]
+    return status
 
 
 def end_with_the_audit(folder: Path) -> None:

@@ -65,6 +65,7 @@ def _guarantee(name: str, arguments: str) -> Guarantee:
     return made
 
 
+WAIT = 300  # seconds for which a script may run without a step, by default
 HUBS = ("hf", "timm", "torchvision")
 _FORMS = "train.py, package.module:factory, path/file.py:factory, hf:NAME, timm:NAME or torchvision:NAME"
 
@@ -81,7 +82,7 @@ class Target:
     inputs: Mapping[str, Input] = field(default_factory=dict)
     ranges: Mapping[str, Declared] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Some of `confirm`, `budget`, `seed`, `weights`, `autocast` and `device`."""
+    """Some of `confirm`, `budget`, `wait`, `seed`, `weights`, `autocast` and `device`."""
     home: Frame | None = None
     """Its line in the config."""
     arguments: tuple[str, ...] = ()

@@ -5,16 +5,15 @@ import os
 import pickle
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from fxnan.analysis.pipeline import WithModel, analyse_program, analyze
-from fxnan.audit.data import Seen
 from fxnan.audit.diffs import plain_edit
 from fxnan.audit.factories import arguments_from, definition_of, factory_of
 from fxnan.audit.hubs import Arguments, from_hub
@@ -24,19 +23,17 @@ from fxnan.audit.runner import Answer, Request, end_with_the_audit
 from fxnan.audit.scratch import writing_to
 from fxnan.audit.scripts import audit_script
 from fxnan.audit.targets import HUBS, Target
-from fxnan.errors import FxnanError, InputError
+from fxnan.errors import FxnanError
 from fxnan.findings import SEVERITIES, Finding, Frame
 from fxnan.graph.cuda import built_as_for_cuda
 from fxnan.graph.nested import named_tensors
 from fxnan.graph.program import Program
 from fxnan.graph.sites import ON_BEHALF_OF, is_plumbing
-from fxnan.ranges.inputs import input_ranges
+from fxnan.ranges.inputs import InputRange
 from fxnan.report.regression.runtime import seed_all
 from fxnan.report.report import Report
 from fxnan.report.results import Result
 from fxnan.report.text import where
-
-_IN_THE_DATA = "seen in the script's data; --range declares another"
 
 
 def answer(request: Request, deliver: Callable[[Answer], NoReturn]) -> NoReturn:
@@ -60,7 +57,7 @@ def answer(request: Request, deliver: Callable[[Answer], NoReturn]) -> NoReturn:
         with built_as_for_cuda() if lacks_cuda else contextlib.nullcontext():
             if target.is_script:
                 home = home or Frame(target.source, 1, "")
-                audit_script(target.source, target.arguments, partial(_analysed_step, target), conclude)
+                audit_script(target, partial(_analysed_step, target), conclude)
             elif target.source in HUBS:
                 arguments, definition = from_hub(target), None
             else:
@@ -93,7 +90,7 @@ def _joined(reports: list[Report]) -> Report:
     findings: dict[object, Finding] = {}
     every = (finding for report in reports for finding in report.findings)
     for finding in sorted(every, key=lambda finding: SEVERITIES.index(finding.severity)):
-        findings.setdefault((finding.frame, finding.kind, finding.phase, finding.op), finding)
+        findings.setdefault((finding.file, finding.line, finding.kind, finding.phase, finding.op), finding)
     return Report(
         findings=list(findings.values()),
         assumptions=list(dict.fromkeys(line for report in reports for line in report.assumptions)),
@@ -103,25 +100,17 @@ def _joined(reports: list[Report]) -> Report:
     )
 
 
-def _analysed_step(target: Target, program: Program, seen: Seen) -> Report:
-    """A range that the user gives goes before the one seen in the data."""
-    options: dict[str, Any] = dict(target.options)
-    if options.pop("autocast", "off") != "off" or target.inputs:
-        raise InputError("a script has its own inputs and its own autocast, so --input and --autocast do not apply")
+def _analysed_step(target: Target, program: Program, inputs: Mapping[str, InputRange]) -> Report:
+    options = {key: value for key, value in target.options.items() if key not in ("autocast", "wait")}
     options |= {
         "confirm": options.get("confirm") or None,
         "budget": (options.get("confirm") and options.get("budget")) or None,
-    }
-    given, found = input_ranges(program.inputs, target.ranges), input_ranges(program.inputs, seen)
-    inputs = {
-        name: each if each.origin == "declared" or name not in seen else replace(found[name], origin=_IN_THE_DATA)
-        for name, each in given.items()
     }
     return analyse_program(program, inputs, **options)
 
 
 def _analysed(arguments: Arguments, target: Target, definition: Frame | None) -> Report:
-    options: dict[str, Any] = dict(target.options)
+    options = {key: value for key, value in target.options.items() if key != "wait"}
     precision = options.pop("autocast", "off")
     if options.get("confirm") is False:  # here it says "no search", and to `analyze` it would say "no probes"
         options["confirm"] = None

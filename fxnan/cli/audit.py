@@ -29,12 +29,11 @@ def audit(flags: Namespace) -> int:
     ignores += [Ignore(Path.cwd(), file=each) for each in flags.ignore_file]
 
     def tell(count: int, answer: Answer) -> None:
-        for line in answer.printed.splitlines():
-            _say(f"{answer.result.target}| {line}")
         if len(targets) > 1 and not sys.stderr.isatty():
             _say(f"[{count}/{len(targets)}] {answer.result.target}")
 
-    answers = run_all([Request(each, ignores, flags.diff) for each in targets], flags.jobs or config.jobs, tell)
+    requests = [Request(each, ignores, flags.diff) for each in targets]
+    answers = run_all(requests, flags.jobs or config.jobs, _pass_on, tell)
     results, stale = [each.result for each in answers], []
     if baseline is not None:
         if flags.update_baseline:
@@ -113,6 +112,10 @@ def _deliver(verdict: Audit, answers: list[Answer], flags: Namespace) -> None:
         print(*broken, verdict.summary, sep="\n", file=sys.stderr)
     if flags.output is not None:
         write_atomically(flags.output, FORMATS[chosen](verdict).encode())
+
+
+def _pass_on(target: Target, printed: str) -> None:
+    tqdm.write("\n".join(plain(f"{target.name}| {line}") for line in printed.splitlines()), file=sys.stderr)
 
 
 def _say(line: str) -> None:

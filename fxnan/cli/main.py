@@ -14,7 +14,7 @@ from tabulate import tabulate
 from fxnan._util.release import version
 from fxnan.audit.config import OPTIONS, Reader, one_of, read_jobs, read_level
 from fxnan.audit.ignores import kind_named
-from fxnan.audit.targets import parse_input, parse_range
+from fxnan.audit.targets import WAIT, parse_input, parse_range
 from fxnan.audit.verdict import BROKEN, CLEAN, FORMATS
 from fxnan.cli import startup
 from fxnan.cli.audit import audit
@@ -37,11 +37,12 @@ command, set FXNAN_RUN to 1 or to these options.
 Exit code: 1 if a fault stopped the run, and otherwise the script's own."""
 _AUDIT = """Prove which ops of a model can make Inf or NaN.
 
-A target is a training script, which runs to its first optimizer step, with the
-arguments that follow --. Or it is package.module:factory or path/file.py:factory,
-where the factory returns (model, example_input) or a dict of the arguments of
-fxnan.analyze. Or it is hf:NAME, timm:NAME or torchvision:NAME. With none, the
-targets are those of [tool.fxnan] in pyproject.toml.
+A target is a script, which runs with the arguments that follow -- to its first
+training step or, if it only infers, its first model call. Or it is
+package.module:factory or path/file.py:factory, where the factory returns
+(model, example_input) or a dict of the arguments of fxnan.analyze. Or it is
+hf:NAME, timm:NAME or torchvision:NAME. With none, the targets are those of
+[tool.fxnan] in pyproject.toml.
 
 Exit code: 0 clean, 1 findings at or above --fail-on, 2 could not analyse."""
 
@@ -187,6 +188,7 @@ def _add_audit_flags(parser: argparse.ArgumentParser) -> None:
     flag("--device", "DEVICE", OPTIONS["device"], "cuda analyses what CUDA would run, on any machine")
     group.add_argument("--confirm", action=argparse.BooleanOptionalAction, help="search for failing inputs")
     flag("--budget", "SECONDS", OPTIONS["budget"], "for each target's search")
+    flag("--wait", "SECONDS", OPTIONS["wait"], f"for a script's first step (default: {WAIT})")
     flag("--seed", "N", OPTIONS["seed"], "of the factory and the search (default: 0)")
     flag("--jobs", "N", read_jobs, "how many targets run at once (default: 1)")
     group = parser.add_argument_group("what fails")

@@ -19,8 +19,7 @@ def replay(flags: Namespace) -> int:
         check_script(flags.script)
     target = Target(flags.script, "", name=flags.script, folder=Path.cwd(), arguments=tuple(flags.arguments))
     request = Request(target, capture=Path(flags.replay).expanduser().absolute(), is_module=flags.module)
-    (answer,) = run_all([request], 1, lambda count, answer: None)
-    print(answer.printed, end="", flush=True)
+    (answer,) = run_all([request], 1, lambda _, printed: print(printed, end="", flush=True))
     if answer.result.error:
         raise InputError(answer.result.error)
     if output is not None:

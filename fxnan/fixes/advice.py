@@ -40,18 +40,27 @@ _EQUAL_VALUES = (
 _LABELS_HINT = "; or say that labels always count, with fxnan.Labels(classes), and at_least=2 if the loss shifts them"
 
 
-def advice(fault: Fault, subject: Value | None = None) -> str:
-    """For a line that the user cannot edit, it says what to change in the data, the settings or the precision."""
-    return advice_for_a_library(fault) or _edit(fault, subject)
+def advice(fault: Fault, subject: Value | None = None, *, needs_weights: bool = False) -> str:
+    """For a line that the user cannot edit, it says what to change in the data, the settings or the precision.
+
+    If the fault `needs_weights`, no sample is to blame for it.
+    """
+    if needs_weights and fault.kind is kinds.ZERO_VARIANCE:
+        return "give the norm layers a larger eps and run them in float32, since a layer whose weights die is constant"
+    return advice_for_a_library(fault, needs_weights=needs_weights) or _edit(fault, subject)
 
 
 def names_code(finding: Finding) -> bool:
     return _NAMES_CODE.search(finding.fix) is not None
 
 
-def once_checked(finding: Finding, written: Sequence[str]) -> str:
-    """The advice, given the lines of the edit that passed the checks, if any did. Other code is not offered."""
-    if all(any(code in line for line in written) for code in _NAMES_CODE.findall(finding.fix)):
+def once_checked(finding: Finding, written: Sequence[str], *, is_shared: bool) -> str:
+    """The advice, given the lines of the edit that passed the checks, if any did. Other code is not offered.
+
+    An edit that `is_shared` by several hazards takes the place of the advice for each.
+    """
+    is_kept = all(any(code in line for line in written) for code in _NAMES_CODE.findall(finding.fix))
+    if is_kept and not (written and is_shared):
         return finding.fix
     if written:
         return advice_to_write(written)

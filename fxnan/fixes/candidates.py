@@ -12,7 +12,8 @@ from fxnan.fixes.clamps import clamps, masked_operands
 from fxnan.fixes.libraries import is_torchs_attention
 from fxnan.fixes.operands import beside_zero, is_compounded, reads_float16
 from fxnan.fixes.source import Edit, SourceFile, Sources
-from fxnan.fixes.stable import in_float32, saturated, stable_forms
+from fxnan.fixes.stable import Activation, stable_forms
+from fxnan.fixes.widening import in_float32, saturated
 from fxnan.graph.step import info
 from fxnan.graph.walks import ancestors
 from fxnan.hazards.causes import subject_of
@@ -20,6 +21,7 @@ from fxnan.hazards.faults import Fault, distinct_faults
 from fxnan.ranges.interpreter import Ranges
 
 _MOST = 40
+_NEAR = 8  # ops before a fault, among which an activation may have made its operand
 
 
 def candidates(faults: list[Fault], ranges: Ranges, sources: Sources, *, example_fails: bool) -> list[Edit]:
@@ -37,7 +39,7 @@ def candidates(faults: list[Fault], ranges: Ranges, sources: Sources, *, example
         frame = info(fault.node).site.frame
         edits = options.setdefault(frame, {})
         if (place := sources.expression(frame)) is not None:
-            edits |= dict.fromkeys(stable_forms(*place))
+            edits |= dict.fromkeys(stable_forms(*place, _activations_before(fault, sources)))
         if is_hiding:
             continue
         if fault.kind.edit == "mask" and frame is not None and not frame.in_library:
@@ -50,6 +52,16 @@ def candidates(faults: list[Fault], ranges: Ranges, sources: Sources, *, example
     alike = ([each[min(rank, len(each) - 1)] for each in lists] for rank in range(max(map(len, lists))))
     mixes = itertools.islice(itertools.chain(alike, itertools.product(*lists)), 4 * _MOST)
     return list(dict.fromkeys(tuple(dict.fromkeys(itertools.chain(*mix))) for mix in mixes))[:_MOST]
+
+
+def _activations_before(fault: Fault, sources: Sources) -> dict[ast.AST, Activation]:
+    """The source does not show what a module ends in, and the graph does."""
+    found: dict[ast.AST, Activation] = {}
+    for place in map(info, ancestors([info(fault.node).forward or fault.node])[:_NEAR]):
+        is_layer = any(frame.in_torch and frame.file.endswith("activation.py") for frame in place.site.stack)
+        if is_layer and place.op in ("sigmoid", "softmax") and (written := sources.expression(place.site.frame)):
+            found[written[1]] = Activation(place.op, place.site.module.rpartition(".")[2].isdecimal())
+    return found
 
 
 def _of_expression(file: SourceFile, node: ast.AST, fault: Fault, ranges: Ranges) -> Iterator[Edit]:

@@ -1,23 +1,31 @@
 """Advice for a fault in code that the user cannot edit. What they can change is the data, a setting or the dtype."""
 
+import os
+
 import torch
 
 from fxnan import kinds
 from fxnan._torch.ops import qualified_name
-from fxnan.findings import Site
+from fxnan.findings import TORCH_FOLDER, Site
 from fxnan.fixes.operands import divides_by_a_count, reads_float16
 from fxnan.fixes.quoting import quoted_operand, setting_for
 from fxnan.graph.step import info
 from fxnan.hazards.faults import FUSED_ATTENTION, Fault
 from fxnan.ranges.registry import domain_of
 
+_WEIGHT_TOOLS = os.path.join(TORCH_FOLDER, "nn", "utils")
 _NO_LABEL = "drop such batches, or change the truncation or masking so that each keeps a label that counts"
+_FOR_SAMPLES = "drop or mend the samples that do this before you call it"
+_FOR_WEIGHTS = (
+    "bound the value if you pass it. It comes from the weights, so otherwise keep those away from 0, "
+    "where a zero initialisation, weight decay or pruning can put them"
+)
 _EMPTY_ROW = (
     "leave one position of each row unmasked in the mask that you pass, or drop the samples that are all padding"
 )
 
 
-def advice_for_a_library(fault: Fault) -> str | None:
+def advice_for_a_library(fault: Fault, *, needs_weights: bool) -> str | None:
     """None if the user can edit the line, or if the usual advice needs no edit."""
     place = info(fault.node)
     frame = place.site.frame
@@ -27,7 +35,13 @@ def advice_for_a_library(fault: Fault) -> str | None:
         return f"{_EMPTY_ROW}; or pass need_weights=False, with which such a row attends to nothing"
     if fault.kind is kinds.MASKED_SOFTMAX and place.op in FUSED_ATTENTION:
         return _EMPTY_ROW
-    if frame is None or not frame.in_library or place.phase == "update" or fault.source is not None:
+    is_reparametrised = needs_weights and any(each.file.startswith(_WEIGHT_TOOLS) for each in place.site.stack)
+    if (
+        frame is None
+        or not (frame.in_library or is_reparametrised)
+        or place.phase == "update"
+        or fault.source is not None
+    ):
         return None
     if fault.kind.goal == "overflow":
         return _for_an_overflow(fault)
@@ -42,7 +56,7 @@ def advice_for_a_library(fault: Fault) -> str | None:
         return f"every label that the loss reads is {ignored}, which it ignores: {_NO_LABEL}"
     if divides_by_a_count(fault) or _averages_over_labels(fault):
         return f"nothing in the batch counts, as when every label is ignored or every position masked: {_NO_LABEL}"
-    return _for_the_data(fault)
+    return _for_the_operand(fault, needs_weights)
 
 
 def _averages_over_labels(fault: Fault) -> bool:
@@ -60,13 +74,13 @@ def _for_an_overflow(fault: Fault) -> str:
     )
 
 
-def _for_the_data(fault: Fault) -> str | None:
+def _for_the_operand(fault: Fault, needs_weights: bool) -> str | None:
     place = info(fault.node)
     if not fault.kind.need or place.site.frame is None:
         return None
     written = quoted_operand(place.site.frame, place.op, getattr(domain_of(place.op), "operand", 0))
     need = fault.kind.need.format(x=f"`{written.text}`" if written else "the operand")
-    text = f"{need}; the line is a library's, so drop or mend the samples that do this before you call it"
+    text = f"{need}; the line is a library's, so {_FOR_WEIGHTS if needs_weights else _FOR_SAMPLES}"
     return text + ("; float16 can cause it too, and bfloat16 then cures it" if reads_float16(fault.node) else "")
 
 

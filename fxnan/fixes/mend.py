@@ -1,5 +1,7 @@
 """Find, for each finding, the first edit that passes every check, on top of those found before it."""
 
+import contextlib
+import itertools
 import math
 import time
 from collections.abc import Container, Hashable, Iterable, Mapping
@@ -76,6 +78,14 @@ def mend(
                     break
             if not is_complete:
                 refused.discard(spot)
+    for edit, later in itertools.combinations(dict.fromkeys(edits.values()), 2):
+        if (
+            lines_of(edit) & lines_of(later)
+            and later in edits.values()
+            and is_complete
+            and mender.is_needless(edit, edits)
+        ):
+            edits = {spot: later if its == edit else its for spot, its in edits.items()}
     whole = _joined_by_line(edits.values())
     diffs = {spot: diff_of(next(one for one in whole if edit[0] in one)) for spot, edit in edits.items()}
     return Mending(diffs, tuple(whole), is_complete, frozenset(refused - edits.keys()))
@@ -93,7 +103,7 @@ def _joined_by_line(edits: Iterable[Edit]) -> list[Edit]:
 class _Mender:
     def __init__(self, job: Job, found: Survey) -> None:
         self._job, self._found = job, found
-        self._sources, self._patcher = Sources(), Patcher()
+        self._sources, self._patcher = Sources(), job.program.patcher or Patcher()
         self._suspects = found.wanted()
         self._witnesses = {spot: suspect.seen[0] for spot, suspect in found.suspects.items() if suspect.seen}
         self._troubles = _troubles(found)
@@ -138,11 +148,9 @@ class _Mender:
                     return []
                 self.analyses += 1
                 self.cost += _RUNS_OF_AN_ANALYSIS * cost
-                after = survey(self._job)
-                after.add(each for witness in self._witnesses.values() for each in failures_of(witness.program))
+                troubles = self._troubles_now()
         except (SyntaxError, ValueError):  # also an InputError, if the example no longer runs
             return []
-        troubles = _troubles(after)
         if spot in troubles or not troubles <= self._troubles:
             return []
         gone = [each for each in self.spots if each in self._troubles - troubles]
@@ -153,6 +161,18 @@ class _Mender:
             with self._patcher.applied(self.accepted):
                 self._outputs = outputs_of(self._job.space.program)
         return gone
+
+    def is_needless(self, edit: Edit, edits: Mapping[OpLine, Edit]) -> bool:
+        """Tell whether the other edits do all that this one does."""
+        rest = tuple(change for other in edits.values() if other != edit for change in other)
+        with contextlib.suppress(SyntaxError, ValueError), self._patcher.applied(rest):
+            return edit in edits.values() and self._keeps(self._outputs) and self._troubles_now() <= self._troubles
+        return False
+
+    def _troubles_now(self) -> set[Hashable]:
+        after = survey(self._job)
+        after.add(each for witness in self._witnesses.values() for each in failures_of(witness.program))
+        return _troubles(after)
 
     def _keeps(self, before: Mapping[str, torch.Tensor] | None) -> bool:
         """Whether the example's outputs are unchanged, as far as they were finite."""

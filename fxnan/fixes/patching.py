@@ -67,16 +67,18 @@ def _compiled(path: str, text: str, lines: list[int] | None = None) -> list[Code
     """The code of every function. Its lines keep their old numbers, so that findings can be compared."""
     with warnings.catch_warnings(action="ignore"):  # Python has given them once, at the import
         tree = ast.parse(text.encode())
-        for node in ast.walk(tree):
-            if lines is not None and hasattr(node, "end_lineno"):
-                _renumber(node, lines)
+        if lines is not None:
+            renumber(tree, lines)
         return list(_nested(compile(tree, path, "exec", dont_inherit=True)))
 
 
-def _renumber(node: Any, lines: list[int]) -> None:
-    node.lineno, node.end_lineno = lines[node.lineno - 1], lines[node.end_lineno - 1]
-    if node.lineno == node.end_lineno:
-        node.end_col_offset = max(node.col_offset, node.end_col_offset)
+def renumber(tree: ast.AST, lines: list[int]) -> None:
+    """Give each node of an edited text the numbers of the old lines that it comes from."""
+    placed: list[Any] = [node for node in ast.walk(tree) if hasattr(node, "end_lineno")]
+    for node in placed:
+        node.lineno, node.end_lineno = lines[node.lineno - 1], lines[node.end_lineno - 1]
+        if node.lineno == node.end_lineno:
+            node.end_col_offset = max(node.col_offset, node.end_col_offset)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -1,24 +1,36 @@
-"""Edits that compute the same value more safely: in a stable form, or in float32."""
+"""Edits that compute the same value in a stable form."""
 
 import ast
-import re
-from collections.abc import Iterator
-
-import torch
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from fxnan.fixes.expressions import WrittenCall
-from fxnan.fixes.source import Change, Edit, SourceFile
+from fxnan.fixes.source import Edit, SourceFile
 from fxnan.fixes.variables import definition, scope_of
 
 _FUNCTIONAL = "torch.nn.functional."
 
 
-def stable_forms(file: SourceFile, guilty: ast.AST) -> Iterator[Edit]:
-    """For the guilty expression, those around it, and those that use the variable which it is assigned to."""
+class Activation(NamedTuple):
+    """A call of a module has ended in one of PyTorch's layers for a sigmoid or a softmax."""
+
+    op: str
+    is_in_sequence: bool
+    """The module is a `Sequential`, and otherwise it is that layer itself."""
+
+
+def stable_forms(file: SourceFile, guilty: ast.AST, activations: Mapping[ast.AST, Activation]) -> Iterator[Edit]:
+    """For the guilty expression, those around it, and those that use the variable which it is assigned to.
+
+    A whole loss comes before its parts.
+    """
     nodes = [each for each in file.around(guilty) if isinstance(each, ast.expr)]
-    for node in dict.fromkeys([*nodes, *_users(file, guilty)]):
-        if (text := _Matcher(file, node).stable_form()) is not None:
-            yield file.replace(node, text)
+    nodes = list(dict.fromkeys([*nodes, *_users(file, guilty)]))
+    for node in nodes:
+        yield from _Matcher(file, node, activations).cross_entropies()
+    for matcher in (_Matcher(file, node, activations) for node in nodes):
+        if (text := matcher.stable_form()) is not None:
+            yield matcher.edit(text)
 
 
 def _users(file: SourceFile, guilty: ast.AST) -> Iterator[ast.expr]:
@@ -27,11 +39,24 @@ def _users(file: SourceFile, guilty: ast.AST) -> Iterator[ast.expr]:
             yield from (each for each in file.around(name) if isinstance(each, ast.expr))
 
 
+class _Term(NamedTuple):
+    """Stands for `sign * factor * log(chance)`."""
+
+    sign: int
+    factor: ast.expr
+    chance: ast.expr
+
+
 class _Matcher:
     """Reads one expression, and the local variables in it."""
 
-    def __init__(self, file: SourceFile, node: ast.expr) -> None:
-        self._file, self._node = file, node
+    def __init__(self, file: SourceFile, node: ast.expr, activations: Mapping[ast.AST, Activation]) -> None:
+        self._file, self._node, self._activations = file, node, activations
+        self._naming: Edit = ()
+        """It gives the logits a variable, in an earlier statement."""
+
+    def edit(self, text: str) -> Edit:
+        return self._file.replace(self._node, text) + self._naming
 
     def stable_form(self) -> str | None:
         file = self._file
@@ -41,26 +66,124 @@ class _Matcher:
             case WrittenCall("log1p", [operand], []):
                 if (x := self._inside(operand, "exp")) is not None:
                     return self._functional("softplus", file.code(x))
-                if (x := self._inside(self._inside(operand, "neg"), "sigmoid")) is not None:
-                    return self._functional("logsigmoid", f"-{file.atom(x)}")
+                if logits := self._logits(self._inside(operand, "neg"), "sigmoid"):
+                    return self._functional("logsigmoid", f"-{logits[1]}")
             case WrittenCall("div", [top, bottom], []):
                 return self._quotient(top, bottom)
             case WrittenCall("binary_cross_entropy", [guess, *rest], keywords):
-                if (x := self._inside(guess, "sigmoid")) is not None:
-                    return self._functional("binary_cross_entropy_with_logits", self._listed([x, *rest, *keywords]))
+                if logits := self._logits(guess, "sigmoid"):
+                    arguments = ", ".join(filter(None, (logits[0], self._listed([*rest, *keywords]))))
+                    return self._functional("binary_cross_entropy_with_logits", arguments)
         return None
+
+    def cross_entropies(self) -> Iterator[Edit]:
+        """For `y * log(p) + (1 - y) * log(1 - p)`, in any order and with the minus sign anywhere."""
+        call = self._file.call(self._node)
+        terms = [term for term in map(self._term, call.operands) if term is not None]
+        if call.name not in ("add", "sub") or len(terms) != 2 or call.keywords:
+            return
+        if terms[0].sign != terms[1].sign * (1 if call.name == "add" else -1):
+            return
+        for yes, no in (terms, terms[::-1]):
+            if _same(self._complement(no.factor), yes.factor) and _same(self._complement(no.chance), yes.chance):
+                labels = self._file.code(yes.factor), f"{self._file.atom(yes.factor)}.float()"
+                if logits := self._logits(yes.chance, "sigmoid"):
+                    for y in labels:
+                        yield self._loss("_with_logits", f"{logits[0]}, {y}", -terms[0].sign) + self._naming
+                yield from (self._loss("", f"{self._file.code(yes.chance)}, {y}", -terms[0].sign) for y in labels)
+
+    def _loss(self, variant: str, arguments: str, sign: int) -> Edit:
+        """The loss takes in the minus signs and the reductions around the node."""
+        file, (whole, *outer) = self._file, self._file.around(self._node)
+        reduction, methods = "none", ""
+        for node in (each for each in outer if not isinstance(each, ast.Attribute)):
+            name, operands, keywords = file.call(node)
+            if name not in ("neg", "mean", "sum") or operands[:1] != [whole]:
+                break
+            whole, dims = node, self._listed([*operands[1:], *keywords])
+            if name == "neg":
+                sign = -sign
+            elif reduction == "none" and not (dims or methods):
+                reduction = name
+            else:
+                methods += f".{name}({dims})"
+        arguments += "" if reduction == "mean" else f', reduction="{reduction}"'
+        text = self._functional(f"binary_cross_entropy{variant}", arguments) + methods
+        needs_brackets = isinstance(whole, ast.Call) and isinstance([*file.around(whole)][1], ast.expr)
+        return file.replace(whole, text if sign > 0 else f"(-{text})" if needs_brackets else f"-{text}")
+
+    def _term(self, node: ast.expr) -> _Term | None:
+        sign, product = self._unsigned(node)
+        if (call := self._file.call(product)).name == "mul" and len(call.operands) == 2:
+            factors = list(map(self._unsigned, call.operands))
+            for (first, factor), (second, log) in (factors, factors[::-1]):
+                if (inner := self._file.call(log)).name == "log" and len(inner.operands) == 1:
+                    return _Term(sign * first * second, factor, inner.operands[0])
+        return None
+
+    def _unsigned(self, node: ast.expr, sign: int = 1) -> tuple[int, ast.expr]:
+        call = self._file.call(node)
+        return self._unsigned(call.operands[0], -sign) if call.name == "neg" and call.operands else (sign, node)
+
+    def _complement(self, node: ast.expr) -> ast.expr | None:
+        """The x of 1 - x."""
+        match self._call(node):
+            case WrittenCall("sub", [ast.Constant(1), x], []):
+                return x
+        return None
+
+    def _logits(self, node: ast.expr | None, op: str) -> tuple[str, str, str] | None:
+        """If the node is a sigmoid or a softmax, give its operand's code, that as an atom, and its other arguments.
+
+        What an earlier statement computes gets a variable there, so that it is not computed twice.
+        """
+        if node is None:
+            return None
+        file, made = self._file, definition(self._file, node, self._node)
+        call, layer = file.call(made), self._activations.get(made)
+        if layer is not None and layer.op == op and isinstance(made, ast.Call) and len(made.args) == 1:
+            x, own = made.args[0], file.code(made.func) + ("[-1]" if layer.is_in_sequence else "")
+            arguments = f"{own}.dim" if op == "softmax" else ""
+            if layer.is_in_sequence:
+                text = f"{file.code(made.func)}[:-1]({file.code(x)})"
+                text = self._named(node, text, made, f"{own}({{}})") or text
+                return text, text, arguments
+        elif call.name == op and call.operands:
+            x, arguments = call.operands[0], self._listed([*call.operands[1:], *call.keywords])
+        elif op == "sigmoid" and (exponent := self._exponent_of_sigmoid(call)) is not None:
+            negated = self._inside(exponent, "neg")
+            text = file.atom(negated) if negated else f"(-{file.atom(exponent)})"
+            return file.code(negated) if negated else text, text, ""
+        else:
+            return None
+        text = f"({file.code(x)})" if "\n" in file.code(x) else file.code(x)
+        name = "" if isinstance(x, ast.Name) else self._named(node, text, x, "{}")
+        return name or file.code(x), name or file.atom(x), arguments
+
+    def _named(self, variable: ast.expr, value: str, part: ast.expr, template: str) -> str:
+        """Assign the value above the statement that makes the variable, and have that part of the statement use it."""
+        if not isinstance(variable, ast.Name):
+            return ""
+        name = self._file.unused(f"{variable.id}_logits")
+        if not (assignment := self._file.before(self._file.statement_of(part), f"{name} = {value}")):
+            return ""
+        self._naming = assignment + self._file.replace(part, template.replace("{}", name))
+        return name
 
     def _log_of(self, operand: ast.expr) -> str | None:
         file = self._file
+        if logits := self._logits(operand, "softmax"):
+            code, atom, dim = logits
+            return f"{atom}.log_softmax({dim})" if dim else self._functional("log_softmax", code)
+        if logits := self._logits(operand, "sigmoid"):
+            return self._functional("logsigmoid", logits[0])
+        if logits := self._logits(self._complement(operand), "sigmoid"):
+            return self._functional("logsigmoid", f"-{logits[1]}")
+        if isinstance(operand, ast.Subscript) and (whole := self._log_of(operand.value)):
+            return whole + file.code(operand)[len(file.code(operand.value)) :]
         match self._call(operand):
-            case WrittenCall("softmax", [scores, *rest], keywords):
-                return f"{file.atom(scores)}.log_softmax({self._listed([*rest, *keywords])})"
-            case WrittenCall("sigmoid", [score], []):
-                return self._functional("logsigmoid", file.code(score))
-            case WrittenCall("sub", [ast.Constant(1), chance], []) if (
-                x := self._inside(chance, "sigmoid")
-            ) is not None:
-                return self._functional("logsigmoid", f"-{file.atom(x)}")
+            case WrittenCall("gather", [table, *rest], keywords) if whole := self._log_of(table):
+                return f"{whole}.gather({self._listed([*rest, *keywords])})"
             case WrittenCall("sum", [terms, *rest], keywords) if (x := self._inside(terms, "exp")) is not None:
                 dims = self._listed([*rest, *keywords])
                 return f"{file.atom(x)}.logsumexp({dims})" if dims else f"{file.atom(x)}.flatten().logsumexp(0)"
@@ -69,6 +192,13 @@ class _Matcher:
                     return self._functional("softplus", file.code(x))
                 if (x := self._inside(left, "exp")) is not None and (y := self._inside(right, "exp")) is not None:
                     return f"{file.atom(x)}.logaddexp({file.code(y)})"
+        return None
+
+    def _exponent_of_sigmoid(self, call: WrittenCall) -> ast.expr | None:
+        """The x of 1 / (1 + exp(x))."""
+        match call:
+            case WrittenCall("div", [ast.Constant(1), bottom], []):
+                return self._exponent_after_one(bottom)
         return None
 
     def _quotient(self, top: ast.expr, bottom: ast.expr) -> str | None:
@@ -110,60 +240,3 @@ class _Matcher:
 
 def _same(first: ast.AST | None, second: ast.AST | None) -> bool:
     return first is not None and second is not None and ast.dump(first) == ast.dump(second)
-
-
-_ARITHMETIC = frozenset("add sub mul div pow neg matmul mm bmm sum mean square abs sqrt exp prod cumsum".split())
-
-
-def in_float32(file: SourceFile, node: ast.AST, dtype: torch.dtype, *, is_autocast: bool) -> Iterator[Edit]:
-    """Cast the tensors that the expression starts from, and cast back only if what follows needs it."""
-    call = file.call(node)
-    operands = [each for each in call.operands if not isinstance(each, ast.Constant | ast.Starred | ast.Tuple)]
-    roots = [root for each in operands for root in _roots(file, each)]
-    for group in dict.fromkeys(map(tuple, (roots[:1], roots, operands[:1], operands))):
-        if not group or not isinstance(node, ast.expr):
-            continue
-        casts = tuple(change for each in group for change in file.then(each, ".float()"))
-        name = next((each.id for each in group if isinstance(each, ast.Name)), None)
-        if is_autocast:
-            yield from (casts + region for region in _outside_autocast(file, node, name))
-        yield casts
-        back = f".to({f'{name}.dtype' if name else file.spell(str(dtype))})"
-        outermost = [each for each in file.around(node) if isinstance(each, ast.expr)][-1]
-        yield from (casts + file.then(each, back) for each in dict.fromkeys((outermost, node)))
-        if returned := _returned(file, node):
-            yield casts + tuple(c for each in returned for c in file.then(each, f".to({file.spell(str(dtype))})"))
-
-
-def saturated(file: SourceFile, node: ast.AST, dtype: torch.dtype) -> Iterator[Edit]:
-    """Where a mask near the limit is added to, the sum may as well stop at the limit."""
-    if isinstance(node, ast.expr) and file.call(node).name in ("add", "sub"):
-        yield file.then(node, f".clamp_min({file.spell('torch.finfo')}({file.spell(str(dtype))}).min)")
-
-
-def _returned(file: SourceFile, node: ast.AST) -> list[ast.expr]:
-    """What the function returns after the node."""
-    returns = (each for each in ast.walk(scope_of(file, node)) if isinstance(each, ast.Return))
-    return [each.value for each in returns if each.value is not None and file.span(each) > file.span(node)]
-
-
-def _roots(file: SourceFile, node: ast.expr) -> list[ast.expr]:
-    call = file.call(node)
-    if call.name not in _ARITHMETIC:
-        return [] if isinstance(node, ast.Constant) or file.code(node).startswith("self.") else [node]
-    operands = call.operands if isinstance(node, ast.BinOp) else call.operands[:1]
-    return [root for each in operands for root in _roots(file, each)]
-
-
-def _outside_autocast(file: SourceFile, node: ast.AST, tensor: str | None) -> Iterator[Edit]:
-    """Autocast would cast the operands down again, so the statement gets a block of its own."""
-    statement = file.statement_of(node)
-    start, end = file.span(statement)
-    indent = file.text[file.text.rfind("\n", 0, start) + 1 : start]
-    is_simple = not hasattr(statement, "body") and not re.search("'''|\"\"\"", file.code(statement))
-    if tensor is None or not is_simple or not indent.isspace():
-        return
-    step, newline = "\t" if "\t" in indent else "    ", file.newline
-    opening = f"with {file.spell('torch.autocast')}({tensor}.device.type, enabled=False):{newline}{indent}{step}"
-    breaks = (start + match.end() for match in re.finditer("\n", file.text[start:end]))
-    yield (Change(file, start, start, opening), *(Change(file, at, at, step) for at in breaks))

@@ -25,7 +25,9 @@ class ModuleTracker:
         self._thread = threading.get_ident()
         self._paths: dict[int, tuple[nn.Module, str]] = {}
         self._running: list[str] = []
-        self.tensors: dict[int, tuple[Role, str]] = {}
+        self.tensors: dict[int, tuple[Role, str]] = {
+            id(weight): ("weight", name) for name, weight in program.loose_weights.items()
+        }
         self._held: dict[str, torch.Tensor] = {}
         """The tensors in plain attributes and containers, as each module had them at first."""
         self._seen: set[int] = set()

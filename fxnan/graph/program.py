@@ -39,8 +39,12 @@ class Program:
     """Each `torch.cond` takes the branch that its predicate rules out, so only the graph of such a run is of use."""
     around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """The context in which the model is called."""
+    loose_weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The step also trains these, which are no parameters of the model."""
     state: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """Values that the model's weights of these names have for the length of a run."""
+    """Values that the weights of these names have for the length of a run."""
+    patcher: Any = None
+    """This `Patcher` applies source edits to the step, if it takes more than new code for functions."""
     seed: int | None = None
     """Of the random numbers in a run. None draws them from where the caller's generators stand."""
     as_cuda: bool = False
@@ -49,8 +53,7 @@ class Program:
     @property
     def device(self) -> torch.device:
         """Where most of its work is done."""
-        weights = () if self.owner is None else self.owner.parameters()
-        devices = (each.device for each in (*self.inputs.values(), *weights))
+        devices = (each.device for each in (*self.inputs.values(), *self.weights.values()))
         return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
 
     @property
@@ -58,9 +61,13 @@ class Program:
         return owner_of(self.model)
 
     @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        return {**dict(() if self.owner is None else self.owner.named_parameters()), **self.loose_weights}
+
+    @property
     def is_meta(self) -> bool:
         """Whether the step has shapes but no values."""
-        weights = [] if self.owner is None else list(self.owner.parameters())
+        weights = self.weights.values()
         return any(tensor.is_meta for tensor in self.inputs.values()) or (
             bool(weights) and all(w.is_meta for w in weights)
         )

@@ -99,9 +99,10 @@ class Run:
             self._adapt(module)
         if self.program.seed is not None:
             seed_everything(self.program.seed)
-        for name, value in self.program.state.items():
-            assert self.program.owner is not None
-            self.program.owner.get_parameter(name).data = value.detach().clone()
+        for name, weight in self.program.weights.items() if self.program.state else ():
+            if name in self.program.state:
+                self.undo.keep_tensor(weight)
+                weight.data = self.program.state[name].detach().clone()
 
     def _take_in(self, module: nn.Module) -> None:
         """A module is changed only while `Undo` is sure to put it back."""

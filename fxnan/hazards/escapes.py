@@ -1,7 +1,9 @@
 """The hazards whose Inf or NaN can reach a loss, an output, a gradient or a buffer."""
 
 import math
+from typing import cast
 
+import torch
 from torch import fx
 
 from fxnan import kinds
@@ -9,7 +11,7 @@ from fxnan._torch.ops import qualified_name
 from fxnan.graph.step import Sink, Step, info
 from fxnan.graph.walks import heaviest_path
 from fxnan.hazards.faults import Fault, as_users_know_it, may_leave
-from fxnan.ranges.floats import format_of
+from fxnan.ranges.floats import format_of, nearest
 from fxnan.ranges.interpreter import Ranges
 from fxnan.ranges.range import Hazard
 from fxnan.ranges.rules.norms import GAIN_POSITIONS
@@ -17,6 +19,7 @@ from fxnan.ranges.value import Value
 
 _HANDLED_GRADIENTS = {("cumprod", kinds.ZERO_DENOMINATOR), ("logcumsumexp", kinds.EXP_OVERFLOW)}
 """Gradient formulas of PyTorch's that steer clear of a hazard by an argument that ranges cannot follow."""
+_FUSED_ADAMS = ("fused_adam", "fused_adamw")
 
 
 def escaping_faults(step: Step, ranges: Ranges) -> list[Fault]:
@@ -40,6 +43,16 @@ def _is_handled(hazard: Hazard) -> bool:
     assert hazard.node is not None
     place = info(hazard.node)
     return place.forward is not None and (place.op, hazard.kind) in _HANDLED_GRADIENTS
+
+
+def forgetful_updates(step: Step) -> list[Fault]:
+    """Find the fused steps of Adam on float16 weights whose eps is too small for that dtype.
+
+    The kernel divides in float32, so one step is finite. The next divides by a square that was stored as 0.
+    """
+    fused = (node for node in step.graph.nodes if node.op == "call_function" and info(node).op in _FUSED_ADAMS)
+    narrow = (node for node in fused if "eps" in node.kwargs and info(node).float_dtype == torch.float16)
+    return [Fault(node, kinds.UPDATE) for node in narrow if not nearest(cast(float, node.kwargs["eps"]), torch.float16)]
 
 
 def norm_stack(step: Step, ranges: Ranges) -> list[tuple[Fault, float]]:

@@ -51,8 +51,9 @@ class _TargetTest(pytest.Item):
 
     def runtest(self) -> None:
         config, baseline = self._audits.config, self._audits.baseline
-        (answer,) = run_all([Request(config.with_defaults(self._target), config.ignore)], 1, lambda *_: None)
-        self.add_report_section("call", "stdout", answer.printed)
+        request, printed = Request(config.with_defaults(self._target), config.ignore), list[str]()
+        (answer,) = run_all([request], 1, lambda _, lines: printed.append(lines))
+        self.add_report_section("call", "stdout", "".join(printed))
         result = baseline.applied(answer.result) if baseline else answer.result
         if result.report is None or result.failing(config.fail_on):
             pytest.fail(result_text(result), pytrace=False)

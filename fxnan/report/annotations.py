@@ -57,6 +57,7 @@ def _message(result: Result, problem: Problem, root: Path) -> str:
     if problem.frame is not None and problem.frame != _anchor(result, problem, root):
         lines.append(f"at {short_path(problem.frame.file, root)}:{problem.line}: {problem.frame.source}")
     if isinstance(problem, Finding):
+        lines += [f"also on this line: {link.text}" for link in problem.also]
         lines += [f"seen: {problem.witness.description}"] if problem.witness else []
         lines += [f"fix: {problem.fix}", *[f"safe if {problem.safe_if}"] * bool(problem.safe_if)]
     lines.append(f"target: {result.target}" + f", module {problem.module}" * bool(problem.module))

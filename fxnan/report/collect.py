@@ -9,14 +9,20 @@ from fxnan._torch.ops import qualified_name, short_name
 from fxnan.findings import SEVERITIES, Finding, Link, Severity, Unchecked
 from fxnan.fixes.advice import advice, promise_for
 from fxnan.graph.step import Conflict, Info, Step, info
+from fxnan.graph.walks import ancestors
 from fxnan.hazards import causes
-from fxnan.hazards.escapes import norm_stack
+from fxnan.hazards.escapes import forgetful_updates, norm_stack
 from fxnan.hazards.faults import Fault, OpLine
 from fxnan.ranges.interpreter import Ranges
 from fxnan.ranges.rules.checks import has_undecided_test
 from fxnan.ranges.value import Value
 from fxnan.witness.evidence import Evidence, Path, Suspect
 from fxnan.witness.survey import Survey
+
+_FORGETFUL = (
+    "the optimizer keeps its squared gradients in float16, where that of a gradient below 0.005 is 0; "
+    "it then divides by eps alone, and moves the weight by thousands of times the learning rate"
+)
 
 
 def suspect_findings(found: Survey) -> dict[OpLine, Finding]:
@@ -31,11 +37,13 @@ def all_findings(found: Survey, suspected: Iterable[Finding]) -> list[Finding]:
     """With the writes in place and the notes, and the most severe first."""
     step, ranges = found.paths[0].step, found.paths[0].ranges
     findings = [*_conflicts(step.conflicts), *suspected]
+    forgetful = {OpLine.of(fault): fault for fault in forgetful_updates(step)}
+    findings += (_describe(fault, "warning", _FORGETFUL) for fault in forgetful.values())
     shown = {finding.kind for finding in findings}
     if kinds.ZERO_VARIANCE.name not in shown:
         findings += _norm_stack_note(step, ranges)
     if not shown & {kinds.OVERFLOW.name, kinds.ZERO_VARIANCE.name}:
-        findings += _half_precision_note(ranges, found.suspects)
+        findings += _half_precision_note(ranges, {*found.suspects, *forgetful})
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
@@ -54,15 +62,18 @@ def _finding(suspect: Suspect) -> Finding:
     step, ranges = suspect.path.step, suspect.path.ranges
     links: tuple[Link, ...] = ()
     faults, seen = suspect.faults, next(iter(suspect.seen), None)
-    severity = _severity(suspect, seen)
+    severity, expressions = _severity(suspect, seen), _by_expression(suspect)
     if seen is not None and not suspect.possible:  # the ranges assumed it away, or the run took another path
         fault, subject, cause = seen.fault, None, causes.seen_cause(seen.fault)
-    elif (fault := min(suspect.possible, key=rank)).selection is not None:
+    elif (fault := expressions[0]).selection is not None:
         cause, link = causes.starved_cause(fault)
         subject, links = None, (link,) * ((link.file, link.line) != OpLine.of(fault)[:2])
     else:
         subject = causes.subject_of(fault, ranges)
         cause = causes.possible_cause(fault, subject)
+    others = {other: causes.subject_of(other, ranges) for other in expressions[1:] if other.selection is None}
+    needs_weights = _needs_weights(subject, step, seen)
+    fixes = [advice(*each, needs_weights=needs_weights) for each in ((fault, subject), *others.items())]
 
     witness = None
     if seen is not None:
@@ -74,12 +85,35 @@ def _finding(suspect: Suspect) -> Finding:
         fault,
         severity,
         cause,
-        subject,
+        fix="; and ".join(dict.fromkeys(fixes)) + promise_for(fault),
         modules=_modules(faults),
         chain=links or causes.chain(fault, subject, step, ranges),
+        also=tuple(_other_hazard(*pair) for pair in others.items()),
         reaches=causes.reach(sink.key for each in suspect.possible or faults for sink in each.reaches),
         witness=witness,
     )
+
+
+def _by_expression(suspect: Suspect) -> list[Fault]:
+    """Give one fault for each expression of the line. Among equals, the one that was seen comes first."""
+    shown = [info(evidence.fault.node).site.frame for evidence in suspect.seen[:1]]
+    firsts: dict[object, Fault] = {}
+    for fault in sorted(suspect.possible, key=lambda fault: (rank(fault), info(fault.node).site.frame not in shown)):
+        firsts.setdefault(info(fault.node).site.frame, fault)
+    return list(firsts.values())
+
+
+def _other_hazard(fault: Fault, subject: Value | None) -> Link:
+    site = info(fault.node).site
+    return Link(stack=site.stack, module=site.module, text=causes.possible_cause(fault, subject))
+
+
+def _needs_weights(subject: Value | None, step: Step, seen: Evidence | None) -> bool:
+    """A sample is to blame if the op has failed with the weights as they are, or if no weight reaches the operand."""
+    if seen is not None:
+        return bool(seen.program.state)
+    behind = ancestors([subject.node]) if subject is not None and subject.node is not None else []
+    return any(source.role == "weight" for source in filter(None, map(step.sources.get, behind)))
 
 
 def _severity(suspect: Suspect, seen: Evidence | None) -> Severity:
@@ -96,7 +130,7 @@ def _modules(faults: Iterable[Fault]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(info(fault.node).site.module for fault in faults))
 
 
-def _describe(fault: Fault, severity: Severity, cause: str, subject: Value | None = None, **details: Any) -> Finding:
+def _describe(fault: Fault, severity: Severity, cause: str, fix: str = "", **details: Any) -> Finding:
     place = info(fault.node)
     details = {"modules": (place.site.module,)} | details
     return Finding(
@@ -107,7 +141,7 @@ def _describe(fault: Fault, severity: Severity, cause: str, subject: Value | Non
         phase=place.phase,
         op=place.op,
         cause=cause,
-        fix=advice(fault, subject) + promise_for(fault),
+        fix=fix or advice(fault),
         **details,
     )
 

@@ -37,6 +37,7 @@ def _report(result: Result, root: Path) -> Json | None:
             "modules": each.modules,
             "witness": each.witness and {"description": each.witness.description, "seed": each.witness.seed},
             "chain": [_site(link, root) for link in each.chain],
+            **({"also": [_site(link, root) for link in each.also]} if each.also else {}),
             "path": [_site(hop, root) for hop in each.path],
         }
 
@@ -91,6 +92,7 @@ def _finding_from(data: Json) -> Any:
         modules=tuple(data["modules"]),
         witness=data["witness"] and Witness(**data["witness"], args=(), kwargs={}, target=None),
         chain=tuple(_site_from(Link, each) for each in data["chain"]),
+        also=tuple(_site_from(Link, each) for each in data.get("also", ())),
         path=tuple(_site_from(Hop, each) for each in data["path"]),
     )
 

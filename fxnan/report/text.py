@@ -125,6 +125,8 @@ def _finding(finding: Finding, diff_hint: str) -> list[str]:
     if finding.witness is not None:
         lines.append(f"  seen: {finding.witness.description}")
     lines += [f"  not seen: {finding.search}"] * bool(finding.search)
+    for link in finding.also:
+        lines += [f"  also on this line: {link.text}", *(_quoted(link.frame, 4, underline=True) if link.frame else ())]
     lines += _ending(finding)
     if finding.edit:
         lines[-1:] = [

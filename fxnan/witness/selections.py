@@ -136,7 +136,7 @@ def selections_in(step: Step, ranges: Ranges) -> Iterator[tuple[Unchecked, Value
     for node, place in step.reads:
         read = ranges.values[node]
         if (count := element(read)).op == "aten::sum" and place.op == "item" and info(node).phase == "forward":
-            is_branch = any(info(user).branch is not None for user in node.users)
+            is_branch = any(info(user).branch is not None for user in node.users if user.op != "output")
             mask = None if is_branch else ranges.path.narrowed(count.value.args[0])
         else:
             mask = None if place.op == "item" else ranges.path.narrowed(read)

@@ -103,7 +103,7 @@ class Space:
             for name, tensor in program.inputs.items()
             if _can_vary(tensor)
         }
-        named = program.owner.named_parameters() if trains and program.owner is not None else ()
+        named = program.weights.items() if trains else ()
         self.weights = {
             name: Variable(name, weight.detach())
             for name, weight in named

@@ -17,8 +17,7 @@ def describe(point: Point, space: Space) -> str:
     inputs = _listed([each for each in point if not each.is_weight], point, space)
     if weights := _listed([each for each in point if each.is_weight], point, space):
         return f"{inputs or 'the example'}, once the weights change so that {weights}"
-    has_weights = space.program.owner is not None and next(space.program.owner.parameters(), None) is not None
-    return inputs + ", with the weights as they are" * bool(inputs and has_weights)
+    return inputs + ", with the weights as they are" * bool(inputs and space.program.weights)
 
 
 def _listed(variables: list[Variable], point: Point, space: Space) -> str:

@@ -8,12 +8,15 @@ from unittest.mock import patch
 
 import pytest
 
+from fxnan.audit.baseline import Baseline
+from fxnan.audit.diffs import merged_diff
 from fxnan.audit.runner import Request
 from fxnan.audit.targets import parse_target
 from fxnan.cli.main import main
+from fxnan.report.text import changed_lines
 from tests.audit.conftest import answer_here
 from tests.lines import alarms, is_culprit
-from tests.projects import write
+from tests.projects import apply, write
 
 START = """
 import sys
@@ -35,17 +38,25 @@ for x, y, keep in DataLoader(TensorDataset(x, y, keep), 8):
 
 
 @pytest.fixture
-def audited(tmp_path):
-    def result(script):
+def answered(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def answer(script, ranges=None, **options):
         write(tmp_path / "train.py", script)
         main_module = sys.modules["__main__"]
         try:
             with patch.object(sys, "argv", []), patch.object(sys, "path", list(sys.path)):
-                return answer_here(Request(parse_target("train.py", tmp_path, tmp_path))).result
+                target = parse_target("train.py", tmp_path, tmp_path).overridden({}, ranges or {}, **options)
+                return answer_here(Request(target, wants_edits="confirm" in options))
         finally:
             sys.modules["__main__"] = main_module
 
-    return result
+    return answer
+
+
+@pytest.fixture
+def audited(answered):
+    return lambda *arguments, **options: answered(*arguments, **options).result
 
 
 @pytest.mark.parametrize(
@@ -101,6 +112,97 @@ def test_arguments_reach_the_script_and_ranges_go_before_its_data(tmp_path, monk
     assert "`y` is in [0, 2] (declared)" in out and "seen in the script's data" in out
 
 
+BARE = """
+x, y = torch.linspace(-9, 9, 32).view(8, 4), (torch.arange(8.0) % 2).view(8, 1)
+w = torch.full((4, 1), 0.01, requires_grad=True)
+model = nn.Sequential(nn.Linear(4, 1), nn.Dropout(0.2), nn.Sigmoid())
+class Energy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(4, 2))
+    def energy(self, x):
+        return (x @ self.w).exp().add(1).log().sum()
+for _ in range(2):
+    {}
+    if torch.isnan(loss) or torch.isinf(loss):
+        break
+    loss.backward()
+    w = (w - 0.01).detach().requires_grad_()
+"""
+# The lines of the loop, and those that the edit puts in.
+LOOP_EDITS = [
+    (
+        "p = torch.sigmoid(x @ w); loss = torch.mean(-y * torch.log(p) - (1 - y) * torch.log(1 - p))",
+        "p_logits = x @ w; p = torch.sigmoid(p_logits); loss = F.binary_cross_entropy_with_logits(p_logits, y)",
+    ),
+    (
+        "p = model(x); loss = -(y * p.log() + (1 - y) * (1 - p).log()).sum()",
+        "p_logits = model[:-1](x); p = model[-1](p_logits); "
+        'loss = F.binary_cross_entropy_with_logits(p_logits, y, reduction="sum")',
+    ),
+    ("loss = Energy().energy(x)", "return F.softplus(x @ self.w).sum()"),
+    ("v = x @ w; loss = (v.exp() - v).mean()", "v = v.clamp_max(39)"),
+    ("z = x @ w; z /= w.detach().abs().sum(); loss = z.sum()", "z /= w.detach().abs().sum().clamp_min(1e-6)"),
+    (
+        "d = torch.distributions.Normal(0, w.abs(), validate_args=True); loss = d.rsample().sum()",
+        "d = torch.distributions.Normal(0, w.abs().clamp_min(1e-6), validate_args=True)",
+    ),
+]
+
+
+@pytest.mark.parametrize(("lines", "expected"), LOOP_EDITS, ids=[lines for lines, _ in LOOP_EDITS])
+def test_a_step_outside_any_forward_gets_a_witness_and_a_checked_edit(answered, tmp_path, lines, expected):
+    answer = answered(BARE.format(lines.replace("; ", "\n    ")), confirm=True, budget=600)
+    (finding,) = alarms(answer.result.report)
+    diff = merged_diff(answer.edits)[0]
+    assert finding.severity == "error" and finding.edit == diff
+    assert [line[1:].strip() for line in changed_lines(diff) if line[0] == "+"] == expected.split("; ")
+    apply(diff, tmp_path)
+    assert alarms(answered((tmp_path / "train.py").read_text()).result.report) == []
+
+
+NAMED = """
+def loss_of(rows, labels):
+    return (model(torch.from_numpy(rows)) * (1 - labels) / (y[:, :1] + 1).sum(1, True)).sum()
+y = torch.from_numpy(y.numpy())
+loss_of(x.numpy(), torch.from_numpy(keep.float().numpy())).backward()
+optimizer.step()
+"""
+
+
+def test_inputs_have_the_scripts_names_and_numbered_ones_still_take_a_range(audited):
+    def names(*ranges):
+        lines = audited(START + NAMED, *ranges).report.assumptions
+        return {line.split("`")[1]: line.endswith("(declared)") for line in lines if line.startswith("`")}
+
+    assert names({"labels": (0, 2)}) == {"rows": False, "labels": True, "y": False}
+    assert names({"input.1": (0, 2)})["input.1"]
+    assert "did you mean 'labels'?" in audited(START + NAMED, {"lables": (0, 2)}).error
+
+
+SERVER = """
+import time
+model = nn.Linear(4, 4).eval()
+for _ in range({}):
+    with torch.no_grad():
+        model(torch.randn(2, 4)).softmax(1).log().sum().item()  # culprit
+    time.sleep({})
+"""
+
+
+@pytest.mark.parametrize(("turns", "sleep"), [(1, 0), (10**9, 0), (1, 600)], ids=["ends", "loops", "sleeps"])
+def test_a_script_that_only_infers_is_audited_on_its_first_call(audited, turns, sleep):
+    report = audited(SERVER.format(turns, sleep), wait=6).report
+    assert list(map(is_culprit, alarms(report))) == [True] and "did not train" in report.assumptions[0]
+
+
+def test_a_script_that_means_to_train_is_waited_for_until_the_limit(audited):
+    script = SERVER.format(1, "{}") + "model(torch.rand(2, 4)).sum().backward()"
+    assert alarms(audited(script.format(0.4), wait=6).report) == []
+    error = audited(script.format(600), wait=0.5).error
+    assert "after 0.5 s the script has not called backward(), and is at train.py:" in error and "--wait" in error
+
+
 GAN = """
 critic = nn.Linear(4, 1)
 for_critic, unused = torch.optim.SGD(critic.parameters(), 0.1), torch.optim.RMSprop(nn.Linear(1, 1).parameters())
@@ -135,6 +237,13 @@ def test_the_step_of_each_optimizer_is_analysed(audited):
 def test_a_nan_in_the_data_is_an_error_if_the_step_fails_on_it(audited, script, said):
     found = alarms(audited(START + "y[50, 2] = torch.nan\n" + script).report)
     assert [said in finding.cause and finding.severity for finding in found] == (["error"] if said else [])
+
+
+def test_a_baseline_knows_a_spoiled_sample_under_any_name_of_its_input(audited, tmp_path):
+    result = audited(START + "y[50, 2] = torch.nan" + LOOP.format("loss = (out - y).sum()"))
+    Baseline(path := tmp_path / "known.json", tmp_path, may_be_new=True).update([result], "warning", is_whole=True)
+    path.write_text(path.read_text().replace('"op": ""', '"op": "batch.1"'))
+    assert result.findings and "batch.1" in path.read_text() and not Baseline(path, tmp_path).applied(result).findings
 
 
 def test_a_replay_batch_is_an_input_although_the_model_has_acted_first(audited):
@@ -194,11 +303,16 @@ def test_an_audit_changes_no_file_and_the_script_reads_back_what_it_wrote(tmp_pa
     assert files() == before
 
 
-def test_the_script_and_its_children_end_when_the_audit_is_killed(tmp_path):
+def test_the_output_shows_at_once_and_the_script_and_its_children_end_when_the_audit_is_killed(tmp_path):
     """They hold a named pipe open, which reads as ended once they have all gone."""
     os.mkfifo(pipe := tmp_path / "pipe")
-    (tmp_path / "train.py").write_text("import subprocess\nsubprocess.run(['sleep', '600'], stdout=open('pipe', 'w'))")
+    (tmp_path / "train.py").write_text(
+        "import subprocess\nprint('loading')\nsubprocess.run(['sleep', '600'], stdout=open('pipe', 'w'))"
+    )
     command = [sys.executable, "-m", "fxnan", "audit", "train.py"]
-    with subprocess.Popen(command, cwd=tmp_path) as audit, pipe.open() as reader:
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as audit, pipe.open() as reader:
+        lines = [audit.stderr.readline() for _ in range(2)]
         audit.kill()
+        assert lines[0] == "train.py| loading\n"
+        assert lines[1].endswith("waiting for the first step, 5 s of at most 300, at train.py:3\n")
         assert select.select([reader], [], [], 30)[0] and not reader.read()

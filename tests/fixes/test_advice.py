@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import fxnan
+from tests.lines import alarms
+from tests.projects import load, write
 
 
 @pytest.mark.parametrize(
@@ -80,3 +82,40 @@ def test_a_factor_in_a_recurrence_is_not_clamped():
 def test_equal_singular_values_get_no_clamp():
     (finding,) = fxnan.analyze(lambda x: torch.linalg.svd(x).U[0].sum(), torch.rand(3, 3, requires_grad=True)).findings
     assert "two of the values are equal" in finding.fix
+
+
+@pytest.mark.parametrize("confirm", [None, True])
+def test_samples_are_blamed_only_where_weights_are_not(tmp_path, confirm):
+    library = """
+        class Embed(nn.Linear):
+            def forward(self, x, count):
+                embedded = super().forward(x)
+                embedded = embedded / embedded.norm(dim=1, keepdim=True)
+                return embedded / count
+    """
+    model = load(write(tmp_path / "site-packages/embed.py", library)).Embed(3, 8)
+    report = fxnan.analyze(model, (torch.rand(2, 3), torch.ones(2, 1)), confirm=confirm)
+    by_norm, by_count = (finding.fix for finding in sorted(report.findings, key=lambda finding: finding.line))
+    assert "comes from the weights" in by_norm and "samples" not in by_norm
+    assert "drop or mend the samples" in by_count
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_float16_weights_under_adam_are_a_finding(fused):
+    def findings(dtype, **settings):
+        model = torch.nn.Linear(4, 2, dtype=dtype)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=fused, **settings)
+        return alarms(fxnan.analyze(model, torch.rand(3, 4, dtype=dtype), optimizer=optimizer))
+
+    (finding,) = findings(torch.float16)
+    assert finding.phase == "update" and finding.fix.startswith("keep the weights in float32")
+    assert findings(torch.float16, eps=1e-4) == findings(torch.bfloat16) == []
+
+
+def test_fused_adam_really_throws_a_float16_weight_far():
+    weight = torch.zeros(1, dtype=torch.float16, requires_grad=True)
+    optimizer = torch.optim.Adam([weight], lr=1e-3, fused=True)
+    for gradient in (0.005, 0):
+        weight.grad = torch.full_like(weight, gradient)
+        optimizer.step()
+    assert weight.abs() > 10

@@ -39,6 +39,24 @@ EDITS = [
     ("p = h.softmax(1); h = h + y; return h * p.log()", "return h * p.clamp_min(1e-6).log()"),
     ("return torch.sigmoid(h).log()", "return F.logsigmoid(h)"),
     ("p = h.sigmoid(); return p.log() + torch.log(1 - p)", "return F.logsigmoid(h) + F.logsigmoid(-h)"),
+    ("p = h.softmax(1); return p[:, 0].log()", "return h.log_softmax(1)[:, 0]"),
+    ("return h.softmax(1).gather(1, m.long()).log()", "return h.log_softmax(1).gather(1, m.long())"),
+    (
+        "p = h.sigmoid(); return -((1 - y) * (1 - p).log() + y * p.log()).sum(1).mean()",
+        'return F.binary_cross_entropy_with_logits(h, y, reduction="none").sum(1).mean()',
+    ),
+    (
+        "p = h.sigmoid(); return torch.sum(p.log() * m + (1 - m.int()) * (1 - p).log()) / 2",
+        "return torch.sum(F.logsigmoid(h) * m + (1 - m.int()) * F.logsigmoid(-h)) / 2",
+    ),
+    (
+        "p = h.sigmoid(); return -(y * p.log()) + (1 - y) * (1 - p).log()",
+        "return -(y * F.logsigmoid(h)) + (1 - y) * F.logsigmoid(-h)",
+    ),
+    (
+        "p = (h.tanh() + 1) / 2; return torch.mean(y * p.log() + (1 - y) * (1 - p).log()) ** 2",
+        "return (-F.binary_cross_entropy(p, y)) ** 2",
+    ),
     ("return torch.log(1 + torch.exp(h))", "return F.softplus(h)"),
     ("return h.exp().log1p()", "return F.softplus(h)"),
     ("return h.exp().sum(1, keepdim=True).log()", "return h.logsumexp(1, keepdim=True)"),
@@ -125,6 +143,21 @@ def test_an_edit_that_leaves_the_finding_or_brings_another_gives_way(tmp_path):
     assert "clamp_max(20).exp()" in report.diff()
 
 
+def test_each_hazard_of_a_line_is_shown_with_the_one_edit_that_mends_them_all(tmp_path):
+    report, _ = analyze(loss_file(tmp_path, "return y.log() + (1 - y).log() + h / y.sum()"), confirm=True, budget=600)
+    (log,), (div,) = ([each for each in report.findings if each.op == op] for op in ("log", "div"))
+    underlined = {frame.text[slice(*frame.columns)] for frame in (log.frame, *(each.frame for each in log.also))}
+    assert underlined == {"y.log()", "(1 - y).log()"} and not div.also
+    assert log.edit == div.edit == report.diff() and report.diff().count("clamp_min") == 3
+    (tmp_path / "report.json").write_text(report.to_json())
+    assert "also on this line" in str(report) == str(fxnan.load_report(tmp_path / "report.json"))
+
+
+def test_an_edit_that_a_later_one_makes_needless_is_dropped(tmp_path):
+    report, _ = analyze(loss_file(tmp_path, "v = h + 1; s = (0.5 * v).exp(); return s + v.exp() - v"))
+    assert changed_lines(report.diff()) == ["+ v = v.clamp_max(39)"]
+
+
 def test_float32_for_one_statement_under_autocast_is_checked_after_the_block_has_ended(tmp_path):
     path = write(
         tmp_path / "model.py",
@@ -179,6 +212,7 @@ def test_a_stable_form_that_would_drop_a_comment_gives_way(tmp_path):
     [
         ("import torch as T\n", "T.nn.functional.logsigmoid(h)"),
         ("from torch.nn import functional as fn\n", "fn.logsigmoid(h)"),
+        ("import torch\ntorch.ones(1)\nimport torch.nn.functional as F\n", "torch.nn.functional.logsigmoid(h)"),
         ("", "h.sigmoid().clamp_min(1e-6).log()"),
     ],
 )

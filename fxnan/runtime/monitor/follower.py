@@ -65,6 +65,8 @@ class Door:
     on_backward: Callable[[list[torch.Tensor], list[torch.Tensor]], None] | None = None
     """It hears of the roots and the weights of each `backward()` once that has been judged."""
     on_update: Callable[[Optimizer], None] | None = None
+    on_forward: Callable[[Stretch], None] | None = None
+    """It hears of the stretch after each unit, and as the stretch ends without a `backward()`."""
 
 
 @dataclass(slots=True)
@@ -136,6 +138,8 @@ class Follower(Reader):
             self.passes.refusals.prepare()
 
     def after_unit(self, call: Call, results: Sequence[torch.Tensor]) -> None:
+        if self.door.on_forward is not None:
+            self.door.on_forward(self.journal.stretch)
         if call.owners or not is_transform(call.function):
             self.passes.note_results(call, results)
         elif (
@@ -172,6 +176,8 @@ class Follower(Reader):
             self.journal.end_pass()
 
     def after_pass(self) -> None:
+        if self.door.on_forward is not None:
+            self.door.on_forward(self.journal.stretch)
         history = HISTORIES.latest()
         past = past_of(history)
         if history and past and any(model in past.models for model in self.journal.stretch.models):
