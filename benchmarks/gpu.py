@@ -3,6 +3,7 @@
     python -m benchmarks.gpu [--seconds 10] [--no-tests] [resnet18 gpt2 vit mlp]
 
 It fails if a test fails, or if a guarded step of a model other than the MLP takes over 1.02 times plain Inductor's.
+`--device cpu` only tries the command. Its models are tiny, since most CPUs are slow in 16 bits, and no time is judged.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from tabulate import tabulate
 import fxnan
 from benchmarks.guard_footprint import footprint, in_own_process
 from benchmarks.timing import median_ratio, ratio, take_turns, unguarded
-from benchmarks.training import JOBS, Training, device_named, job_named
+from benchmarks.training import JOBS, TINY_SIZES, Training, device_named, job_named
 
 MODES = ["default", "reduce-overhead", "max-autotune"]
 MOST_TIME = 1.02
@@ -60,6 +61,7 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:2], help="of torch.compile")
     parser.add_argument("--seconds", type=float, default=10, help="time to measure each row for")
     parser.add_argument("--no-tests", action="store_true", help="only the table")
+    parser.set_defaults(cpu_sizes=TINY_SIZES)
     options = parser.parse_args()
 
     failed = not options.no_tests and any(run_tests(options.device))
@@ -68,7 +70,7 @@ def main():
         row, cost = measure(job, argparse.Namespace(**vars(options), dtype=dtype, mode=mode))
         print(*row, sep=" | ", file=sys.stderr)
         rows.append(row)
-        failed |= job != "mlp" and cost > MOST_TIME
+        failed |= options.device.type != "cpu" and job != "mlp" and cost > MOST_TIME
     name = torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else options.device
     print(f"torch {torch.__version__}, {name}")
     print(tabulate(rows, TITLES, tablefmt="github", disable_numparse=True))

@@ -15,6 +15,12 @@ GPU_SIZES = {
     "vit": {"batch": 128, "layers": 12},
     "mlp": {},
 }
+TINY_SIZES = {
+    "resnet18": {"batch": 4, "size": 32},
+    "gpt2": {"batch": 2, "length": 16, "layers": 1, "width": 64, "vocabulary": 256},
+    "vit": {"batch": 2, "size": 32, "layers": 1},
+    "mlp": {},
+}
 
 
 def parser_for(description):
@@ -23,6 +29,7 @@ def parser_for(description):
     parser.add_argument("--device", type=device_named, default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of autocast")
     parser.add_argument("--mode", choices=["default", "reduce-overhead", "max-autotune"], default="default")
+    parser.set_defaults(cpu_sizes={})
     return parser
 
 
@@ -49,7 +56,8 @@ class Training:
     def __init__(self, job, options, backend=None, around=contextlib.nullcontext, **inductor_options):
         """`around` gives a context for each step."""
         torch.manual_seed(0)
-        model, batch = JOBS[job](**GPU_SIZES[job] if options.device.type == "cuda" else {})
+        sizes = GPU_SIZES if options.device.type == "cuda" else options.cpu_sizes
+        model, batch = JOBS[job](**sizes.get(job, {}))
         self.device, self.dtype = options.device, getattr(torch, options.dtype)
         self.model, self.batch = model.to(self.device), [tensor.to(self.device) for tensor in batch]
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
