@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,8 @@ from torch._guards import TracingContext
 from torch._inductor import config as inductor_config, memory
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import Scheduler
 
 from fxnan._torch.cache import attach_note, cached_apart, without_cache
 from fxnan._torch.patches import patched
@@ -42,12 +45,10 @@ def compile_with_inductor(
     module: fx.GraphModule, inputs: Sequence[Any], hooks: Hooks, mode: str | None, options: dict[str, Any] | None
 ) -> Callable[..., Any]:
     def compile_half(half: fx.GraphModule, half_inputs: Any, **settings: Any) -> Any:
-        count = len(_outputs(half))
+        own, count = set(half.graph.nodes), len(half.graph.output_node().args[0])  # type: ignore[arg-type]
         wrap = hooks.wrapper_for(done := hooks.instrument(half, is_backward=settings.get("is_backward", False)))
-        with _order_unmoved_by(_outputs(half)[count:]):
-            compiled: Any = compile_fx_inner(half, half_inputs, **settings)
-        context = TracingContext.try_get()
-        if context is not None and context.output_strides:
+        compiled = _compile_unmoved(own, half, half_inputs, settings)
+        if (context := TracingContext.try_get()) is not None and context.output_strides:
             del context.output_strides[count:]
         if getattr(compiled, "current_callable", None) is None:
             return _boxed(wrap(compiled))
@@ -59,8 +60,7 @@ def compile_with_inductor(
     users_pass = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
     patches["joint_custom_pre_pass"] = _JointPass(hooks, users_pass)
     with cached_apart(hooks.cache_key, lambda note: hooks.wrapper_for(hooks.recall(note))):
-        compiled: Any = compile_fx(module, inputs, inner_compile=compile_half, config_patches=patches)
-    return compiled  # type: ignore[no-any-return]
+        return compile_fx(module, inputs, compile_half, patches)  # type: ignore[return-value]
 
 
 def compile_with_aot_eager(module: fx.GraphModule, inputs: Sequence[Any], hooks: Hooks) -> Callable[..., Any]:
@@ -87,23 +87,43 @@ def compile_with_aot_eager(module: fx.GraphModule, inputs: Sequence[Any], hooks:
         return backend(module, inputs)
 
 
-def _order_unmoved_by(flags: Sequence[fx.Node]) -> Any:
-    """Inductor tries several orders of the kernels, and takes the first with the lowest peak. They often tie.
+def _compile_unmoved(own: set[fx.Node], half: fx.GraphModule, inputs: Any, settings: dict[str, Any]) -> Any:
+    """Keep the kernels of the graph's `own` nodes, and their order, and let an accelerator's flags only join them.
 
-    One byte of flags would decide for another order than the plain graph's, and that one may reuse fewer buffers.
+    A 16-bit value is rounded where it passes from one kernel to another, so other kernels would give other results.
     """
-    examples = (example_of(flag) for flag in flags)
-    handicaps = itertools.count(0, sum(size_hint(each.numel()) for each in examples if not each.is_cpu))
+    added = {node for node in half.graph.nodes if node not in own and not example_of(node).is_cpu}
+    flags = added.intersection(half.graph.output_node().all_input_nodes)
+    handicaps = itertools.count(0, sum(size_hint(example_of(flag).numel()) for flag in flags))
 
-    def result(original: Any, order: Any, peak: int, method: str) -> Any:
+    def run_node(original: Any, lowering: Any, node: fx.Node) -> Any:
+        """Inductor may store a value because it has a second user, so a flag must not count as one."""
+        users, node.users = node.users, {user: None for user in node.users if node in added or user not in added}
+        result, node.users = original(lowering, node), users
+        return result
+
+    def is_flag(kernel: Any) -> bool:
+        return all(part.node is not None and not added.isdisjoint(part.node.origins) for part in kernel.get_nodes())
+
+    def can_fuse(with_flags: bool, original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        return any(map(is_flag, args[:2])) == with_flags and original(scheduler, *args, **kwargs)
+
+    def fuse_nodes(original: Any, scheduler: Any, kernels: Any) -> Any:
+        for with_flags in False, True:
+            with patched(Scheduler, "can_fuse", partial(can_fuse, with_flags)):
+                kernels = original(scheduler, kernels)
+        return kernels
+
+    def peak_of(original: Any, order: Any, peak: int, method: str) -> Any:
+        """Inductor takes the first order with the lowest peak. They often tie, and a flag's bytes must not decide."""
         return original(order, peak + next(handicaps), method)
 
-    return patched(memory, "PeakMemoryResult", result)
-
-
-def _outputs(module: fx.GraphModule) -> Sequence[Any]:
-    outputs: Any = module.graph.output_node().args[0]
-    return outputs  # type: ignore[no-any-return]
+    with (
+        patched(GraphLowering, "run_node", run_node),
+        patched(Scheduler, "fuse_nodes", fuse_nodes),
+        patched(memory, "PeakMemoryResult", peak_of),
+    ):
+        return compile_fx_inner(half, inputs, **settings)
 
 
 def _boxed(function: Boxed) -> Boxed:
@@ -116,9 +136,7 @@ class _JointPass(CustomGraphPass):
 
     def __init__(self, hooks: Hooks, users_pass: Any) -> None:
         self._hooks = hooks
-        self._users_passes = (
-            list(users_pass) if isinstance(users_pass, list | tuple) else [users_pass] * bool(users_pass)
-        )
+        self._users_passes = list(filter(None, users_pass if isinstance(users_pass, list | tuple) else [users_pass]))
 
     def __call__(self, graph: fx.Graph) -> None:
         for each in self._users_passes:

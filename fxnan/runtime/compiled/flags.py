@@ -110,21 +110,21 @@ def add_flags(module: fx.GraphModule, plan: Plan, names: InputNames, done: set[s
     graph, layout = module.graph, FlagLayout()
     suspects, exit_checks = list(_suspects(graph, plan, done)), list(_exit_checks(graph, names, layout))
     # A kernel on the CPU would keep the graph from becoming a CUDA graph.
-    is_accelerated = any(not _is_on_cpu(node) for node in graph.nodes if _holds_floats(node))
+    is_accelerated = any(not example_of(node).is_cpu for node in graph.nodes if _holds_floats(node))
     rows: dict[torch.device, dict[fx.Node, Sequence[ExitCheck | GuardedOp]]] = defaultdict(dict)
     for flag, exit_check in list(_confine(graph)):
         rows[example_of(flag).device][flag] = [exit_check]
     on_cpu = []
     for node, checks in exit_checks:
         tests = [exit_check.test for exit_check in checks]
-        if _is_on_cpu(node):
+        if example_of(node).is_cpu:
             on_cpu += whole_flags(node, tests)
             layout.exit_checks += checks
         else:
             rows[example_of(node).device][row_flags(node, tests)] = checks
     outputs = [gathered(on_cpu)] if on_cpu else []
     for node, suspect in suspects:
-        if not _is_on_cpu(node):
+        if not example_of(node).is_cpu:
             rows[example_of(node).device][row_flags(node, [suspect.test])] = [suspect]
         elif not is_accelerated:
             outputs += whole_flags(node, [suspect.test])
@@ -139,7 +139,7 @@ def _confine(graph: fx.Graph) -> Iterator[tuple[fx.Node, ExitCheck]]:
     for node in graph.nodes:
         for demand in demands_of(node.target):
             x = node.args[demand.domain.operand]
-            if isinstance(x, fx.Node) and _holds_floats(x) and not _is_on_cpu(x):
+            if isinstance(x, fx.Node) and _holds_floats(x) and not example_of(x).is_cpu:
                 inside, is_outside = confined(call_before(node, example_of(x)), demand, x, example_of(x))
                 node.update_arg(demand.domain.operand, inside)
                 role: SinkRole = "gradient" if is_backward(node) else "loss"
@@ -190,7 +190,3 @@ def _holds_floats(node: fx.Node) -> bool:
     if not isinstance(example, torch.Tensor) or any(isinstance(size, int) and size == 0 for size in example.shape):
         return False
     return example.is_floating_point() or example.is_complex()
-
-
-def _is_on_cpu(node: fx.Node) -> bool:
-    return bool(example_of(node).device.type == "cpu")

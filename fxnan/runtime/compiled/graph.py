@@ -89,9 +89,8 @@ class GuardedGraph:
     def note_of(self, half: GuardedHalf) -> bytes | None:
         if self._failure is not None or (step := self.info.plan.step) is None:
             return None
-        if half.is_backward:
-            return self._notes.written((half, None), None)
-        return self._notes.written((half, self.info.plan), step.graph)
+        plan, graph = (None, None) if half.is_backward else (self.info.plan, step.graph)
+        return self._notes.written((half, plan), graph)
 
     def recall(self, note: bytes) -> GuardedHalf:
         content: tuple[GuardedHalf, Plan | None] = self._notes.read(note)

@@ -97,16 +97,9 @@ class _NoteReader(pickle.Unpickler):
         self.graph, self.nodes, self._frames = graph, nodes, frames
 
     def persistent_load(self, key: Any) -> Any:
-        match key:
-            case "node", at:
-                return self.nodes[at]
-            case "frame", at:
-                return self._frames[at]
-            case "op", name:
-                return op_named(name)
-            case "kind", name:
-                return KINDS[name]
-        return self.graph
+        sort, name = key
+        tables: dict[str, Any] = {"node": self.nodes, "frame": self._frames, "kind": KINDS, "graph": {None: self.graph}}
+        return op_named(name) if sort == "op" else tables[sort][name]
 
 
 @cache

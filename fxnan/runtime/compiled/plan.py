@@ -11,7 +11,7 @@ from fxnan import kinds
 from fxnan._torch.ops import outside_modes
 from fxnan.findings import Check, Phase, Site
 from fxnan.graph.joint import ORIGINAL
-from fxnan.graph.step import Sink, Source, Spec, Step, info
+from fxnan.graph.step import Source, Spec, Step, info
 from fxnan.hazards.causes import possible_cause, reach, subject_of
 from fxnan.hazards.escapes import escaping_faults
 from fxnan.hazards.faults import Fault
@@ -77,17 +77,13 @@ def checks_of(plan: Plan) -> Iterator[Check]:
     if plan.step is None:
         yield _check(Site(), "the outputs, buffers and gradients", "forward", None, "the graph could not be analysed")
         return
-    sinks = [sink for sink in plan.step.sinks if _is_float(sink)]
+    dtypes = ((sink, spec.dtype) for sink in plan.step.sinks if isinstance(spec := info(sink.node).result, Spec))
+    sinks = [sink for sink, dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     if forward := [sink for sink in sinks if sink.role != "gradient"]:
         last = max(forward, key=lambda sink: sink.role != "buffer")
         yield _check(info(last.node).site, reach(sink.key for sink in forward), "forward", None, _LEAVES)
     if gradients := [sink.key for sink in sinks if sink.role == "gradient"]:
         yield _check(Site(), reach(gradients), "backward", None, _LEAVES)
-
-
-def _is_float(sink: Sink) -> bool:
-    spec = info(sink.node).result
-    return isinstance(spec, Spec) and (spec.dtype.is_floating_point or spec.dtype.is_complex)
 
 
 def _check(site: Site, subject: str, phase: Phase, kind: str | None, why: str) -> Check:

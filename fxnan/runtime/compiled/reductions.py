@@ -45,9 +45,9 @@ def row_flags(x: fx.Node, tests: Sequence[Test]) -> fx.Node:
         x = _widened(call, x)
     highest = lowest = x
     if dims := _row_dims(example_of(x)):
-        highest = lowest = call(aten.amax.default, call(aten.abs.default, x) if "any" in tests else x, dims)
-        if "-inf" in tests:
-            lowest = call(aten.amin.default, x, dims)
+        # Inductor may store the operand of a split reduction, so only an output, which is stored anyway, is one itself.
+        highest = call(aten.amax.default, x if "-inf" in tests else call(aten.abs.default, x), dims)
+        lowest = call(aten.amin.default, x, dims) if "-inf" in tests else highest
     highest, lowest = _widened(call, highest), _widened(call, lowest)
     bits = [call(_convert, _failing(call, test, highest, lowest, limit), torch.uint8) for test in tests]
     byte = functools.reduce(lambda high, bit: call(aten.add.Tensor, bit, high, alpha=2), reversed(bits))
@@ -84,8 +84,7 @@ def _start(x: fx.Node) -> tuple[Callable[..., fx.Node], fx.Node, float]:
 
 
 def _is_narrow(x: fx.Node) -> bool:
-    dtype = example_of(x).dtype
-    return bool(dtype.is_floating_point and dtype != compute_dtype(dtype))
+    return bool((dtype := example_of(x).dtype).is_floating_point and dtype != compute_dtype(dtype))
 
 
 def _widened(call: Callable[..., fx.Node], x: fx.Node) -> fx.Node:

@@ -57,8 +57,7 @@ class ThreadState:
         return list(filter(None, map(operator.call, self.calls)))
 
     def take(self) -> list[GraphCall]:
-        calls = self.waiting()
-        self.calls, self.kept = [], {}
+        calls, self.calls, self.kept = self.waiting(), [], {}
         return calls
 
 
