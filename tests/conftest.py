@@ -18,7 +18,11 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     """A rig would stay in the process, so tests/test_rigs.py gives these tests processes of their own."""
-    is_wanted = {"devices": config.getoption("--device"), "fake_cuda": "fake-cuda" in os.environ.get("LD_PRELOAD", "")}
+    is_wanted = {
+        "devices": config.getoption("--device"),
+        "fake_cuda": "fake-cuda" in os.environ.get("LD_PRELOAD", ""),
+        "kernels": os.environ.get("TRITON_INTERPRET") == "1",
+    }
     is_left_out = collection_path.parent == Path(__file__).parent and not is_wanted.get(collection_path.name, True)
     return is_left_out or None
 

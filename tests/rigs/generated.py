@@ -5,18 +5,12 @@ import types
 
 import torch
 import torch._functorch.config as functorch_config
-import torch._inductor.config as config
 import torch._inductor.graph
-import torch._inductor.scheduler
-import torch.utils._triton
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-torch._C._ensureCUDADeviceGuardSet()
-torch.utils._triton.has_triton = torch._inductor.scheduler.has_triton = lambda: True
-torch.utils._triton.triton_hash_with_backend = lambda: "x"
-config.fx_graph_cache = config.shape_padding = config.joint_graph_constant_folding = False
-config.triton.autotune_at_compile_time = functorch_config.enable_autograd_cache = False
+from tests.rigs import without_driver  # noqa: F401
+
 functorch_config.force_non_lazy_backward_lowering = True
 _graphs = []
 
