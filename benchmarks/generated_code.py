@@ -55,11 +55,20 @@ def graphs_of(job, dtype, is_autocast, compiler):
     return generated(compiler, build, dtype if is_autocast else None)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parser_for(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--dtype", nargs="+", choices=["bfloat16", "float16"], default=["bfloat16", "float16"])
     parser.add_argument("--autocast", action="store_true", help="keep the weights in float32, under autocast")
+    return parser
+
+
+def setting(options):
+    return f"torch {torch.__version__}, {'autocast' if options.autocast else '16-bit weights'}"
+
+
+def main():
+    parser = parser_for(__doc__)
     parser.add_argument("--save", type=Path, help="a folder for the generated code")
     options = parser.parse_args()
 
@@ -77,9 +86,7 @@ def main():
             if options.save:
                 for title, graphs in ("plain", plain), ("guarded", guarded):
                     (options.save / f"{job}-{name}-{title}.py").write_text("".join(each.source for each in graphs))
-    print(
-        f"torch {torch.__version__}, {'autocast' if options.autocast else '16-bit weights'}, read from generated code"
-    )
+    print(f"{setting(options)}, read from generated code")
     titles = ["model", "dtype", "memory / plain", "launches, forward", "launches, backward", "MB read, added"]
     print(tabulate(rows, titles, tablefmt="github", disable_numparse=True))
     sys.exit(not is_met)
