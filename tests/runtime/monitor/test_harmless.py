@@ -222,6 +222,7 @@ def test_a_dry_run_on_fake_tensors_does_not_turn_fxnan_off(is_inside):
 
 
 @pytest.mark.skipif(not hasattr(torch._dynamo.config, "enable_aot_compile"), reason="this torch has no aot_compile")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch itself cannot do this with aot_eager")
 def test_a_function_can_be_compiled_ahead_of_time():
     with fxnan.run(), torch._dynamo.config.patch(enable_aot_compile=True):
         compiled = torch.compile(lambda x: x.sin(), fullgraph=True, backend="aot_eager")

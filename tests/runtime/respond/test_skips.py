@@ -25,7 +25,7 @@ class MoCo(nn.Module):
 
     def forward(self, x):
         for key, query in zip(self.key.parameters(), self.query.parameters(), strict=True):
-            key.data.mul_(0.9).add_(query.data, alpha=0.1)
+            key.data.mul_(0.9).add_(0.1 * query.data)  # torch 2.11 rounds `alpha` differently once compiled
         return self.query(x) * self.key(x)
 
 
