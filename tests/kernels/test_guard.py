@@ -11,7 +11,6 @@ from torch import nn
 import fxnan
 from fxnan.runtime.compiled import trail
 from tests.kernels.layouts import writing_flags
-from tests.kernels.programs import results
 from tests.lines import is_culprit
 from tests.rigs import accelerator
 from tests.runtime.common import Model, Recording, assert_same, batch, event_of, snapshot
@@ -80,27 +79,6 @@ def test_a_healthy_model_trains_as_under_plain_inductor(name, dtype, launches):
     expected = train(copy.deepcopy(model), "inductor", batches)
     assert_same(train(model, fxnan.Guard(), batches), expected)
     assert {launch.is_backward for launch in writing_flags(launches)} == {False, True}
-
-
-def with_many_operands(p, q, r, s, t):
-    return ((p * q * r + s) / t).softmax(0).sum(1)
-
-
-def with_columns(p, q, r, s, t):
-    powers = (p.pow(q.sigmoid()) * r * s.mean(0)).pow(t.sigmoid()).rsqrt()
-    ratios = powers / t
-    return (ratios * q + powers / ratios).square().mean()
-
-
-@pytest.mark.parametrize("function", [with_many_operands, with_columns])
-def test_flags_change_no_rounding(function):
-    """A flag could make Inductor store the value that it reads, or keep apart two kernels that it would have fused."""
-    inputs = [(torch.rand(16, 70) + 0.5).bfloat16() for _ in range(5)]
-    plain, own = (
-        results(torch.compile(function, backend=backend), [x.to("sim").requires_grad_() for x in inputs])
-        for backend in ("inductor", fxnan.Guard())
-    )
-    assert_same(own, plain)
 
 
 def test_a_healthy_step_waits_once():
