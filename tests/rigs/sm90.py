@@ -32,11 +32,10 @@ def kernels_of(graphs):
 
 
 @functools.cache
-def usage_of(source):
-    """Give the worst of the block sizes among which Inductor would choose by timing."""
-    tuner = getattr(PyCodeCache.load(source), re.search(r"^def (\w+)", source, re.MULTILINE)[1])
-    usages = [assembled(tuner._precompile_config(each).kernel.asm["ptx"]) for each in tuner.configs]
-    return Usage(*map(max, zip(*usages, strict=True)))
+def usages_of(source):
+    """Give one for each of the block sizes among which Inductor would choose by timing."""
+    tuner = getattr(PyCodeCache.load(source), re.search(r"^def (triton_\w+)", source, re.MULTILINE)[1])
+    return [assembled(tuner._precompile_config(each).kernel.asm["ptx"]) for each in tuner.configs]
 
 
 def assembled(ptx):
