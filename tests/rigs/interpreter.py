@@ -84,10 +84,12 @@ def _patched_once():
     patch_language, seen = interpreter._patch_lang, set()
 
     def once(function):
-        if function.__module__ not in seen:
-            seen.add(function.__module__)
-            return patch_language(function)
-        return None
+        if function.__module__ in seen:
+            return None
+        seen.add(function.__module__)
+        scope = patch_language(function)
+        tl.tensor.__index__ = lambda tensor: tensor.handle.data.item()  # Triton 3.6's own fails with NumPy 2.4
+        return scope
 
     with patch.object(interpreter, "_patch_lang", once):
         yield
