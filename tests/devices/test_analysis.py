@@ -10,13 +10,17 @@ from tests.lines import alarms, is_culprit
 from tests.runtime.common import Model, assert_same, batch, snapshot
 
 
+def random_state_of(device):
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
 def test_a_fault_is_confirmed_and_mended_and_nothing_is_lost(each_device):
     model, example = Model().to(each_device), moved(batch(), each_device)
-    before = snapshot(model), torch.get_device_module(each_device).get_rng_state(each_device)
+    before = snapshot(model), random_state_of(each_device)
     report = fxnan.analyze(model, example, ranges={"weights": (0, 2)}, confirm=True, budget=60)
     (finding,) = alarms(report)
     assert is_culprit(finding) and "clamp" in report.diff()
-    assert_same((snapshot(model), torch.get_device_module(each_device).get_rng_state(each_device)), before)
+    assert_same((snapshot(model), random_state_of(each_device)), before)
     assert not model(*finding.witness.args).isfinite().item()
 
 

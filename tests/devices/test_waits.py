@@ -87,7 +87,7 @@ def test_the_script_never_reads_a_token_that_was_drawn_from_harmless_values(read
     model, seen = Decoder(5, 5).to(device).eval(), []
     with caught(fxnan.run) as found:
         generate(model, device, [1.0, 1.0, 0.0, 1.0], lambda token: seen.append(read(token)))
-    assert is_culprit(found.event) and len(seen) == (4 if read is id else 2)
+    assert is_culprit(found.event) and len(seen) == (4 if read is id and device.type != "cpu" else 2)
 
 
 def test_a_validation_that_was_put_off_is_run_again_in_its_own_mode(device):
@@ -147,6 +147,8 @@ def test_an_error_that_comes_up_at_a_wait_is_the_users(device, monkeypatch):
     def lost(*_):
         raise RuntimeError("the device has fallen off the bus")
 
+    if device.type == "cpu":
+        pytest.skip("the CPU is never waited for")
     monkeypatch.setattr(later, "_joined", lambda tensors: type("Lost", (), {"cpu": lost, "view": lambda *_: None})())
     with pytest.raises(RuntimeError, match="off the bus"), fxnan.run():
         nn.Linear(3, 1).to(device)(torch.ones(3, device=device)).sum().backward()
