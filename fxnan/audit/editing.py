@@ -60,8 +60,9 @@ class StepPatcher(Patcher):
         self, file: SourceFile, changes: list[Change], added: dict[object, Call]
     ) -> Iterator[tuple[Call, dict[str, Any]]]:
         """Give the new fields of each call. The calls for new assignments are `added`."""
-        own = {call: each for call, each in self._expressions.items() if each.file.path == file.path}
-        _check_text(file, own.values())
+        own = {call: its for call in self._calls if (its := self._expressions.get(call)) and its.file.path == file.path}
+        if any(expression.file.text != file.text for expression in own.values()):
+            raise ValueError("the file has changed since the step ran")
         lines = [change for change in changes if change.text.strip() and change.text.rstrip(" \t").endswith("\n")]
         groups = self._grouped(file, [change for change in changes if change not in lines], own.values())
         for call, expression in own.items():
@@ -73,6 +74,7 @@ class StepPatcher(Patcher):
             if group or any(ast.unparse(code) in assigned for code, _ in expression.parts):
                 tree, table = _edited(expression, file, group), self._table_for(call)
                 for name in assigned.keys() & {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}:
+                    _check_rebinding(name, table.get(name), _code(call))
                     value = ast.parse("\n" * (expression.node.lineno - 1) + assigned[name]).body[0]
                     fields = _evaluating(value, table, call)
                     new = replace(call, written=(), read=None, **fields)
@@ -102,9 +104,13 @@ class StepPatcher(Patcher):
         return {ast.unparse(code): value for each in near for code, value in each.parts}
 
 
-def _check_text(file: SourceFile, expressions: Iterable[Expression]) -> None:
-    if any(each.file.text != file.text for each in expressions):
-        raise ValueError("the file has changed since the step ran")
+def _check_rebinding(name: str, old: Any, code: CodeType) -> None:
+    """One step does not show what a new assignment does to the next, or to the scope of its name."""
+    if isinstance(old, NotedTensor):
+        is_weight = old.call is None and (old.is_weight or old.is_derived)
+        is_local = code.co_name == "<module>" or name in (*code.co_varnames, *code.co_cellvars)
+        if is_weight or not is_local:
+            raise ValueError("the variable must keep its value")
 
 
 def _code(call: Call) -> CodeType:

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from fxnan.audit.editing import StepPatcher
-from fxnan.audit.written import Expression, expression_of
+from fxnan.audit.written import Expression, expression_of, is_literal
 from fxnan.fixes.source import Sources
 from fxnan.graph.holdings import holdings
 from fxnan.graph.program import Program
@@ -88,7 +88,7 @@ class ScriptStep(NotedStep):
         if (tensor := value.reference()) is not None and (name := variable_for(tensor)):
             return name
         code = self._code_of(value)
-        while value.call is None and isinstance(code, ast.Call) and code.args and not _is_literal(code.args[0]):
+        while value.call is None and isinstance(code, ast.Call) and code.args and not is_literal(code.args[0]):
             code = code.args[0]
         text = "" if code is None else ast.unparse(code)
         return text if len(text) <= _LONGEST_NAME and "=" not in text else ""
@@ -102,19 +102,12 @@ class ScriptStep(NotedStep):
         for key, leaf in {id(leaf): leaf for leaf in leaves if id(leaf) not in known}.items():
             name = self._name_of(values[key]) if key in values else variable_for(leaf)
             loose[_unique(name or held.get(key, "weight"), [*taken, *loose])] = leaf
-        patcher = StepPatcher(self.calls, self.roots, self._stretch, self._in_order())
+        patcher = StepPatcher(self.calls, self.roots, self._stretch, self._expressions)
         return replace(self.program, loose_weights=loose, patcher=patcher)
-
-    def _in_order(self) -> dict[Call, Expression]:
-        return {call: self._expressions[call] for call in self.calls if call in self._expressions}
 
     @property
     def leaves(self) -> list[torch.Tensor]:
         return [each for each in self._given.values() if each is not None and each.requires_grad and each.is_leaf]
-
-
-def _is_literal(node: ast.expr) -> bool:
-    return not any(isinstance(each, ast.Name) for each in ast.walk(node))
 
 
 def _unique(name: str, taken: Iterable[str]) -> str:

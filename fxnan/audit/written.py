@@ -66,16 +66,16 @@ def _of_operator(left: ast.expr, right: ast.expr, call: Call) -> list[Part] | No
     name = name_of(call.function)
     if isinstance(other, NotedTensor) or name not in ("add", "mul"):
         is_swapped = name.startswith("__r")
-    elif _is_number(left) or _is_result(right, tensor):
+    elif is_literal(left) or _is_result(right, tensor):
         is_swapped = True
-    elif _is_number(right) or _is_result(left, tensor):
+    elif is_literal(right) or _is_result(left, tensor):
         is_swapped = False
     else:
         return []
     return [(right, tensor), (left, other)] if is_swapped else [(left, tensor), (right, other)]
 
 
-def _is_number(node: ast.expr) -> bool:
+def is_literal(node: ast.expr) -> bool:
     return not any(isinstance(each, ast.Name) for each in ast.walk(node))
 
 

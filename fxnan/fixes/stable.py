@@ -68,8 +68,9 @@ class _Matcher:
                     return self._functional("softplus", file.code(x))
                 if logits := self._logits(self._inside(operand, "neg"), "sigmoid"):
                     return self._functional("logsigmoid", f"-{logits[1]}")
-            case WrittenCall("div", [top, bottom], []):
-                return self._quotient(top, bottom)
+            case WrittenCall("div") as call if written := self._by_hand(call):
+                op, code, atom, dim = written
+                return f"{atom}.flatten().softmax(0).view_as({code})" if op == "flat" else f"{atom}.{op}({dim})"
             case WrittenCall("binary_cross_entropy", [guess, *rest], keywords):
                 if logits := self._logits(guess, "sigmoid"):
                     arguments = ", ".join(filter(None, (logits[0], self._listed([*rest, *keywords]))))
@@ -150,14 +151,10 @@ class _Matcher:
                 return text, text, arguments
         elif call.name == op and call.operands:
             x, arguments = call.operands[0], self._listed([*call.operands[1:], *call.keywords])
-        elif op == "sigmoid" and (exponent := self._exponent_of_sigmoid(call)) is not None:
-            negated = self._inside(exponent, "neg")
-            text = file.atom(negated) if negated else f"(-{file.atom(exponent)})"
-            return file.code(negated) if negated else text, text, ""
         else:
-            return None
+            return written[1:] if (written := self._by_hand(call)) and written[0] == op else None
         text = f"({file.code(x)})" if "\n" in file.code(x) else file.code(x)
-        name = "" if isinstance(x, ast.Name) else self._named(node, text, x, "{}")
+        name = "" if isinstance(x, ast.Name | ast.Attribute) else self._named(node, text, x, "{}")
         return name or file.code(x), name or file.atom(x), arguments
 
     def _named(self, variable: ast.expr, value: str, part: ast.expr, template: str) -> str:
@@ -194,27 +191,22 @@ class _Matcher:
                     return f"{file.atom(x)}.logaddexp({file.code(y)})"
         return None
 
-    def _exponent_of_sigmoid(self, call: WrittenCall) -> ast.expr | None:
-        """The x of 1 / (1 + exp(x))."""
-        match call:
-            case WrittenCall("div", [ast.Constant(1), bottom], []):
-                return self._exponent_after_one(bottom)
-        return None
-
-    def _quotient(self, top: ast.expr, bottom: ast.expr) -> str | None:
-        file, x = self._file, self._inside(top, "exp")
-        if (y := self._exponent_after_one(bottom)) is not None:
-            if isinstance(top, ast.Constant) and top.value == 1:  # 1 / (1 + exp(-x))
-                negated = self._inside(y, "neg")
-                return f"{file.atom(negated)}.sigmoid()" if negated else f"(-{file.atom(y)}).sigmoid()"
-            return f"{file.atom(y)}.sigmoid()" if _same(x, y) else None
-        total = self._call(bottom)
+    def _by_hand(self, call: WrittenCall) -> tuple[str, str, str, str] | None:
+        """Read a quotient as a sigmoid or a softmax. Give which it is, and then what `_logits` gives."""
+        if call.name != "div" or len(call.operands) != 2 or call.keywords:
+            return None
+        file, (top, bottom) = self._file, call.operands
+        x, y, total = self._inside(top, "exp"), self._exponent_after_one(bottom), self._call(bottom)
+        if y is not None and isinstance(top, ast.Constant) and top.value == 1:  # 1 / (1 + exp(-x))
+            if (x := self._inside(y, "neg")) is None:
+                return "sigmoid", f"-{file.atom(y)}", f"(-{file.atom(y)})", ""
+            return "sigmoid", file.code(x), file.atom(x), ""
+        if x is not None and _same(x, y):
+            return "sigmoid", file.code(x), file.atom(x), ""
         if x is None or total.name != "sum" or not _same(x, self._inside(total.argument(0), "exp")):
             return None
         dim = total.argument(1, "dim", "axis")
-        if dim is None:
-            return f"{file.atom(x)}.flatten().softmax(0).view_as({file.code(x)})"
-        return f"{file.atom(x)}.softmax({file.code(dim)})"
+        return ("flat" if dim is None else "softmax"), file.code(x), file.atom(x), file.code(dim) if dim else ""
 
     def _exponent_after_one(self, node: ast.expr) -> ast.expr | None:
         """The x of 1 + exp(x)."""

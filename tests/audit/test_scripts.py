@@ -142,6 +142,10 @@ LOOP_EDITS = [
     ),
     ("loss = Energy().energy(x)", "return F.softplus(x @ self.w).sum()"),
     ("v = x @ w; loss = (v.exp() - v).mean()", "v = v.clamp_max(39)"),
+    (
+        "loss = (w.sin() / w).sum()",
+        "loss = (torch.where(w.abs() < 1e-6, 1e-6, w).sin() / torch.where(w.abs() < 1e-6, 1e-6, w)).sum()",
+    ),
     ("z = x @ w; z /= w.detach().abs().sum(); loss = z.sum()", "z /= w.detach().abs().sum().clamp_min(1e-6)"),
     (
         "d = torch.distributions.Normal(0, w.abs(), validate_args=True); loss = d.rsample().sum()",

@@ -153,6 +153,11 @@ def test_each_hazard_of_a_line_is_shown_with_the_one_edit_that_mends_them_all(tm
     assert "also on this line" in str(report) == str(fxnan.load_report(tmp_path / "report.json"))
 
 
+def test_the_log_of_a_softmax_by_hand_gets_the_stable_form(tmp_path):
+    report, _ = analyze(loss_file(tmp_path, "e = h.exp(); p = e / e.sum(1, keepdim=True); return y * p.log()"))
+    assert "+    return y * h.log_softmax(1)" in report.diff()
+
+
 def test_an_edit_that_a_later_one_makes_needless_is_dropped(tmp_path):
     report, _ = analyze(loss_file(tmp_path, "v = h + 1; s = (0.5 * v).exp(); return s + v.exp() - v"))
     assert changed_lines(report.diff()) == ["+ v = v.clamp_max(39)"]
