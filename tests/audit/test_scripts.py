@@ -184,6 +184,14 @@ def test_inputs_have_the_scripts_names_and_numbered_ones_still_take_a_range(audi
     assert "did you mean 'labels'?" in audited(START + NAMED, {"lables": (0, 2)}).error
 
 
+@pytest.mark.parametrize("blank", ["torch.zeros(8, 4)", "torch.zeros(32).double().float().view(8, 4)"])
+def test_a_blank_that_the_step_fills_in_place_is_no_input(audited, blank):
+    line = f"loss = (out * {blank}.scatter_(1, y.argmax(1, True), 1.0)).sum()"
+    report = audited(START + LOOP.format(line)).report
+    assert {line.split("`")[1] for line in report.assumptions if line.startswith("`")} == {"x", "y"}
+    assert report.ok
+
+
 SERVER = """
 import time
 model = nn.Linear(4, 4).eval()

@@ -237,7 +237,7 @@ def traits_of(function: Any) -> tuple[Trait, bool]:
     trait = _TRAITS.get(name, Trait.WRITES if name.endswith("_") and not name.endswith("__") else Trait.PLAIN)
     if name.startswith(("_record_function", "_set_")):
         return Trait.IGNORED, False
-    if name.startswith("__"):
+    if name.startswith("__") or trait is Trait.MOVES:
         return trait, False
     if getattr(function, "__module__", "") == "torch.nn.functional":
         return trait, re.search("dropout|gumbel|rrelu|fractional|attention", name) is not None
@@ -260,6 +260,13 @@ def calls_behind(values: Iterable[NotedTensor], stretch: Stretch, *, stop_at: It
                 found.add(call)
                 pending += call.operands
     return sorted(found, key=lambda call: call.time)
+
+
+def is_constant(value: NotedTensor, stretch: Stretch) -> bool:
+    """Tell whether it was made from nothing but numbers, as a causal mask is. The stretch's writes to it count."""
+    calls = calls_behind([value], stretch)
+    has_source = any(call.random or not all(operand.call for operand in call.operands) for call in calls)
+    return bool(calls) and not has_source
 
 
 def sources_behind(values: Sequence[NotedTensor], stretch: Stretch) -> list[torch.Tensor]:

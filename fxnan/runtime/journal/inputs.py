@@ -10,7 +10,16 @@ from fxnan._torch.ops import NoCollectives
 from fxnan.errors import INTERNAL_ERRORS
 from fxnan.graph.run import NARROW
 from fxnan.runtime.journal.batches import Origin
-from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch, Trait, calls_behind, name_of, traits_of
+from fxnan.runtime.journal.entries import (
+    Call,
+    NotedTensor,
+    Stretch,
+    Trait,
+    calls_behind,
+    is_constant,
+    name_of,
+    traits_of,
+)
 from fxnan.runtime.journal.rerun import results_of
 from fxnan.runtime.state.snapshot import is_plain
 from fxnan.runtime.state.surroundings import quietly
@@ -126,6 +135,8 @@ class Preparation:
             varying = {noted for noted, rows in sources if rows is not None and rows.shape[:1] in self._unseen_sizes}
         if only_batches and not varying and self._is_made_up(value, values):
             varying = {value for value in values if value.call is not None}
+        if varying:  # a blank that the batch fills in place, as for a one-hot code, is no input of its own
+            varying |= {noted for noted in values & self._overwritten if is_constant(noted, Stretch())}
         for call in every:
             if varying.intersection(call.operands):
                 varying.update(value for value in values if value.call is call)

@@ -20,7 +20,7 @@ from fxnan.graph.devices import current_autocast
 from fxnan.graph.generators import random_state
 from fxnan.graph.program import Program, positional_names
 from fxnan.runtime.journal.batches import Origin
-from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, Stretch, calls_behind, name_of
+from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, Stretch, calls_behind, is_constant, name_of
 from fxnan.runtime.journal.inputs import Preparation, Selection
 from fxnan.runtime.journal.models import facts_of, root_of, variable_for
 from fxnan.runtime.journal.rerun import arguments_of, made_by, results_of
@@ -146,7 +146,7 @@ class NotedStep:
         first = [value for value in (unit.operands if unit else ()) if value in data]
         size = batch_size([data[noted] for noted in [value for value in used if found[value]] or first or data])
         fitting = (value for value in data if value in first or data[value].shape[:1] == (size,))
-        batch = {*(value for value in fitting if not _is_constant(value, self._stretch)), *filter(found.get, data)}
+        batch = {*(value for value in fitting if not is_constant(value, self._stretch)), *filter(found.get, data)}
         return {value: found[value] for value in data if value in batch}
 
     @cached_property
@@ -305,10 +305,3 @@ def _is_learned(value: NotedTensor, tensor: torch.Tensor, units: Sequence[Call])
             return value.origin is None
     is_argument = tensor.is_leaf and any(value in call.operands for call in units)
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and not is_argument)
-
-
-def _is_constant(value: NotedTensor, stretch: Stretch) -> bool:
-    """Tell whether it was made from nothing but numbers, as a causal mask is."""
-    calls = calls_behind([value], stretch)
-    has_source = any(call.random or not all(operand.call for operand in call.operands) for call in calls)
-    return bool(calls) and not has_source
