@@ -5,6 +5,7 @@ Python object, so they are hidden from it. They outlive every block, and so does
 """
 
 import weakref
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -20,6 +21,10 @@ class Ref(weakref.ref[Referent]):
 
 class _IdRef(WeakIdRef):
     __slots__ = ()
+
+
+def still_alive(references: Iterable[weakref.ref[Referent]]) -> list[Referent]:
+    return [thing for reference in references if (thing := reference()) is not None]
 
 
 def by_tensor() -> WeakIdKeyDictionary:

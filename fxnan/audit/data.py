@@ -84,7 +84,7 @@ class ScriptData:
         else:
             indices = samples_behind(source._replace(field=self._fields[name]), values, [row])
             sample = f"sample {indices[0]} of the data set" if indices else "a sample of the data set"
-        value = next(value for value, its in self._step.names.items() if its == name)
+        value = self._step.value_named(name)
         reader = next(call for call in self._step.calls if value in call.operands)
         worst = number_text(values[row][~values[row].isfinite()].flatten()[0].item())
         return Finding(

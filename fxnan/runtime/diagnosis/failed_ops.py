@@ -50,7 +50,7 @@ def birth_of(trial: Trial) -> Event | None:
     event = trial.birth
     if event is not None and event.arrived_in in ("weight", "buffer"):
         return _spoiled_in_the_step(trial) or event
-    value = next((value for value, name in trial.noted.names.items() if event and name == event.source), None)
+    value = None if event is None else trial.noted.value_named(event.source)
     if event is None or event.arrived_in != "input" or value is None or (tensor := value.reference()) is None:
         return event
     journal, notes = trial.journal, trial.journal.stretch.notes

@@ -1,7 +1,6 @@
 """Run a step again on all its ranks at once, since none can do so alone if the step has collectives."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -24,7 +23,7 @@ def birth_in_step(trial: Trial) -> tuple[Event, int] | None:
     try:
         with trial.conditions(is_in_step=True), drawing_from(random_state()), torch.enable_grad():
             program = trial.noted.program.with_inputs(lambda _, x: x.detach().clone().requires_grad_(x.requires_grad))
-            with noting_risky_ops(notes, _plainly):
+            with noting_risky_ops(notes, lambda op, run, args, kwargs: run(*args, **kwargs)):
                 checked.roots = [loss for loss in named_tensors(program.forward()).values() if loss.requires_grad]
                 seeds = list(map(torch.ones_like, checked.roots))
                 torch.autograd.grad(checked.roots, leaves_behind(checked.roots), seeds, allow_unused=True)
@@ -38,7 +37,3 @@ def birth_in_step(trial: Trial) -> tuple[Event, int] | None:
     number = min(map(notes.stretch.notes.index, failed))
     cause = f"{event.cause.partition(';')[0]}, and was the first op to fail when all ranks ran the step again"
     return replace(event, cause=cause), number
-
-
-def _plainly(op: Any, run: Any, args: Any, kwargs: Any) -> Any:
-    return run(*args, **kwargs)

@@ -8,7 +8,7 @@ import torch
 
 from fxnan import kinds
 from fxnan._torch import frames
-from fxnan._torch.weak import Ref
+from fxnan._torch.weak import Ref, still_alive
 from fxnan.findings import Event, Link
 from fxnan.graph.checks import OVERWRITTEN
 from fxnan.graph.program import Program
@@ -32,7 +32,7 @@ def event_for_overwrite(journal: Journal, error: BaseException, update: Update |
     event = _conflict_in(trial, trial.program)
     if event is None and update is not None:
         name, positions, references = update
-        weights = [weight for reference in references if (weight := reference()) is not None]
+        weights = still_alive(references)
         stack = users(caller_among(positions))
 
         def overwrite_weights(loss: Any) -> Any:

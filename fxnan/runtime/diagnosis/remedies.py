@@ -184,11 +184,8 @@ def lower_the_rate(scene: Scene) -> Iterator[Remedy]:
         endings[rate] = scene.run(Tweak(rate=rate))
         if len(working := [rate for rate, ending in endings.items() if scene.is_near(ending.loss, 1 / 4)]) > 1:
             break
-    rate = (
-        working[-1]
-        if working
-        else min(endings, key=lambda rate: (not endings[rate].loss < math.inf, endings[rate].loss))
-    )
+    best = min(endings, key=lambda rate: (not endings[rate].loss < math.inf, endings[rate].loss))
+    rate = working[-1] if working else best
     change, ending, where = Tweak(rate=rate), endings[rate], ""
     kinds = sorted(set(tops.values()), reverse=True)
     for kind in kinds[:_MOST_GROUPS] if working and len(kinds) > 1 else ():

@@ -77,11 +77,8 @@ def with_remedies(
         with _searching(scene):
             found = _search(scene, rewinds=rewinds)
     except Unfit as reason:
-        return (
-            (replace(event, diagnosis=replace(diagnosis, untried=str(reason))) if is_plain else event),
-            None,
-            is_plain,
-        )
+        untried = replace(diagnosis, untried=str(reason))
+        return replace(event, diagnosis=untried) if is_plain else event, None, is_plain
     if lines.stack:
         cause = f"{lines.words} in the optimizer's step, and so {event.cause}"
         fix = "keep this operand away from 0, as by adding eps before the root or the division"
@@ -184,10 +181,8 @@ def _search(scene: Scene, *, rewinds: bool) -> _Found:
             for remedy in offer(scene):
                 attempt = scene.attempt(remedy.advice, remedy.change, remedy.ending)
                 attempts.insert(0 if attempt.helped and best is None else len(attempts), attempt)
-                best, has_tried_rates = (
-                    best or (remedy if attempt.helped else None),
-                    has_tried_rates or offer is lower_the_rate,
-                )
+                best = best or (remedy if attempt.helped else None)
+                has_tried_rates |= offer is lower_the_rate
                 is_too_mild = bool(remedy.change.left_out) and scene.past.was_rewound_for_data
                 if attempt.helped and plan is None and remedy.change.can_be_imposed and not is_too_mild:
                     plan = Restart(

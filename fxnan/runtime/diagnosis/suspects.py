@@ -87,10 +87,8 @@ class Batch:
             if peaks.max() <= max(min(limit, _ABSURD_SIZE), _LEAST_ABSURD) or name not in self.fields:
                 continue
             values = self.fields[name]
-            sizes, limit = (
-                values.abs().nan_to_num_(0, 0, 0),
-                min(limit, math.inf if values.max() <= 0 else _ABSURD_SIZE),
-            )
+            sizes = values.abs().nan_to_num_(0, 0, 0)
+            limit = min(limit, math.inf if values.max() <= 0 else _ABSURD_SIZE)
             if (bad := sizes > max(limit, _LEAST_ABSURD)).any():
                 worst, rest = values.flatten()[sizes.argmax()].item(), sizes[~bad]
                 usual = min(levels) if levels and min(levels) * _ABSURD_FACTOR < abs(worst) else None

@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fxnan._torch.tensors import state_of
-from fxnan._torch.weak import Ref
+from fxnan._torch.weak import Ref, still_alive
 from fxnan.runtime.history.course import WINDOW, Course, Level
 from fxnan.runtime.journal.recording import LossRecorder, RecordedLoss
 from fxnan.runtime.state.checkpoint import Checkpoint, size_of, stand_in, state_tensors
@@ -169,16 +169,16 @@ class Past:
         return self._spills and self._folder is None
 
     def trained(self) -> list[torch.Tensor]:
-        return [weight for reference in self.weights.values() if (weight := reference()) is not None]
+        return still_alive(self.weights.values())
 
     def live_optimizers(self) -> dict[int, Optimizer]:
         found = ((number, reference()) for number, (reference, _) in enumerate(self.optimizers))
         return {number: optimizer for number, optimizer in found if optimizer is not None}
 
-    def checkpoint(self, also: Sequence[torch.Tensor] = ()) -> Checkpoint:
-        copies = (copy for reference in self.copies.values() if (copy := reference()) is not None)
+    def checkpoint(self) -> Checkpoint:
+        copies = still_alive(self.copies.values())
         scale = [] if (scaler := self.scaler()) is None else state_of(scaler)
-        tensors, optimizers = [*self.trained(), *copies, *scale, *also], list(self.live_optimizers().values())
+        tensors, optimizers = [*self.trained(), *copies, *scale], list(self.live_optimizers().values())
         return Checkpoint(self._folder if self._spills else None).add(tensors, optimizers, list(self.models))
 
     def note_thread(self) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fxnan._torch.frames import Position
-from fxnan._torch.weak import Ref
+from fxnan._torch.weak import Ref, still_alive
 from fxnan.graph.generators import RandomState
 from fxnan.runtime.journal.batches import Origin
 from fxnan.runtime.state.snapshot import Snapshot, is_plain
@@ -90,7 +90,7 @@ class Call:
     @property
     def models(self) -> list[nn.Module]:
         """A unit is one of these modules, or is a compiled function that uses them."""
-        return _alive(self.owners)
+        return still_alive(self.owners)
 
     @property
     def targets(self) -> list[NotedTensor]:
@@ -153,7 +153,7 @@ class Stretch:
 
     @property
     def models(self) -> list[nn.Module]:
-        return _alive(self.owners.values())
+        return still_alive(self.owners.values())
 
     def hold_on(self) -> None:
         """Keep alive all that a second run needs, now that one is likely."""
@@ -203,10 +203,6 @@ _NAMES = {
 _TRAITS = {name: trait for trait, names in _NAMES.items() for name in names.split()}
 _ALIASES = {"__get__", "__getitem__", "detach", "view", "view_as", "t", "flatten", "narrow", "select", "diagonal"}
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag", "data"}
-
-
-def _alive(references: Iterable[Ref[nn.Module]]) -> list[nn.Module]:
-    return [module for reference in references if (module := reference()) is not None]
 
 
 def holder_of(value: NotedTensor) -> NotedTensor:
@@ -274,6 +270,11 @@ def sources_behind(values: Sequence[NotedTensor], stretch: Stretch) -> list[torc
     every = (*values, *(value for call in calls_behind(values, stretch) for value in call.operands))
     sources = (value.reference() if value.kept is None else value.kept for value in every if value.call is None)
     return [source for source in sources if source is not None and is_plain(source)]
+
+
+def sources_shaped_like(result: torch.Tensor, call: Call, stretch: Stretch) -> list[torch.Tensor]:
+    """Give the tensors from before the stretch of which the call's result may be an average."""
+    return [source for source in sources_behind(call.operands, stretch) if source.shape == result.shape]
 
 
 def comes_from_floats(value: NotedTensor) -> bool:

@@ -84,6 +84,10 @@ def facts_of(module: nn.Module) -> ModelFacts:
     return FACTS.get(module) or FACTS.setdefault(module, ModelFacts(module))
 
 
+def is_trained(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
+
+
 def models_of(unit: Any, args: Any, kwargs: Any) -> list[nn.Module]:
     """Give the module that is called, or those that a compiled function is given or names."""
     if isinstance(unit, nn.Module):

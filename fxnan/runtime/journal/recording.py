@@ -48,11 +48,11 @@ class RecordedLoss:
         references = (*(thing for thing in held if type(thing) is Ref), *(value.reference for value in self.constants))
         return all(reference() is not None for reference in references)
 
-    def loss(self, change: Callable[[torch.Tensor], torch.Tensor], *, reseeds: bool = True) -> torch.Tensor:
+    def loss(self, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """Run the calls, after the `change` to each tensor of the data."""
         given: dict[NotedTensor, Any] = {value: value.reference() for value in self.constants}
         given |= {value: change(old.tensor()).requires_grad_(old.requires_grad) for value, old in self.data.items()}
-        loss: torch.Tensor = results_of(self.calls, given, [self.root], reseeds)[0]
+        loss: torch.Tensor = results_of(self.calls, given, [self.root])[0]
         return loss
 
 

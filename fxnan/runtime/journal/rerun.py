@@ -48,11 +48,8 @@ def results_of(calls: Sequence[Call], given: Values, wanted: Sequence[NotedTenso
             result = _run(call, args, kwargs, reseeds=reseeds)
         if call.read is not None and (isinstance(call.read, bool) or not call.is_derived) and result != call.read:
             raise OtherPath("the script has read a value here, and would now get another")
-        made = (
-            [result]
-            if isinstance(result, torch.distributions.Distribution) and not call.is_unit
-            else named_tensors(result).values()
-        )
+        is_distribution = isinstance(result, torch.distributions.Distribution) and not call.is_unit
+        made = [result] if is_distribution else named_tensors(result).values()
         results[call] = [*made, *map(resolved, call.written[:1])]
         for maker in {value.call for value in call.operands} - kept:
             if maker is not None and last_use[maker] is call and not call.written:

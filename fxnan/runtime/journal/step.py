@@ -22,7 +22,7 @@ from fxnan.graph.program import Program, positional_names
 from fxnan.runtime.journal.batches import Origin
 from fxnan.runtime.journal.entries import Call, Nested, NotedTensor, Stretch, calls_behind, is_constant, name_of
 from fxnan.runtime.journal.inputs import Preparation, Selection
-from fxnan.runtime.journal.models import facts_of, root_of, variable_for
+from fxnan.runtime.journal.models import facts_of, is_trained, root_of, variable_for
 from fxnan.runtime.journal.rerun import arguments_of, made_by, results_of
 from fxnan.runtime.state.finite import FiniteCheck
 from fxnan.runtime.state.snapshot import Snapshot, is_state
@@ -190,13 +190,15 @@ class NotedStep:
         found = dict(_data_by_place(self.calls))
         return {name: found[value] for value, name in self.names.items() if value in found}
 
+    def value_named(self, name: str | None) -> NotedTensor | None:
+        return next((value for value, its in self.names.items() if its == name), None)
+
     def rows_in_source(self, name: str, rows: Sequence[int]) -> Sequence[int] | None:
-        value = next((value for value, its in self.names.items() if its == name), None)
-        return rows if value is None else self._preparation.unshuffled(value, rows)
+        return rows if (value := self.value_named(name)) is None else self._preparation.unshuffled(value, rows)
 
     def first_use_of(self, name: str | None) -> tuple[Frame, ...]:
         """Find the line that first hands an input, or what is prepared from it, to the model's side."""
-        value = next((value for value, its in self.names.items() if its == name), None)
+        value = self.value_named(name)
         uses = (call for call in self.calls if call.is_derived and value in call.operands)
         return next((sites.caller_among(call.positions) for call in uses if not call.is_unit), ())
 
@@ -244,22 +246,21 @@ class NotedStep:
 
     def leak_of(self, name: str | None) -> tuple[Frame, ...] | None:
         """Find where the script hands an input to the model's side, although it expects NaN there and tests for it."""
-        value = next((value for value, its in self.names.items() if its == name), None)
+        value = self.value_named(name)
         tests = (call for call in self._stretch.calls if name_of(call.function) in ("isnan", "isfinite"))
         if not any(value in call.operands for call in tests):
             return None
         tainted = {value and value.call, *self.prepared} - {None}
         reads = (call for call in self.calls if call.is_derived)
-        first = next(
-            (call for call in reads if any(used is value or used.call in tainted for used in call.operands)), None
-        )
+        leaks = (call for call in reads if any(used is value or used.call in tainted for used in call.operands))
+        first = next(leaks, None)
         is_masked = any(name_of(call.function) in ("isnan", "isfinite") for call in self._calls_for(self.roots, ()))
         return sites.caller_among(first.positions) if first is not None and is_masked and not first.is_unit else None
 
     def model_call(self) -> ModelCall:
         """Choose for a capture the first unit that has weights to train and whose arguments are at hand."""
         known = [call for call in self.units if all(self._given.get(value) is not None for value in call.operands)]
-        call = next((call for call in known if any(map(_is_trained, call.models))), known[0] if known else None)
+        call = next((call for call in known if any(map(is_trained, call.models))), known[0] if known else None)
         used = () if call is None else call.operands
         others = tuple(self.program.inputs[name] for value, name in self.names.items() if value not in used)
         if call is None:
@@ -285,10 +286,6 @@ def _data_by_place(calls: Sequence[Call]) -> Iterator[tuple[NotedTensor, Place]]
             if not (value.is_derived or value.is_weight or value in seen):
                 seen.add(value)
                 yield value, (*call.positions[:1], number)
-
-
-def _is_trained(module: nn.Module) -> bool:
-    return any(weight.requires_grad for weight in module.parameters())
 
 
 def _is_alone(call: Call) -> bool:

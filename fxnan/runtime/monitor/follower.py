@@ -203,10 +203,8 @@ class Follower(Reader):
             if vitals.weights and vitals.weights[0].grad is None:  # no optimizer has stepped on the faulty gradients
                 self.council.meet()
             SKIPS.forget_cleared(vitals.weights)
-        journal.stretch.is_judged, is_fresh = (
-            False,
-            is_late or (bool(vitals.weights) and vitals.weights[0].grad is None),
-        )
+        journal.stretch.is_judged = False
+        is_fresh = is_late or (bool(vitals.weights) and vitals.weights[0].grad is None)
         first = None if math.isfinite(vitals.loss or 0.0) else first_spoiled(roots)
         self._backward = _Backward(roots, [], None, journal.stretch, self.passes.forget(), vitals.loss, first, is_fresh)
         return None

@@ -50,6 +50,7 @@ _UNSEEN_REPLAY = (
     "fxnan cannot see inside the replay of a CUDA graph that the script has captured, "
     "so it checks the weights only at an optimizer's step, at a save and at the end"
 )
+_notify_once = functools.cache(notify)
 _SHOW = "_showwarnmsg"  # every warning passes through it, whoever shows or records it
 
 
@@ -72,9 +73,8 @@ def detach(user: object) -> None:
     compiled_functions.detach(user)
     _kernels.detach(user)
     _wrappers.detach(user)
-    _gates.detach(
-        user, lingers=keeper.can_rewind() or SKIPS.needs_optimizers() or bool(UPDATES.unread) or _has_stopped()
-    )
+    lingers = keeper.can_rewind() or SKIPS.needs_optimizers() or bool(UPDATES.unread) or _has_stopped()
+    _gates.detach(user, lingers=lingers)
 
 
 def _has_stopped() -> bool:
@@ -115,11 +115,6 @@ def _replaying(replay: Callable[..., Any], graph: Any) -> Any:
     return replay(graph)
 
 
-@functools.cache
-def _notify_once(text: str) -> None:
-    notify(text)
-
-
 def _noting_scaler(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def scale(scaler: GradScaler, outputs: Any) -> Any:
@@ -147,13 +142,8 @@ def _gates() -> Iterator[Any]:
 @autograd.untraced
 def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords] | None:
     """The gradients are final now or, if the step has a closure, once that has run."""
-    if (
-        (journal := listener()) is not None
-        and journal.plain_models
-        and len(args) == 1
-        and not kwargs
-        and _is_quiet(journal)
-    ):
+    journal, is_bare = listener(), len(args) == 1 and not kwargs
+    if journal is not None and journal.plain_models and is_bare and _is_quiet(journal):
         journal.begin_update(sys._getframe(1))
         keeper.before_update(optimizer, ())
         return None
@@ -161,8 +151,8 @@ def _before_step(optimizer: Optimizer, args: Arguments, kwargs: Keywords) -> tup
         return None
     if autograd.running_backward() >= 0:
         UPDATES.inside_backward(optimizer)
-    if not (listener() or SKIPS.has_pending_fault() or keeper.has_past(optimizer)):
-        if len(args) == 1 and not kwargs:
+    if not (journal or SKIPS.has_pending_fault() or keeper.has_past(optimizer)):
+        if is_bare:
             _check_changed_gradients(optimizer)
         return None
     if callable(closure := kwargs.get("closure")):

@@ -119,14 +119,10 @@ def _keep_backward(history: History, past: Past, journal: Journal, backward: Hea
 
 
 def _note_sizes(history: History, past: Past) -> None:
-    weights, step = past.trained(), history.step
+    weights, by_weight = past.trained(), dict[int, float]()
     keys = list(map(id, weights))
-    past.leaps.append((step, {}))
-    history.when_read(Norms(weights), functools.partial(_fill, past.leaps[-1][1], keys))
-
-
-def _fill(sizes: dict[int, float], keys: list[int], values: list[float]) -> None:
-    sizes.update(zip(keys, values, strict=True))
+    past.leaps.append((history.step, by_weight))
+    history.when_read(Norms(weights), lambda sizes: by_weight.update(zip(keys, sizes, strict=True)))
 
 
 def _before_update_by_hand(past: Past, backward: Healthy) -> None:

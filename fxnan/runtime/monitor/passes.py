@@ -31,7 +31,7 @@ from fxnan.runtime.journal.entries import (
     name_of,
 )
 from fxnan.runtime.journal.journal import Journal
-from fxnan.runtime.journal.models import facts_of, names_in_running_code
+from fxnan.runtime.journal.models import facts_of, is_trained, names_in_running_code
 from fxnan.runtime.journal.notices import notify
 from fxnan.runtime.monitor.logged import new_parts_of, spoils_a_loss
 from fxnan.runtime.monitor.refusals import Refusals, any_was_set
@@ -219,7 +219,7 @@ class Passes:
 
     def _is_training(self, trial: Trial) -> bool:
         calls = [call for call in trial.noted.units or trial.noted.calls if call.has_gradients and call.is_derived]
-        calls = [call for call in calls if any(map(_trains, call.models))] or ([] if trial.noted.units else calls)
+        calls = [call for call in calls if any(map(is_trained, call.models))] or ([] if trial.noted.units else calls)
         if self._trained:
             return any((*call.positions, call.was_training) in self._trained for call in calls)
         return any(call.was_training is not False for call in calls)
@@ -275,10 +275,6 @@ def _is_a_metric(call: Call) -> bool:
 
 def _is_tested(value: NotedTensor, stretch: Stretch) -> bool:
     return any(value in call.operands and name_of(call.function).startswith("is") for call in stretch.calls)
-
-
-def _trains(model: torch.nn.Module) -> bool:
-    return any(weight.requires_grad for weight in model.parameters())
 
 
 def _with_buffers(event: Event, trial: Trial, buffers: Sequence[torch.Tensor]) -> Event:

@@ -13,7 +13,7 @@ from fxnan._torch.autograd import version_of
 from fxnan._torch.distributed import is_distributed
 from fxnan._torch.frames import Position
 from fxnan._torch.tensors import each_norm
-from fxnan._torch.weak import Ref
+from fxnan._torch.weak import Ref, still_alive
 from fxnan.runtime.history.history import History
 from fxnan.runtime.journal.entries import Stretch
 from fxnan.runtime.journal.journal import Journal
@@ -33,9 +33,7 @@ class Routine:
         """The latter says that the last `backward()` had nothing to note."""
 
     def weights(self) -> list[torch.Tensor]:
-        return [
-            weight for reference in self._weights if (weight := reference()) is not None and weight.grad is not None
-        ]
+        return [weight for weight in still_alive(self._weights) if weight.grad is not None]
 
     def is_fresh(self) -> bool:
         return (first := self._weights[0]()) is not None and first.grad is None
@@ -51,13 +49,9 @@ class Routine:
 
 def can_become_routine(journal: Journal, stretch: Stretch, weights: Sequence[torch.Tensor]) -> bool:
     """Tell whether a healthy step that has been noted in full had nothing in it that jottings would lose."""
-    if (
-        sum(map(torch.numel, weights)) > _MOST_ELEMENTS
-        or journal.unit
-        or journal.scaler
-        or stretch.is_judged
-        or is_distributed()
-    ):
+    if journal.unit or journal.scaler or stretch.is_judged or is_distributed():
+        return False
+    if sum(map(torch.numel, weights)) > _MOST_ELEMENTS:
         return False
     if not all(weight.is_cpu and weight.dtype is torch.float32 and weight.is_leaf for weight in weights):
         return False

@@ -23,7 +23,7 @@ from fxnan._torch.patches import patched
 from fxnan._torch.tensors import state_of
 from fxnan.findings import Frame
 from fxnan.graph.sites import is_plumbing
-from fxnan.runtime.journal.entries import Call, NotedTensor, holder_of, sources_behind
+from fxnan.runtime.journal.entries import Call, NotedTensor, holder_of, sources_behind, sources_shaped_like
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.respond.writes import is_arithmetic
 from fxnan.runtime.state.finite import spoiled_among
@@ -126,11 +126,7 @@ class Aftermath:
         is_mixed = result.shape in self._shapes and result.is_floating_point()
         if self._turn is None or not is_mixed or (value := self._journal.known(result)) is None:
             return
-        alike = {
-            storage_of(source): source
-            for source in sources_behind(call.operands, self._journal.stretch)
-            if source.shape == result.shape
-        }
+        alike = {storage_of(source): source for source in sources_shaped_like(result, call, self._journal.stretch)}
         olds = [source.detach() for source in alike.values() if not self._is_state(source)]
         if len(alike) == 2 and len(olds) == 1:
             first, second = (source.detach().to(result) for source in alike.values())

@@ -96,11 +96,8 @@ class StepEvidence:
             others = "other ranks'" if self.replicas else "those that were there before"
             self.trial.doubts.append(f"the gradients are summed with {others}")
         event = self.found or first_failed(self.trial, phase) or self._unexplained(phase)
-        return (
-            event
-            if self.start.roots or self.trial.noted.units or not self.has_seen_backward
-            else replace(event, phase="update")
-        )
+        is_update = self.has_seen_backward and not (self.start.roots or self.trial.noted.units)
+        return replace(event, phase="update") if is_update else event
 
     def _unexplained(self, phase: Phase) -> Event:
         cause, fix = "Inf or NaN escaped from the step that ends here", events.WATCH_IT

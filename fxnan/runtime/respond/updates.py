@@ -195,10 +195,8 @@ class Updates:
             weights = [] if optimizer is None else weights_of(optimizer)
             event = self.fault_among(weights, is_prompt=is_prompt) or (optimizer and self._spoiled_moment(optimizer))
             if optimizer is None and not math.isfinite(sum(sizes)):
-                cause, stack = (
-                    "this step wrote Inf or NaN into a weight",
-                    sites.users(sites.caller_among(check.positions)),
-                )
+                cause = "this step wrote Inf or NaN into a weight"
+                stack = sites.users(sites.caller_among(check.positions))
                 event = replace(events.unexplained(stack, "update", cause, kinds.UPDATE.fix), spoiled=("weights",))
             if event:
                 event = diagnosed(replace(event, step=check.step), Trial(Journal()), weights)

@@ -181,11 +181,8 @@ class _Judge:
 
     def _is_left_to_the_script(self, event: Event) -> bool:
         """Recognise an overflow of float16 under a loss scale made by hand. It does harm only if it is used."""
-        roots, trial, is_overflow = (
-            self._evidence.start.roots,
-            self._evidence.trial,
-            KINDS[event.kind].goal == "overflow",
-        )
+        roots, trial = self._evidence.start.roots, self._evidence.trial
+        is_overflow = KINDS[event.kind].goal == "overflow"
         is_scaled_loss = is_overflow and event.op == "mul" and event.index == ()
         if self._scale > 1 or not roots or not (event.spoiled == ("gradients",) or is_scaled_loss):
             return False

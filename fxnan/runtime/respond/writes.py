@@ -18,7 +18,7 @@ from fxnan.runtime.diagnosis.diagnose import diagnosed
 from fxnan.runtime.diagnosis.trial import Trial
 from fxnan.runtime.history.history import HISTORIES, History
 from fxnan.runtime.history.past import Past
-from fxnan.runtime.journal.entries import Call, NotedTensor, holder_of, name_of, sources_behind
+from fxnan.runtime.journal.entries import Call, NotedTensor, holder_of, name_of, sources_shaped_like
 from fxnan.runtime.journal.journal import Journal
 from fxnan.runtime.journal.models import names_in_running_code
 from fxnan.runtime.respond.policy import Policy, announce, choose
@@ -64,21 +64,14 @@ class WeightWrites:
 
     def note_average(self, call: Call, result: torch.Tensor) -> None:
         """An average may also take the place of the old one. It is mixed from that and a weight of its shape."""
-        if (
-            (history := HISTORIES.latest()) is None
-            or result.shape not in history.shapes
-            or not holds_plain_floats(result)
-        ):
+        history = HISTORIES.latest()
+        if history is None or result.shape not in history.shapes or not holds_plain_floats(result):
             return
         if history.past is not None:
             near = (weight for weight in _tensors_near(call.operands) if id(weight) in history.past.weights)
             history.past.rebound |= {id(weight): Ref(result) for weight in near if _lies_near(weight, result, call)}
         if not (check := FiniteCheck([result])).is_ready or check.read():
-            alike = [
-                source
-                for source in sources_behind(call.operands, self._journal.stretch)
-                if source.shape == result.shape
-            ]
+            alike = sources_shaped_like(result, call, self._journal.stretch)
             weights = [source for source in alike if HISTORIES.find([source]) and not HISTORIES.has_given_up(source)]
             if weights and len(alike) > len(weights) and all(map(_is_new, alike)):
                 self.pending.append(

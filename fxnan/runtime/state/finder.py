@@ -14,6 +14,7 @@ from torch import nn
 from fxnan._torch.autograd import version_of
 from fxnan._torch.distributed import is_sharded
 from fxnan._torch.modules import own_buffers, own_weights, users_path
+from fxnan._torch.weak import still_alive
 from fxnan.graph.holdings import LONGEST, attributes_of, holdings, is_generator
 from fxnan.graph.later import Later
 from fxnan.graph.tensors import peaks_of
@@ -63,12 +64,12 @@ class StateFinder:
         if not (self._custom or (copies and (self._layers or self._moving or (is_searching and self._frozen)))):
             return None
         trains = torch.is_grad_enabled()
-        custom = [module for module in _alive(self._custom) if module.training or trains]
-        layers = [layer for layer in _alive(self._layers if copies else ()) if layer.training]
+        custom = [module for module in still_alive(self._custom) if module.training or trains]
+        layers = [layer for layer in still_alive(self._layers if copies else ()) if layer.training]
         registered: list[Table] = [own_buffers(module) for module in (*layers, *custom) if own_buffers(module)]
         registered += (own_weights(module) for module in custom if _has_frozen_weights(module))
         moving = [layer for child, layer in self._frozen if child in self._moving] if copies and self._moving else []
-        registered += map(own_weights, _alive(moving))
+        registered += map(own_weights, still_alive(moving))
         held = [thing for module in custom for _, thing in _holdings(module)]
         tables = [*map(vars, custom), *(table for thing in held if (table := attributes_of(thing)) is not None)]
         probed = self._unmoved() if is_searching and copies and root.training else {}
@@ -76,7 +77,7 @@ class StateFinder:
             return None
         sequences = [thing for thing in held if isinstance(thing, list | deque) and len(thing) <= LONGEST]
         copied, uncopied = list[torch.Tensor](), list[torch.Tensor]()
-        sure = {id(weight) for layer in _alive(moving) for weight in own_weights(layer).values()}
+        sure = {id(weight) for layer in still_alive(moving) for weight in own_weights(layer).values()}
         for tensor in filter(
             is_state, itertools.chain(*(table.values() for table in registered), held, *probed.values())
         ):
@@ -95,7 +96,7 @@ class StateFinder:
     def _unmoved(self) -> dict[str, list[torch.Tensor]]:
         found: dict[str, list[torch.Tensor]] = {}
         for child, reference in self._frozen:
-            for layer in _alive([] if child in self._moving else [reference]):
+            for layer in still_alive([] if child in self._moving else [reference]):
                 weights = (weight for weight in own_weights(layer).values() if is_state(weight) and weight.numel())
                 found.setdefault(child, []).extend(w for w in weights if holds_plain_floats(w) and w.is_contiguous())
         return {child: weights for child, weights in found.items() if weights}
@@ -151,10 +152,6 @@ def still_spoiled(roots: Collection[nn.Module], snapshots: Collection[Snapshot])
     uncopied = ((name, tensor) for name, tensor in named if not tensor.requires_grad and id(tensor) not in copied)
     state = {users_path(name): tensor for name, tensor in uncopied if holds_plain_floats(tensor)}
     return [name for name, peak in zip(state, peaks_of(list(state.values())), strict=True) if math.isnan(peak)]
-
-
-def _alive(references: Sequence[weakref.ref[nn.Module]]) -> Iterator[nn.Module]:
-    return (module for reference in references if (module := reference()) is not None)
 
 
 def _is_torchs(module: nn.Module) -> bool:

@@ -48,13 +48,6 @@ class Snapshot:
         self.on_end: Callable[[], None] | None = None
         self.time, self.key = next(CLOCK), tuple(map(id, (*registered, *tables) or copied))
 
-    @staticmethod
-    def of_optimizer(optimizer: Optimizer) -> "Snapshot":
-        """Copy the optimizer's weights, its state and its settings."""
-        tables = [optimizer.state, *optimizer.state.values(), *optimizer.param_groups]
-        state = [value for table in tables for value in table.values() if isinstance(value, torch.Tensor)]
-        return Snapshot([*weights_of(optimizer), *state], tables=tables, is_exact=True)
-
     def _copy(self, tensors: Sequence[torch.Tensor]) -> None:
         """A model may have hundreds of small buffers, so those of one device and dtype share a copy."""
         groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
@@ -81,14 +74,8 @@ class Snapshot:
 
     def clear(self) -> None:
         """Let go of everything, since the model is gone."""
-        self._before, self._after, self._sequences, self._generators, self._uncopied, self._copies = (
-            [],
-            [],
-            [],
-            [],
-            [],
-            [],
-        )
+        self._before, self._after, self._sequences = [], [], []
+        self._generators, self._uncopied, self._copies = [], [], []
 
     def covers(self, table: Table) -> bool:
         return any(own is table for own, _ in self._before)

@@ -5,8 +5,14 @@ import torch
 from torch import nn
 
 from fxnan.runtime.state.finder import StateFinder
-from fxnan.runtime.state.snapshot import Snapshot, restore, rewound
+from fxnan.runtime.state.snapshot import Snapshot, restore, rewound, weights_of
 from tests.runtime.common import assert_same, snapshot
+
+
+def snapshot_of(optimizer):
+    tables = [optimizer.state, *optimizer.state.values(), *optimizer.param_groups]
+    state = [value for table in tables for value in table.values() if isinstance(value, torch.Tensor)]
+    return Snapshot([*weights_of(optimizer), *state], tables=tables, is_exact=True)
 
 
 def step(model, optimizer, x):
@@ -22,7 +28,7 @@ def test_steps_from_a_restored_optimizer_repeat_bit_for_bit(kind, steps_before):
     optimizer = kind(model.parameters(), lr=0.1)
     for _ in range(steps_before):
         step(model, optimizer, x)
-    before, kept = snapshot(model, optimizer), [StateFinder().snapshot(model), Snapshot.of_optimizer(optimizer)]
+    before, kept = snapshot(model, optimizer), [StateFinder().snapshot(model), snapshot_of(optimizer)]
     step(model, optimizer, x)
     first = snapshot(model, optimizer)
     optimizer.param_groups[0]["lr"] = 5.0
