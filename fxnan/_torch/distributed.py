@@ -58,16 +58,14 @@ def unreduced_gradients(module: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
     found = {}
     for weight in _fsdp_weights(module):
         own = getattr(getattr(weight, "_unsharded_param", None), "grad", None)
-        if (
-            gradient := own if weight.unsharded_accumulated_grad is None else weight.unsharded_accumulated_grad
-        ) is not None:
+        gradient = own if weight.unsharded_accumulated_grad is None else weight.unsharded_accumulated_grad
+        if gradient is not None:
             found[weight.sharded_param] = gradient
     return found
 
 
-def _fsdp_weights(module: Any) -> Iterator[Any]:
-    states = (part._get_fsdp_state() for part in module.modules() if is_sharded(part))
-    return (weight for state in states for group in _weight_groups(state) for weight in group.fsdp_params)
+def _fsdp_weights(module: nn.Module) -> Iterator[Any]:
+    return (weight for group in _weight_groups(module) for weight in group.fsdp_params)
 
 
 def gathered_bytes(module: nn.Module) -> int:
@@ -91,10 +89,8 @@ def without_wrappers(modules: Collection[Any]) -> Iterator[None]:
         for module in filter(is_sharded, modules):
             for table in (module._forward_pre_hooks, module._forward_hooks):
                 undo.callback(_refill, table, dict(table))
-                _refill(
-                    table,
-                    {key: hook for key, hook in table.items() if "fsdp" not in str(getattr(hook, "__module__", ""))},
-                )
+                for key in [key for key, hook in table.items() if "fsdp" in str(getattr(hook, "__module__", ""))]:
+                    del table[key]
             policy = module._get_fsdp_state()._mp_policy
             if policy.param_dtype is not None and policy.cast_forward_inputs:
                 cast = partial(_cast, policy.param_dtype)
@@ -135,9 +131,10 @@ def _mesh_of(module: Any) -> Any:
     return max(meshes, key=lambda mesh: mesh.size(), default=None)
 
 
-def _weight_groups(state: Any) -> list[Any]:
-    several = getattr(state, "_fsdp_param_groups", None)
-    return list(filter(None, [state._fsdp_param_group] if several is None else several))
+def _weight_groups(module: Any) -> Iterator[Any]:
+    for state in (part._get_fsdp_state() for part in module.modules() if is_sharded(part)):
+        several = getattr(state, "_fsdp_param_groups", None)
+        yield from filter(None, [state._fsdp_param_group] if several is None else several)
 
 
 def reduces_next_backward(module: nn.Module) -> bool:
@@ -147,14 +144,12 @@ def reduces_next_backward(module: nn.Module) -> bool:
 
 def waits_for_all(module: nn.Module) -> bool:
     """Tell whether a `backward()` that reduces is sure to have waited for every rank. FSDP's may only accumulate."""
-    states = (part._get_fsdp_state() for part in module.modules() if is_sharded(part))  # type: ignore[operator]
-    return all(group.reduce_grads for state in states for group in _weight_groups(state))
+    return all(group.reduce_grads for group in _weight_groups(module))
 
 
 def keeps_ranks_in_step(module: nn.Module) -> bool:
     """If FSDP neither reduces nor gives its weights back, one rank may run more micro-batches than another."""
-    states = (part._get_fsdp_state() for part in module.modules() if is_sharded(part))  # type: ignore[operator]
-    groups = [group for state in states for group in _weight_groups(state)] if is_sharded(module) else []
+    groups = list(_weight_groups(module)) if is_sharded(module) else []
     return not groups or any(group.reduce_grads or group.reshard_after_backward for group in groups)
 
 

@@ -145,10 +145,6 @@ def positions_to_user(frame: FrameType | None) -> list[Position]:
     return positions
 
 
-def is_optimizer_step(code: CodeType) -> bool:
-    return code.co_name == "wrapper" and code.co_filename == _OPTIMIZER
-
-
 def is_clipping(name: str, positions: Sequence[Position]) -> bool:
     """Tell whether the call is one of those with which PyTorch clips gradients, or takes the loss scale off them."""
     return name.startswith("_amp_") or any(code.co_filename == _CLIPPING for code, _ in positions)
@@ -162,4 +158,5 @@ def failed_roots(error: BaseException) -> list[torch.Tensor]:
 
 def step_around(frame: FrameType | None) -> FrameType | None:
     """Find the frame of the optimizer's step in whose closure or hook this frame runs."""
-    return next((outer for outer in outward(frame) if is_optimizer_step(outer.f_code)), None)
+    wrappers = (outer for outer in outward(frame) if outer.f_code.co_name == "wrapper")
+    return next((wrapper for wrapper in wrappers if wrapper.f_code.co_filename == _OPTIMIZER), None)

@@ -23,6 +23,7 @@ from torch.optim.optimizer import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from fxnan._torch.autograd import passed_through, running_backward
+from fxnan._torch.frames import outward
 from fxnan._torch.patches import patched, replacing
 from fxnan._torch.tensors import fake_mode
 
@@ -222,12 +223,8 @@ class Listener(TorchFunctionMode, abc.ABC):
 
     def leave_failed_update(self) -> None:
         """Come out of a step that has raised, after which PyTorch runs no hook."""
-        frame: FrameType | None = sys._getframe(1)
-        while self._update is not None and frame is not self._update[0]:
-            if frame is None:
-                return self.end_update()
-            frame = frame.f_back
-        return None
+        if self._update is not None and self._update[0] not in outward(sys._getframe(1)):
+            self.end_update()
 
 
 def _leave_in_child() -> None:

@@ -79,9 +79,8 @@ class Baseline:
     def _entries_of(self, result: Result, problems: Iterable[Problem]) -> dict[Problem, BaselineEntry]:
         def entry(problem: Problem) -> BaselineEntry:
             frame = problem.frame
-            file, scope, code = (
-                ("", "", "") if frame is None else (short_path(frame.file, self._root), *_code_at(frame))
-            )
+            file = "" if frame is None else short_path(frame.file, self._root)
+            scope, code = ("", "") if frame is None else _code_at(frame)
             return BaselineEntry(result.target, file, scope, problem.kind, problem.op, code, problem.severity == "note")
 
         return {problem: _without_input(entry(problem)) for problem in problems}

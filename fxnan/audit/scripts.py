@@ -3,7 +3,6 @@
 Without an optimizer, each `backward()` is a step. Without that too, the first call of a model is.
 """
 
-import inspect
 import linecache
 import math
 import re
@@ -27,7 +26,7 @@ from fxnan.audit.step import ScriptStep
 from fxnan.audit.targets import WAIT, Target
 from fxnan.errors import InputError
 from fxnan.graph import sites
-from fxnan.graph.program import Program
+from fxnan.graph.program import Program, needs_closure
 from fxnan.ranges.inputs import InputRange
 from fxnan.report.report import Report
 from fxnan.runtime.journal.entries import Call, NotedTensor, Stretch
@@ -184,7 +183,7 @@ class _FirstSteps:
         step = self._ranges.step_for(roots, stretch, units, is_last=is_last)
         program = step.whole(weight for loss in losses for weight in loss.weights)
         program = replace(program, loss_fn=_total if len(roots) > 1 else None)
-        if optimizer is not None and not units and not _needs_closure(optimizer):
+        if optimizer is not None and not units and not needs_closure(optimizer):
             program = replace(program, optimizer=optimizer, update_caller=sites.users(sites.caller()))
         return self._report_on(step, program)
 
@@ -216,8 +215,3 @@ def _raise(error: Exception) -> NoReturn:
 
 def _total(losses: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack([each.float().sum() for each in losses]).sum()
-
-
-def _needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty

@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from fxnan._torch.cuda_autocast import cuda_autocast, cuda_autocast_allowed, is_inside_idle_cuda_autocast
-from fxnan._torch.ops import DispatchMode, Op, changes_in_place, qualified_name
+from fxnan._torch.ops import DispatchMode, Op, changes_in_place, qualified_name, tree_map_only
 from fxnan.errors import InputError
 from fxnan.graph.aliases import tensors_in
 from fxnan.graph.devices import current_autocast
@@ -88,10 +87,7 @@ class _WideWhereMissing(DispatchMode):
 
 
 def _converted(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
-    def convert(each: Any) -> Any:
-        return each.to(new) if isinstance(each, torch.Tensor) and each.dtype == old else each
-
-    return fx.node.map_aggregate(values, convert)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, values)
 
 
 def for_device(program: Program, device: Any) -> Program:

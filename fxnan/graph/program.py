@@ -133,9 +133,13 @@ def _check_optimizer(optimizer: Any) -> None:
         raise InputError(f"optimizer is the class {optimizer.__name__}; pass {optimizer.__name__}(model.parameters())")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
+    if needs_closure(optimizer):
         raise InputError(f"{type(optimizer).__name__} runs the model itself through a closure, which is not analysed")
+
+
+def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _split(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -161,10 +161,8 @@ class _PythonReads(TorchFunctionMode):
             self._raw.expose(args[0], self._recorder.describe(""))
         reads, kwargs = self._recorder.step.reads, kwargs or {}
         count = len(reads)
-        outer, self._raw.call = (
-            self._raw.call,
-            None if getattr(function, "__name__", "") in self._BACKWARDS else object(),
-        )
+        outer = self._raw.call
+        self._raw.call = None if getattr(function, "__name__", "") in self._BACKWARDS else object()
         try:
             result = function(*args, **kwargs)
         finally:

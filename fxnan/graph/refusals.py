@@ -64,11 +64,8 @@ _DEMANDS: dict[tuple[str, str | None], tuple[Demand, ...]] = {
 
 @cache
 def demands_of(op: Any) -> tuple[Demand, ...]:
-    return _demands_of(op) if isinstance(op, Op) else ()
-
-
-@cache
-def _demands_of(op: Op) -> tuple[Demand, ...]:
+    if not isinstance(op, Op):
+        return ()
     name, overload = qualified_name(op), str(op).rpartition(".")[2]
     return _DEMANDS.get((name, overload)) or _DEMANDS.get((name, None), ())
 

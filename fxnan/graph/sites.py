@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any
@@ -98,11 +98,6 @@ def _owner_of(file: str) -> str:
     if is_plumbing(file) or (frame.in_torch and file.endswith("functional.py")):
         return "plumbing"
     return "library" if frame.in_library else "user"
-
-
-def stack_of(positions: Sequence[Position]) -> tuple[Frame, ...]:
-    """Every frame that tells a reader something, from positions that are given innermost first."""
-    return tuple(_frame(code, at) for code, at in reversed(positions) if not is_plumbing(code.co_filename))
 
 
 def _frame(code: CodeType, instruction: int) -> Frame:

@@ -89,12 +89,12 @@ class Undo(DispatchMode):
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if not is_transformed(tensor):  # `functional_call` has put it there for a while
                     self.keep_tensor(tensor)
-        for thing in (*state_tables(module), *(each for _, each in holdings(module))):
-            self._keep_contents(thing)
+        things = (*state_tables(module), *(each for _, each in holdings(module)))
+        self._actions += filter(None, map(restorer, things))
 
     def keep_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        for table in (vars(optimizer), optimizer.state, *optimizer.state.values(), *optimizer.param_groups):
-            self._keep_contents(table)
+        tables = (vars(optimizer), optimizer.state, *optimizer.state.values(), *optimizer.param_groups)
+        self._actions += filter(None, map(restorer, tables))
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -109,7 +109,3 @@ class Undo(DispatchMode):
                     tensor.copy_(old)
                 for action in reversed(self._actions):
                     action()
-
-    def _keep_contents(self, thing: Any) -> None:
-        if (restore := restorer(thing)) is not None:
-            self._actions.append(restore)

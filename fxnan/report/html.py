@@ -12,13 +12,9 @@ from fxnan.report import plot, text, timeline
 from fxnan.report.results import Result
 
 
-def to_html(results: Sequence[Result], stale: Sequence[str] = ()) -> str:
-    return render("report.html", is_fragment=False, results=results, stale=stale)
-
-
-def to_fragment(results: Sequence[Result]) -> str:
-    """For a notebook. Its styles apply to nothing outside it."""
-    return render("report.html", is_fragment=True, results=results, stale=())
+def to_html(results: Sequence[Result], stale: Sequence[str] = (), *, is_fragment: bool = False) -> str:
+    """A fragment is for a notebook. Its styles apply to nothing outside it."""
+    return render("report.html", is_fragment=is_fragment, results=results, stale=stale)
 
 
 def render(name: str, *, is_fragment: bool, **values: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from fxnan._util.files import read_document
 from fxnan.errors import FxnanError, InputError
 from fxnan.findings import Finding
-from fxnan.report.html import to_fragment, to_html
+from fxnan.report.html import to_html
 from fxnan.report.results import Contents, Result
 from fxnan.report.stored import FORMAT, VERSION, contents_from_json, to_json
 
@@ -83,7 +83,7 @@ class Report(Contents):
         return Result("", self).text()
 
     def _repr_html_(self) -> str:
-        return to_fragment([Result("", self)])
+        return to_html([Result("", self)], is_fragment=True)
 
 
 def load_report(path: str | os.PathLike[str], *, target: str | None = None) -> Report:

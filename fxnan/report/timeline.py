@@ -27,7 +27,8 @@ class Panel(NamedTuple):
 
 
 def panels_of(run: Any) -> Iterator[Panel]:
-    troubles = sorted((trouble for trouble in (*run.warnings, *run.faults) if trouble.step is not None), key=_step_of)
+    troubles = [trouble for trouble in (*run.warnings, *run.faults) if trouble.step is not None]
+    troubles.sort(key=lambda trouble: trouble.step)
     tried = next((trouble.diagnosis.tried for trouble in troubles[::-1] if _was_rehearsed(trouble)), ())
     moments: list[Moment] = [("warning", "warning", warning.step) for warning in run.warnings]
     moments += [("error", "fault", fault.step) for fault in run.faults if fault.step is not None]
@@ -50,10 +51,6 @@ def panels_of(run: Any) -> Iterator[Panel]:
             yield _panel(
                 "loss under each remedy that was tried", [("the run", curves[0][1]), *lines], span, moments, end
             )
-
-
-def _step_of(trouble: Any) -> int:
-    return int(trouble.step)
 
 
 def _onset_of(trouble: Any) -> int:

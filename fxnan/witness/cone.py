@@ -4,7 +4,7 @@ This runs only the ops that lead to those nodes and none of the user's code, and
 the backward pass. It stays on the recorded path, so what it finds is a candidate and never a proof.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from fxnan.graph.raw import raw_kernel
 from fxnan.graph.step import Source, Step
 from fxnan.graph.walks import ancestors, cone_of, descendants
 from fxnan.witness.space import Point, Space, Variable
+
+ConeFunction = Callable[[Point], list[Any]]
+"""It gives the outputs of a cone, from the values of its moving variables."""
 
 
 class Keeper:
@@ -73,7 +76,7 @@ class Cone:
         """Those on which the outputs depend, the nearest first."""
         return list(dict.fromkeys(self._variables.values()))
 
-    def around(self, point: Point, moving: Collection[Variable]) -> "ConeFunction":
+    def around(self, point: Point, moving: Collection[Variable]) -> ConeFunction:
         """Compute once whatever does not depend on the `moving` variables."""
         starts = [node for node, variable in self._variables.items() if variable in moving]
         live = descendants(starts, among=set(self._nodes) - self._kept.keys())
@@ -84,22 +87,11 @@ class Cone:
         with torch.no_grad():
             fixed = execute([node for node in self._nodes if node not in live], given, needed - live, run_recorded)
         places = {node: variable for node, variable in self._variables.items() if node in live}
-        return ConeFunction([node for node in self._nodes if node in live], fixed, places, self._outputs)
+        nodes = [node for node in self._nodes if node in live]
 
+        def outputs_at(point: Point) -> list[Any]:
+            moved = {node: point[variable] for node, variable in places.items()}
+            values = execute(nodes, fixed | moved, self._outputs, run_recorded)
+            return [values[node] for node in self._outputs]
 
-class ConeFunction:
-    """The outputs of a cone, from the values of its moving variables."""
-
-    def __init__(
-        self,
-        nodes: list[fx.Node],
-        fixed: dict[fx.Node, Any],
-        places: dict[fx.Node, Variable],
-        outputs: Sequence[fx.Node],
-    ) -> None:
-        self._nodes, self._fixed, self._places, self._outputs = nodes, fixed, places, outputs
-
-    def __call__(self, point: Point) -> list[Any]:
-        given = self._fixed | {node: point[variable] for node, variable in self._places.items()}
-        values = execute(self._nodes, given, self._outputs, run_recorded)
-        return [values[node] for node in self._outputs]
+        return outputs_at
