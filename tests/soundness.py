@@ -11,6 +11,7 @@ from fxnan.graph.record import record
 from fxnan.ranges.inputs import InputRange, input_ranges
 from fxnan.ranges.range import fault, range_of
 from fxnan.ranges.registry import has_rule
+from fxnan.ranges.relations.tighten import Tightener
 from fxnan.ranges.sources import analyse_step
 from fxnan.ranges.value import Basis, Value
 
@@ -50,7 +51,9 @@ def analysed(function, args, ranges=None):
 
 def result_range(function, args, **ranges):
     step, values, _ = analysed(function, args, ranges)
-    return values.values[step.sinks[0].node].range
+    result = values.values[step.sinks[0].node]
+    Tightener().tighten([result])
+    return result.range
 
 
 def violations(function, args, ranges):
@@ -73,6 +76,7 @@ def check(function, args):
 
 def _violations(step, values, collector):
     """It stops at an overflow that the printed assumptions exclude, and at a failed check, which has to be foreseen."""
+    Tightener().tighten([value for value in values.values.values() if isinstance(value, Value)])  # every claim is tried
     unwritten = set()
     for node in step.graph.nodes:
         if node in collector.refusals:

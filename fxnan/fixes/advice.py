@@ -167,4 +167,4 @@ def _is_euclidean(fault: Fault) -> bool:
 
 def _stable_log(operand: Value) -> str | None:
     made = element(operand)
-    return "logsumexp" if made.op == "aten::sum" and made.reduced().op == "aten::exp" else _STABLE_LOGS.get(made.op)
+    return "logsumexp" if made.op == "aten::sum" and made.row().op == "aten::exp" else _STABLE_LOGS.get(made.op)

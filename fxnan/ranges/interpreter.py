@@ -18,7 +18,6 @@ from fxnan.ranges.range import REALS, Hazard, Range, exactly
 from fxnan.ranges.registry import COMPLEX, RULES, Rule
 from fxnan.ranges.relations import elementwise, forms, rows
 from fxnan.ranges.relations.branches import Branches
-from fxnan.ranges.relations.conditions import gate_reach
 from fxnan.ranges.relations.pointwise import results_of
 from fxnan.ranges.relations.tighten import Tightener
 from fxnan.ranges.value import Basis, Value, values_in
@@ -66,7 +65,6 @@ class Interpreter:
         value.range = signed(value.range, node)
         value.patterned = value.bounds is not None or (value.constant is not None and value.range.only is None)
         value.some = tuple(fact._replace(key=value.number) for fact in value.some)
-        value.gated = gate_reach(value)
         self._note_hazards(node, value.range)
         self.ranges.values[node] = value
 
@@ -114,10 +112,12 @@ class Interpreter:
             for i, spec in enumerate(specs)
         )
         first = next(filter(None, outputs), None) or Value((), torch.bool, node=node, args=tuple(args), kwargs=kwargs)
-        first.gated = max((v.gated for v in operands), default=0)
         results = results_of(rule, first, len(outputs))
-        if any(_seems_to_fail(each, first) for each in results) and self._tightener.tighten(operands):
-            results = results_of(rule, first, len(outputs))
+        if any(_seems_to_fail(each, first) for each in results):
+            if self._tightener.tighten(operands):
+                results = results_of(rule, first, len(outputs))
+            if name in ("aten::div", "aten::mul") and _seems_to_fail(results[0], first):
+                results = [self._tightener.quotient(first, results[0])]
         results += [_UNKNOWN.function(first) for _ in outputs[len(results) :]]
         is_uniform = results[0] is not None and results[0].only is not None  # then the range says everything
         if repeatable and not is_uniform and first.number not in self._folded:  # each layer may build the same mask
@@ -141,8 +141,8 @@ class Interpreter:
         elif elementwise.keeps_pattern(value.op) and not value.dtype.is_complex:
             value.patterned = value.op in elementwise.PIECEWISE or any(v.patterned for v in value.operands())
             if rule.moves and value.patterned and _takes_part(value):
-                value.range = elementwise.tightened(value.range, value)
-        value.some, value.gated = rows.derive(value), gate_reach(value)
+                value.range = elementwise.Elementwise().range_of(value)
+        value.some = rows.derive(value)
         # A check that fails has no result to carry its blame.
         carrier = value.range if value.dtype.is_floating_point or value.dtype.is_complex else signed(exact, value.node)
         if self._note_hazards(value.node, carrier):  # beside a pole the result is huge, which is no second fault

@@ -59,8 +59,8 @@ class Value:
     some: tuple[Some, ...] = ()
     gaps: dict[tuple[int, int], float] | None = None
     """For an input: column i of the last dimension exceeds column j by at least `gaps[i, j]`."""
-    gated: int = 0
-    """Positive if the value is a mask, or a few steps of arithmetic away from one."""
+    forms: dict[Any, Any] = field(default_factory=dict)
+    """The normal forms of its elements that have been asked for, by index."""
 
     @property
     def numel(self) -> int:

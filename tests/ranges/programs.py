@@ -44,6 +44,15 @@ a * ((a * a).mean(1, keepdim=True) + 1e-6).rsqrt(); a / torch.where((n := a.norm
 torch.where(a >= b, b, a) - torch.where(a >= b, a, b); (c := a[b.argmax(1)]) - c.amax(0)
 1 / (a.sum(0) + (1 - a).cumsum(0)); 1 / (a @ F.pad(b[:, :3], (0, 1), value=1.0))[:, 3:]
 F.pad(a[:, :3], (0, 1)).logsumexp(1); (F.pad(a[:3], (0, 0, 0, 1), value=2.0) * b - a).sum(0).log()
+torch.einsum('ij,ij->i', a, b); a @ a.new_ones(4, 1); a.sum(1) - (a * b).sum(1) + b.sum(1); a + a.abs(); a * a.sigmoid()
+a.sigmoid() * b - b; a.sigmoid() * b.clamp(max=0) + a; a / (a.abs() + b.abs() + 1e-3); a / torch.hypot(a, b)
+a * 0.3 - a
+(a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1) + 1e-3); a.cumsum(1) / a.sum(1, keepdim=True)
+torch.where(a > b, a - b, 1.0); torch.where(a == b, 1.0, b - a); a - a.sort(1).values[:, -1:]; a - a.topk(1, 0).values
+a.log_softmax(1).exp() @ b; b @ a.softmax(0); (a / a.sum(1, keepdim=True)) @ b; F.normalize(a) @ F.normalize(b).T
+F.avg_pool1d((a * a)[None], 3, 1, 1)[0] - F.avg_pool1d(a[None], 3, 1, 1)[0] ** 2; a.flip(0) - b.flip(0); a + b - a * b
+a.index_put((b > 0,), torch.minimum(a, b)[b > 0]) - a; a.gather(1, a.argmax(1, keepdim=True)) - a; a.add(b, alpha=-1)
+(-a.relu()).exp() + (a - a.relu()).exp(); torch.cat([a[:2], b[2:]]) - torch.cat([b[:2], a[2:]]); 4 - m.sum(1) + a
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split(";")]
 INTERVALS = [(0.0, 1.0), (-1.0, 1.0), (0.25, 4.0), (-100.0, 100.0), (1e-3, 1e3), (-8.0, -0.5)]

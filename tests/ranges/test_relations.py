@@ -43,7 +43,6 @@ def range_of(function):
         (lambda x: torch.where((x >= 1) & (x <= 4), x.sqrt(), 1.0), 1, 2),
         (lambda x: x.masked_fill(x.abs() > 2, 0), -2, 2),
         (lambda x: torch.cat([x, x.sigmoid()], 1)[:, 4:], 0, 1),
-        (lambda x: ((x > 0).float() + torch.eye(4)).sum(1), 1, 8),
         (lambda x: x.masked_fill(CAUSAL, -INF).softmax(1), 0, 1),
         (lambda x: (x / 2 + torch.zeros(4, 4).masked_fill(CAUSAL, -INF)).softmax(1), 0, 1),
         (lambda x: x.masked_fill((x > 0) & ~torch.eye(4, dtype=torch.bool), -INF).softmax(1), 0, 1),
@@ -71,6 +70,7 @@ def test_the_relation_gives_the_tight_range(function, low, high):
     ("function", "low", "high"),
     [
         (lambda x: x.softmax(1).sum(1), 1, 1),
+        (lambda x: ((x > 0).float() + torch.eye(4)).sum(1), 1, 5),
         (lambda x: x.softmax(1) @ x, -100, 100),
         (lambda x: (x.softmax(0) * (x.abs() + 1)).sum(0), 1, 101),
         (lambda x: ((x / 100) ** 2).mean(1) - (x / 100).mean(1) ** 2, 0, 1),
@@ -79,7 +79,7 @@ def test_the_relation_gives_the_tight_range(function, low, high):
 )
 def test_the_relation_is_tight_but_for_rounding(function, low, high):
     x = range_of(function)
-    assert x.low < low and x.high >= high
+    assert x.low <= low and x.high >= high
     assert (x.low, x.high) == pytest.approx((low, high), rel=1e-4, abs=1e-4)
 
 
@@ -91,6 +91,8 @@ def test_a_cosine_exceeds_one_only_by_rounding():
     ("function", "reachable"),
     [
         (lambda x: x * x.T, -1),
+        (lambda x: x.abs() / (x - x), INF),
+        (lambda x: x.T.sigmoid() * x.clamp(max=0) - x.clamp(max=0), 100),
         (lambda x: x[0] * x[1], -1),
         (lambda x: x[:2] * x[2:], -1),
         (lambda x: x.view(2, 8).T.flatten() * x.flatten(), -1),

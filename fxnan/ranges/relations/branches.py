@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fxnan.ranges.arithmetic import ANYTHING, can_be_true
 from fxnan.ranges.range import Range, meet
-from fxnan.ranges.relations.conditions import facts_from, truth_range
+from fxnan.ranges.relations.conditions import consequences, truth_of
 from fxnan.ranges.relations.elements import Element, element
 from fxnan.ranges.relations.symbols import EVERY
 from fxnan.ranges.value import Some, Value
@@ -47,15 +47,15 @@ class Branches:
 
 def _learned(test: Element, holds: bool) -> Iterator[tuple[Element, Range, bool]]:
     """Each fact, and whether it is about every element of its subject or about some element."""
-    for subject, fact in facts_from(test, holds):
+    for subject, fact in consequences(*truth_of(test, holds)):
         yield subject, fact, True
         is_zero = fact.only == 0
         if subject.op not in ("aten::any", "aten::all", "aten::sum") or (fact.zero and not is_zero):
             continue
-        terms = subject.reduced()
+        terms = subject.row()
         if subject.op == "aten::sum" and terms.range.least < 0:
             continue
         if is_zero == (subject.op == "aten::all"):
-            yield terms, truth_range(terms, not is_zero), False
+            yield *truth_of(terms, not is_zero), False
         else:
             yield from _learned(terms, not is_zero)

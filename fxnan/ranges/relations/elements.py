@@ -4,7 +4,7 @@ Relations hold between elements, not between tensors: `x - x.amax(1, keepdim=Tru
 `x - x.amax(1)` on a square `x` is not. An index has a symbol for each dimension, so the two differ.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,7 +32,7 @@ from fxnan.ranges.relations.symbols import (
 from fxnan.ranges.value import Value
 
 _FURTHEST = 64  # a cache that grows by one `cat` a step would otherwise be walked again at every step
-_MOST_ALIASES = 3
+_MOST_ALIASES = 4
 
 
 class Element(NamedTuple):
@@ -40,7 +40,7 @@ class Element(NamedTuple):
     at: Index
     seen: Range | None = None
     """What a part of the value that holds this element is known to be in."""
-    aliases: tuple[tuple[int, Index], ...] = ()
+    aliases: tuple["Element", ...] = ()
     """Its places in the parts that were taken from the value, to which a reduction over a part refers."""
 
     @property
@@ -64,13 +64,11 @@ class Element(NamedTuple):
         return element(other, broadcast(self.at, other.shape))
 
     def same(self, other: "Element") -> bool:
-        if not (self.aliases or other.aliases):
-            return _is_one_place(self.key, other.key)
-        return any(_is_one_place(a, b) for a in (self.key, *self.aliases) for b in (other.key, *other.aliases))
+        return any(_is_one_place(a.key, b.key) for a in (self, *self.aliases) for b in (other, *other.aliases))
 
     def along(self, row: "Element") -> list[tuple[Hashable, int]]:
         """If the element lies in the row: its symbol in each dimension that the row runs over, and that size."""
-        index = next((at for number, at in (self.key, *self.aliases) if _is_one_place((number, at), row.key)), ())
+        index = next((each.at for each in (self, *self.aliases) if _is_one_place(each.key, row.key)), ())
         places = zip(index, row.at, row.value.shape, strict=False)
         return [(symbol, size) for symbol, every, size in places if every == EVERY]
 
@@ -82,22 +80,31 @@ class Element(NamedTuple):
         dtype = value.args[0].dtype if value.dtype == torch.bool else value.dtype  # a comparison gives no number
         return all(isinstance(arg, Value) and (arg.dtype == dtype or arg.node is None) for arg in value.args)
 
-    def reduced(self, position: int = 1) -> "Element":
-        """Every element that a reduction gathers into this one. Its `dim` is the argument at `position`."""
+    @property
+    def open_sizes(self) -> list[int]:
+        return [size for symbol, size in zip(self.at, self.value.shape, strict=False) if symbol == EVERY]
+
+    def filled(self, symbols: Sequence[Hashable]) -> "Element":
+        """Return the element of a row that has these symbols in its open dimensions."""
+        remaining = iter(symbols)
+        return element(self.value, tuple(next(remaining) if symbol == EVERY else symbol for symbol in self.at))
+
+    def row(self, position: int = 1, *, traced: bool = True) -> "Element":
+        """Return every element that a reduction gathers into this one. Its `dim` is the argument at `position`."""
         source = self.value.args[0]
         dims = reduced_dims(source, self.value.argument(position, "dim"))
         kept = iter(self.at)
         keeps_dims = len(self.at) == len(source.shape)
-        index = [
+        index = tuple(
             (self.at[dim] if keeps_dims else next(kept)) if dim not in dims else EVERY if size > 1 else None
             for dim, size in enumerate(source.shape)
-        ]
-        return element(source, tuple(index))
+        )
+        return row_of(source, index) if traced else Element(source, index)
 
     def conditions(self) -> Iterator["Element"]:
         """The elements of masks that are true because they selected this one."""
         for kept in dict.fromkeys(leaf for leaf in leaves(self.at) if isinstance(leaf, Kept)):
-            yield element(kept.mask, _kept(kept.mask, kept.row))
+            yield element(kept.mask, kept_at(kept.mask, kept.row))
 
 
 def _is_one_place(a: tuple[int, Index], b: tuple[int, Index]) -> bool:
@@ -115,26 +122,33 @@ def position_in(value: Value) -> Element:
     return Element(value, tuple(dim if size != 1 else None for dim, size in enumerate(value.shape)))
 
 
-def row_in(value: Value, dims: set[int]) -> Element:
-    """Every element of any one row along `dims`, traced to the op that computed them."""
-    index = position_in(value).at
-    return element(value, tuple(EVERY if dim in dims and s is not None else s for dim, s in enumerate(index)))
-
-
 def element(value: Value, index: Index | None = None) -> Element:
     """The element at `index`, or any one, traced to the op that computed it."""
     index, seen = position_in(value).at if index is None else index, None
-    aliases: tuple[tuple[int, Index], ...] = ()
+    aliases: tuple[Element, ...] = ()
     for _ in range(_FURTHEST):
-        step = _STEPS.get(value.op)
+        step = FOLLOWED.get(value.op)
         if step is None or (earlier := step(value, index)) is None:
             break
         if seen is None and value.numel < earlier[0].numel and value.range != earlier[0].range:
             seen = value.range
-        if step in _TAKE_PARTS and len(aliases) < _MOST_ALIASES:
-            aliases += ((value.number, index),)
+        regroups = step is _reshape and value.numel > 1 and max(value.shape) != max(earlier[0].shape)
+        if (regroups or step in _TAKE_PARTS) and len(aliases) < _MOST_ALIASES:
+            aliases += (Element(value, index),)
         value, index = earlier
     return Element(value, index, seen, aliases)
+
+
+def row_of(value: Value, index: Index) -> Element:
+    """Trace a row as long as each `EVERY` in its index stands for a whole dimension."""
+    traced = element(value, index)
+    is_whole = all(symbol == EVERY or is_single(symbol) for symbol in traced.at)
+    return traced if is_whole or not all(s == EVERY or is_single(s) for s in index) else Element(value, index)
+
+
+def unknown(name: Hashable, span: Range) -> Element:
+    """Make an element that no op computes. Those with one name are one number."""
+    return Element(Value((), torch.float64, span), (name,))
 
 
 def arms(value: Value) -> tuple[Value, Value, Value]:
@@ -151,7 +165,16 @@ def _copied(value: Value, index: Index) -> Earlier:
 
 
 def _cast(value: Value, index: Index) -> Earlier:
-    return (value.args[0], index) if is_lossless(value.args[0].dtype, value.dtype) else None
+    return (value.args[0], index) if is_read_exactly(value.args[0], value) else None
+
+
+def is_read_exactly(operand: object, result: Value) -> bool:
+    """Say whether the result's dtype holds every value of the operand. A written number is left to the caller."""
+    if not isinstance(operand, Value):
+        return False
+    is_count = result.dtype.is_floating_point and not (operand.dtype.is_floating_point or operand.dtype.is_complex)
+    is_small = is_count and operand.range.magnitude * format_of(result.dtype).ulp <= 2
+    return operand.node is None or is_small or is_lossless(operand.dtype, result.dtype)
 
 
 def is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
@@ -198,22 +221,16 @@ def _piece(value: Value, index: Index) -> Earlier:
     for piece in pieces:
         size = piece.shape[dim] if value.op == "aten::cat" else 1
         if position < size:
-            inside = [at(position, size)] * (value.op == "aten::cat")
+            inside = [at(position, size)] if value.op == "aten::cat" else []
             return (piece, replaced(index, dim, *inside)) if piece.dtype == value.dtype else None
         position -= size
     return None
 
 
-def _kept(mask: Value, row: Hashable) -> Index:
+def kept_at(mask: Value, row: Hashable) -> Index:
     if isinstance(row, tuple) and row == rank_in(mask, row[-1]):
         return tuple(row[-1])
     return tuple(Kept(mask.number, row, dim, mask) if size > 1 else None for dim, size in enumerate(mask.shape))
-
-
-def where_only_kept(x: Element, mask: Value, index: Index) -> Element:
-    """`x`, given that `index` is the one position that the mask keeps. A selection of size 1 has no symbol for it."""
-    names = dict(zip(index, _kept(mask, None), strict=False))
-    return Element(x.value, tuple(names.get(symbol, symbol) if symbol is not None else None for symbol in x.at), x.seen)
 
 
 def picked_by(positions: Value, index: Index, size: int) -> Hashable:
@@ -223,7 +240,18 @@ def picked_by(positions: Value, index: Index, size: int) -> Hashable:
         (row, column), mask = holder.at, holder.value.args[0]
         if column is None or isinstance(column, At):
             return Kept(mask.number, row, column.position if column else 0, mask)
-    return Picked(*holder.key) if size > 1 else None
+    source = holder.value
+    if source.constant is not None and all(isinstance(symbol, At | None) for symbol in holder.at):
+        return at(int(source.constant[tuple(getattr(symbol, "position", 0) for symbol in holder.at)]), size)
+    finds = source.op in ("aten::argmax", "aten::argmin") or (source.op in ("aten::max", "aten::min") and source.output)
+    if finds and is_single(holder.at) and holder.row(traced=False).open_sizes == [size]:
+        return position_of_extreme(source.op[-3:], holder.row(traced=False), 0)
+    return Picked(*holder.key, source) if size > 1 else None
+
+
+def position_of_extreme(which: str, row: Element, turn: int) -> Hashable:
+    """Name the first position at which a row has its "max" or "min", along one of the row's dimensions."""
+    return Picked(row.value.number, tuple(f"{which} {turn}" if symbol == EVERY else symbol for symbol in row.at))
 
 
 def _indexed(value: Value, index: Index) -> Earlier:
@@ -237,7 +265,7 @@ def _indexed(value: Value, index: Index) -> Earlier:
     if given[-1] - first >= len(given) or not is_single(own) or (any(is_mask) and len(tensors) > 1):
         return None
     if any(is_mask):
-        symbols = _kept(tensors[0], own[0])
+        symbols = kept_at(tensors[0], own[0])
     else:
         symbols = tuple(picked_by(each, own, source.shape[dim]) for dim, each in zip(given, tensors, strict=True))
     return source, (*index[:first], *symbols, *index[first + width :])
@@ -263,7 +291,7 @@ def _decided(value: Value, index: Index) -> Earlier:
 
 
 _TAKE_PARTS = (_slice, _piece, _indexed, _gathered)
-_STEPS: dict[str, Callable[[Value, Index], Earlier]] = {
+FOLLOWED: dict[str, Callable[[Value, Index], Earlier]] = {
     **dict.fromkeys(views.COPIES, _copied),
     **dict.fromkeys(CASTS, _cast),
     **dict.fromkeys(views.RESHAPES, _reshape),

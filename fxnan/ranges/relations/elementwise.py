@@ -1,24 +1,29 @@
 """Bounds on single elements, for values built from constants and pieces.
 
 One range for a whole tensor forgets that a causal mask leaves its diagonal open, or which piece of a `cat` a
-slice takes. These bounds keep that. They are tensors, so they are computed only when a rule asks.
+slice takes, or that a column holds ones. These bounds keep that. They are tensors, so they are computed only on demand.
 """
 
+import itertools
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxnan.ranges.evaluate import CASTS
-from fxnan.ranges.range import INF, ON_PURPOSE, Range, between, meet
+from fxnan.graph.recorder import kernel_result
+from fxnan.ranges.evaluate import CASTS, working_dtype
+from fxnan.ranges.floats import compute_dtype, format_of
+from fxnan.ranges.range import INF, NOBODY, ON_PURPOSE, Range, between, meet
 from fxnan.ranges.registry import RULES
-from fxnan.ranges.relations.elements import arms
+from fxnan.ranges.relations.elements import arms, reduced_dims
+from fxnan.ranges.relations.sums import error_of, may_have_wrapped
 from fxnan.ranges.value import Value
 
 MOST_ELEMENTS = 2**22
 """Larger tensors are known by their range alone."""
-_DEPTH = 12
+_MOST_IN_ARITHMETIC, _LARGEST = 2**18, 1e150  # a product of two bounds must fit float64
 PIECEWISE = frozenset({"aten::cat", "aten::stack", "aten::constant_pad_nd", "aten::slice_scatter", "after_write"})
 
 Bounds = tuple[torch.Tensor, torch.Tensor]
@@ -26,58 +31,50 @@ Bounds = tuple[torch.Tensor, torch.Tensor]
 Lookup = Callable[[Value], Bounds]
 
 
+class Elementwise:
+    """It remembers its bounds, so it should not live long. If it looks `closely`, it follows arithmetic too."""
+
+    def __init__(self, *, closely: bool = False) -> None:
+        self._closely = closely
+        self._done: dict[Value, Bounds] = {}
+
+    def range_of(self, value: Value) -> Range:
+        """Return the value's range, without what none of its elements can be."""
+        if not (_is_arithmetic(value) if self._closely else value.numel):
+            return value.range
+        low, high = self.bounds(value)
+        least, greatest = float(low.min()), float(high.max())
+        fact = between(least, greatest, zero=bool(((low <= 0) & (high >= 0)).any()))
+        infinities = (ON_PURPOSE if is_reached else NOBODY for is_reached in (greatest == INF, least == -INF))
+        return meet(value.range, fact.plus(ON_PURPOSE, *infinities))
+
+    def bounds(self, value: Value, depth: int = 48) -> Bounds:
+        if value not in self._done:
+            self._done[value] = self._computed(value, depth)
+        return self._done[value]
+
+    def _computed(self, value: Value, depth: int) -> Bounds:
+        if value.constant is not None and not value.dtype.is_complex:
+            exact = value.constant.detach().to("cpu", torch.float64)
+            return exact, exact
+        if value.bounds is not None:
+            return value.bounds
+        low, high = torch.tensor((value.range.least, value.range.greatest), dtype=torch.float64, device="cpu")
+        lookup, found = partial(self.bounds, depth=depth - (1 if self._closely else 4)), None
+        if depth and self._closely and _is_arithmetic(value):
+            if value.op in PIECEWISE or any(lookup(each)[0].dim() for each in value.operands()):
+                found = _ARITHMETIC.get(value.op, moved)(value, lookup)
+        elif depth and value.patterned:
+            found = _STEPS.get(value.op, moved)(value, lookup)
+        return (low, high) if found is None else (torch.fmax(found[0], low), torch.fmin(found[1], high))
+
+
 def bounds(value: Value) -> Bounds:
-    done: dict[Value, Bounds] = {}
-
-    def lookup(operand: Value, depth: int) -> Bounds:
-        if operand not in done:
-            done[operand] = _bounds(operand, (lambda each: lookup(each, depth - 1)) if depth else None)
-        return done[operand]
-
-    return lookup(value, _DEPTH)
-
-
-def _bounds(value: Value, lookup: Lookup | None) -> Bounds:
-    if value.constant is not None and not value.dtype.is_complex:
-        exact = value.constant.detach().to("cpu", torch.float64)
-        return exact, exact
-    if value.bounds is not None:
-        return value.bounds
-    low, high = (torch.tensor(b, dtype=torch.float64, device="cpu") for b in (value.range.least, value.range.greatest))
-    if value.patterned and lookup is not None:
-        found = (_STEPS.get(value.op) or moved)(value, lookup)
-        if found is not None:
-            return torch.fmax(found[0], low), torch.fmin(found[1], high)
-    return low, high
+    return Elementwise().bounds(value)
 
 
 def keeps_pattern(op: str) -> bool:
     return op in _STEPS or (op in RULES and RULES[op].moves)
-
-
-def tightened(x: Range, value: Value) -> Range:
-    """`x` without what no element of `value` can be."""
-    low, high = torch.broadcast_tensors(*bounds(value))
-    if low.numel() == 0:
-        return x
-    least, greatest = float(low.min()), float(high.max())
-    fact = between(least, greatest, zero=bool(((low <= 0) & (high >= 0)).any()))
-    fact = fact.plus(ON_PURPOSE, *(ON_PURPOSE if hit else frozenset() for hit in (greatest == INF, least == -INF)))
-    return meet(x, fact)
-
-
-def least_positive(value: Value) -> float:
-    """The least of the lower bounds that are above 0. There must be one."""
-    low, _ = bounds(value)
-    return float(low[low > 0].min())
-
-
-def each_row_has(value: Value, dims: set[int], test: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> bool:
-    """Whether each row along `dims` has an element whose bounds pass `test`."""
-    passed = test(*bounds(value))
-    missing = len(value.shape) - passed.dim()
-    own = tuple(dim - missing for dim in dims if dim >= missing)
-    return bool((passed.any(own) if own else passed).all())
 
 
 def row_floor(value: Value, dims: set[int]) -> float:
@@ -88,8 +85,8 @@ def row_floor(value: Value, dims: set[int]) -> float:
     return float((low.amax(own) if own else low).nan_to_num(-INF, INF, -INF).min()) if low.numel() else -INF
 
 
-def _fits(*tensors: torch.Tensor) -> bool:
-    return torch.Size(torch.broadcast_shapes(*(tensor.shape for tensor in tensors))).numel() <= MOST_ELEMENTS
+def _fits(*ends: torch.Tensor) -> bool:
+    return torch.Size(torch.broadcast_shapes(*(end.shape for end in ends))).numel() <= MOST_ELEMENTS
 
 
 def moved(value: Value, lookup: Lookup) -> Bounds | None:
@@ -129,24 +126,21 @@ def _rounded(pair: Bounds, value: Value) -> Bounds:
     return pair[0].to(value.dtype).double(), pair[1].to(value.dtype).double()
 
 
-def _increasing(combine: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Callable[..., Bounds | None]:
-    def step(value: Value, lookup: Lookup) -> Bounds | None:
-        if len(value.args) != 2 or value.kwargs or any(operand.dtype != value.dtype for operand in value.args):
-            return None
-        (a_low, a_high), (b_low, b_high) = map(lookup, value.args)
-        fits = _fits(a_low, a_high, b_low, b_high)
-        return _rounded((combine(a_low, b_low), combine(a_high, b_high)), value) if fits else None
-
-    return step
-
-
-def _on_flags(step: Callable[..., Bounds | None]) -> Callable[..., Bounds | None]:
-    return lambda value, lookup: step(value, lookup) if value.args[0].dtype == torch.bool else None
+def _at_corners(combine: Callable[..., torch.Tensor], value: Value, lookup: Lookup) -> Bounds | None:
+    """The op is monotone in each operand. A kernel rounds a written number in one of two ways."""
+    dtype, operands = working_dtype(value), value.operands()
+    if value.kwargs or len(value.args) > 2 or any(x.node and x.dtype != dtype for x in operands):
+        return None
+    ways = (dtype, compute_dtype(dtype)) if dtype.is_floating_point else (torch.float64,)
+    ends = [lookup(x) if x.node else tuple(lookup(x)[0].to(way).double() for way in ways) for x in operands]
+    if not _fits(*itertools.chain(*ends)) or any(x.range.nan and value.dtype == torch.bool for x in operands):
+        return None
+    corners = [combine(*corner).double() for corner in itertools.product(*map(dict.fromkeys, ends))]
+    return _rounded((reduce(torch.minimum, corners), reduce(torch.maximum, corners)), value)
 
 
-def _not(value: Value, lookup: Lookup) -> Bounds:
-    low, high = lookup(value.args[0])
-    return 1 - high, 1 - low
+def _of_flags(combine: Callable[..., torch.Tensor], value: Value, lookup: Lookup) -> Bounds | None:
+    return _at_corners(combine, value, lookup) if value.args[0].dtype == torch.bool else None
 
 
 def _cast(value: Value, lookup: Lookup) -> Bounds | None:
@@ -156,31 +150,17 @@ def _cast(value: Value, lookup: Lookup) -> Bounds | None:
     return _rounded(lookup(source), value) if keeps_order else None
 
 
-def _compared(value: Value, lookup: Lookup) -> Bounds | None:
-    """It is decided where the bounds decide it, if neither operand is rounded first."""
-    a, b = value.args
-    if any(each.range.nan or (each.dtype != a.dtype and each.range.only not in (0, 1)) for each in (a, b)):
+def _equality(value: Value, lookup: Lookup) -> Bounds | None:
+    at_least, at_most = (_at_corners(test, value, lookup) for test in (torch.ge, torch.le))
+    if at_least is None or at_most is None:
         return None
-    (a_low, a_high), (b_low, b_high) = map(lookup, value.args)
-    if not _fits(a_low, a_high, b_low, b_high):
-        return None
-    above, below = a_low > b_high, a_high < b_low
-    equal = (a_low == a_high) & (b_low == b_high) & (a_low == b_low)
-    must, cannot = {
-        "eq": (equal, above | below),
-        "ne": (above | below, equal),
-        "gt": (above, a_high <= b_low),
-        "le": (a_high <= b_low, above),
-        "lt": (below, a_low >= b_high),
-        "ge": (a_low >= b_high, below),
-    }[value.op[-2:]]
-    return must.double(), (~cannot).double()
+    must, may = at_least[0] * at_most[0], at_least[1] * at_most[1]
+    return (must, may) if value.op == "aten::eq" else (1 - may, 1 - must)
 
 
-def _from_one(value: Value, lookup: Lookup) -> Bounds | None:
-    """`1 - mask`"""
-    is_plain = len(value.args) == 2 and not value.kwargs and value.args[1].range.only == 1
-    return _rounded(_not(value, lookup), value) if is_plain else None
+def _from_number(value: Value, lookup: Lookup) -> Bounds | None:
+    """Follow `1 - mask`. Other integers may wrap around."""
+    return _at_corners(torch.rsub, value, lookup) if value.range.is_finite and value.range.magnitude <= 1 else None
 
 
 def _masked_product(value: Value, lookup: Lookup) -> Bounds | None:
@@ -191,7 +171,7 @@ def _masked_product(value: Value, lookup: Lookup) -> Bounds | None:
 
 def _add(value: Value, lookup: Lookup) -> Bounds | None:
     """Overflow that the range assumes away is assumed away here too."""
-    found = _increasing(torch.add)(value, lookup)
+    found = None if may_have_wrapped(value) and value.dtype != torch.bool else _at_corners(torch.add, value, lookup)
     if found is None or any(not hazard.deliberate for hazard in value.range.neg_inf):
         return found
     is_finite = (lookup(value.args[0])[0] > -INF) & (lookup(value.args[1])[0] > -INF)
@@ -211,21 +191,71 @@ def _finite_where_operand_is(value: Value, lookup: Lookup) -> Bounds | None:
     return torch.where(low > -INF, value.range.low, low), torch.full_like(low, INF)
 
 
+_LOGIC: dict[str, Any] = {"and": torch.minimum, "or": torch.maximum, "not": torch.logical_not}
 _STEPS: dict[str, Callable[[Value, Lookup], Bounds | None]] = {
-    "aten::where": _where,
-    "aten::masked_fill": _where,
-    "aten::add": _add,
-    "aten::mul": _scaled,
-    "aten::div": _scaled,
-    "aten::maximum": _increasing(torch.maximum),
-    "aten::minimum": _increasing(torch.minimum),
-    "aten::baddbmm": _masked_product,
-    "aten::addmm": _masked_product,
-    **dict.fromkeys(("aten::logical_and", "aten::bitwise_and"), _on_flags(_increasing(torch.minimum))),
-    **dict.fromkeys(("aten::logical_or", "aten::bitwise_or"), _on_flags(_increasing(torch.maximum))),
-    **dict.fromkeys(("aten::logical_not", "aten::bitwise_not"), _on_flags(_not)),
-    **dict.fromkeys((f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")), _compared),
-    "aten::_log_softmax": _finite_where_operand_is,
-    "aten::rsub": _from_one,
+    **dict.fromkeys(("aten::where", "aten::masked_fill"), _where),
+    **dict.fromkeys(("aten::mul", "aten::div"), _scaled),
+    **dict.fromkeys(("aten::baddbmm", "aten::addmm"), _masked_product),
+    **{f"aten::{name}": partial(_at_corners, getattr(torch, name)) for name in "maximum minimum lt le gt ge".split()},
+    **{
+        f"aten::{kind}_{name}": partial(_of_flags, op) for kind in ("logical", "bitwise") for name, op in _LOGIC.items()
+    },
+    **dict.fromkeys(("aten::eq", "aten::ne"), _equality),
     **dict.fromkeys(CASTS, _cast),
+    "aten::add": _add,
+    "aten::rsub": _from_number,
+    "aten::_log_softmax": _finite_where_operand_is,
+}
+
+
+def _is_arithmetic(value: Value) -> bool:
+    if value.constant is not None or not (value.op in _ARITHMETIC or (value.op in RULES and RULES[value.op].moves)):
+        return False
+    return value.dtype.is_floating_point and all(
+        0 < each.numel <= _MOST_IN_ARITHMETIC
+        and each.range.is_finite
+        and each.range.magnitude < _LARGEST
+        and (each.dtype == value.dtype or each.node is None or value.op == "aten::index_select")
+        for each in (value, *value.operands())
+    )
+
+
+def _parts(x: Value, lookup: Lookup) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the bounds of the positive part and of the negative part, each stacked along a new first dimension."""
+    low, high = (end.expand(x.shape) for end in lookup(x))
+    return torch.stack([low, high]).clamp(min=0), torch.stack([-high, -low]).clamp(min=0)
+
+
+def _summed(value: Value, lookup: Lookup) -> Bounds | None:
+    """The positive terms and the negative terms of a sum each have a relative error."""
+    source = value.args[0]
+    up, down = _parts(source, lookup)
+    count = source.numel // value.numel
+    if value.op == "aten::sum":
+        dims = [dim + 1 for dim in reduced_dims(source, value.argument(1, "dim"))]
+        up, down = (part.sum(dims).view(2, *value.shape) if dims else part for part in (up, down))
+    elif value.op != kernel_result.__name__:
+        count, (rises, falls) = source.shape[-1], _parts(value.args[1], lookup)
+        times = torch.vmap(torch.matmul)
+        up, down = times(up, rises) + times(down, falls), times(up, falls) + times(down, rises)
+    elif value.dtype == torch.float64:  # some kernels keep their constants in float32
+        return None
+    slack, grain = min(error_of(value, count + 2, value.dtype)[0], 1.0), count * format_of(value.dtype).normal
+    most = [part[1] * (1 + slack) + grain * (part[1] > 0).double() for part in (up, down)]
+    least = [(part[0] * (1 - slack) - grain).clamp(min=0) for part in (up, down)]
+    return least[0] - most[1], most[0] - least[1]
+
+
+def _picked(value: Value, lookup: Lookup) -> Bounds | None:
+    source, dim, positions = value.args
+    if positions.constant is None:
+        return None
+    low, high = (end.expand(source.shape).index_select(dim, positions.constant.cpu()) for end in lookup(source))
+    return low, high
+
+
+_ARITHMETIC: dict[str, Callable[[Value, Lookup], Bounds | None]] = {
+    **{f"aten::{op.__name__}": partial(_at_corners, op) for op in (torch.add, torch.sub, torch.mul)},
+    **dict.fromkeys(("aten::mm", "aten::bmm", "aten::mv", "aten::sum", kernel_result.__name__), _summed),
+    "aten::index_select": _picked,
 }

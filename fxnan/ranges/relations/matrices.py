@@ -7,18 +7,18 @@ import torch
 
 from fxnan.ranges.arithmetic import loosened
 from fxnan.ranges.evaluate import exact_result, finish
-from fxnan.ranges.floats import compute_dtype, format_of
+from fxnan.ranges.floats import format_of
 from fxnan.ranges.range import INF, NON_NEGATIVE, ZERO, Range, between, meet, range_of
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.relations.elements import Element, element, position_in
 from fxnan.ranges.relations.forms import form, pairs
+from fxnan.ranges.relations.sums import as_sum
 from fxnan.ranges.relations.symbols import broadcast, leaves
 from fxnan.ranges.value import Value
 
 _DEPTH = 8
 _ROW, _COLUMN = "row", "column"
 _LARGEST_CONSTANT = 512
-_PRODUCTS = ("aten::mm", "aten::bmm")
 
 
 def _entry(matrix: Value, row: Hashable, column: Hashable, batch: tuple[Hashable, ...] | None = None) -> Element:
@@ -57,18 +57,15 @@ def _is_diagonal(value: Value) -> bool:
 
 
 def _is_gram(x: Element) -> bool:
-    """Whether the matrix is `A @ A.T`."""
-    if x.op not in _PRODUCTS:
-        return False
-    left, right = x.value.args[:2]
-    return _entry(left, _ROW, "inner", x.at[:-2]).key == _entry(right, "inner", _ROW, x.at[:-2]).key
-
-
-def is_sum_of_squares(product: Value, a: Value, b: Value) -> bool:
-    """Whether each result of a matrix product is that of a vector with itself."""
-    if len(a.shape) == 1:
-        return element(a).key == element(b).key
-    return product.shape[-2:] == (1, 1) and _is_gram(position_in(product))
+    """Say whether the matrix is `A @ A.T`, however the sum is written."""
+    found = []
+    for index in ((_ROW, _COLUMN), (_COLUMN, _ROW)):
+        total = as_sum(Element(x.value, (*x.at[:-2], *index))) if len(x.at) > 1 else None
+        factors = total.factors([("inner", i) for i in range(len(total.rows[0].at))]) if total else ()
+        if len(factors) != 2 or x.op.endswith("norm") or any(set(index) <= set(leaves(each.at)) for each in factors):
+            return False
+        found.append([each.key for each in factors])
+    return found[0] == found[1][::-1]
 
 
 def is_skew(matrix: Value) -> bool:
@@ -101,9 +98,9 @@ def _least_eigenvalue(x: Element, size: int, depth: int) -> float:
         return float(torch.linalg.eigvalsh(exact).min()) - size * float((exact - exact.mT).abs().max()) - rounding
     if _is_diagonal(value):
         return float(value.args[0].range.low)
-    if _is_gram(x):
-        terms: int = value.args[0].shape[-1]
-        return -size * terms * format_of(compute_dtype(value.dtype)).ulp * x.range.magnitude - rounding
+    if _is_gram(x) and (total := as_sum(x)) is not None:
+        relative, grain = total.errors(x)
+        return -size * (relative * x.range.magnitude + grain)
     if form(x).op == "add":
         return sum(_least_eigenvalue(each, size, depth - 1) for each in form(x).operands) - rounding
     for matrix, factor in (*pairs(x, "mul"), *pairs(x, "div")):

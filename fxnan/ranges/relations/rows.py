@@ -7,12 +7,16 @@ a sum positive, a softmax defined and an average non-empty.
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
+
 from fxnan.ranges.evaluate import exact_result, finish
 from fxnan.ranges.range import INF, NOBODY, ONE, ZERO, Range, between, join, meet
 from fxnan.ranges.registry import RULES
 from fxnan.ranges.relations import views
-from fxnan.ranges.relations.elements import Element, element, position_in, reduced_dims
-from fxnan.ranges.relations.symbols import EVERY, is_single, matching_dims, replaced
+from fxnan.ranges.relations.elements import Element, position_in, reduced_dims
+from fxnan.ranges.relations.forms import is_extreme, pairs
+from fxnan.ranges.relations.order import ranked_in
+from fxnan.ranges.relations.symbols import leaves, matching_dims, replaced
 from fxnan.ranges.value import Some, Value
 
 _MOST = 3
@@ -32,7 +36,7 @@ def derive(value: Value) -> tuple[Some, ...]:
     operands = [operand for operand in value.operands() if operand.some]
     if operands and RULES[value.op].pointwise:
         found += (_pointwise(value, operand, fact) for operand in operands for fact in operand.some)
-    elif operands and value.op in _STEPS and not value.output * (value.op in _FIRST_RESULT_ONLY):
+    elif operands and value.op in _STEPS and not (value.output and value.op in _FIRST_RESULT_ONLY):
         for operand in operands if value.op == "aten::cat" else [each for each in operands if each is value.args[0]]:
             moved = (_STEPS[value.op](value, operand, fact) for fact in operand.some)
             found += (fact._replace(key=_moved_key(value, operand, fact)) for fact in moved if fact)
@@ -44,12 +48,8 @@ def _moved_key(value: Value, operand: Value, fact: Some) -> int:
     """Two masks that were rearranged alike still have their special elements in the same places."""
     how = repr([arg for arg in value.args[1:] if not isinstance(arg, Value)])
     is_one_of_several = value.op == "aten::cat" or value.op in _FIRST_RESULT_ONLY
-    return hash(
-        (
-            fact.key,
-            (value.number, operand.number) if is_one_of_several else (value.op, how, value.output, operand.shape),
-        )
-    )
+    step = (value.number, operand.number) if is_one_of_several else (value.op, how, value.output, operand.shape)
+    return hash((fact.key, step))
 
 
 def _pointwise(value: Value, operand: Value, fact: Some) -> Some:
@@ -178,40 +178,31 @@ def _scattered(value: Value) -> Iterator[Some]:
                 yield Some(frozenset({dim}), 1, (meet(value.range, written),), value.number)
 
 
-_PICKS = {"aten::topk": 2, "aten::kthvalue": 2, "aten::sort": 1}
-_PICKS |= dict.fromkeys(("aten::amax", "aten::amin", "aten::max", "aten::min", "aten::median"), 1)
-
-
 def _tie(value: Value) -> Iterator[Some]:
-    """A row that is compared with one of its own elements, such as its k-th largest, has a tie there."""
+    """A row meets one of its own elements, such as its k-th largest, somewhere: in a tie, or a difference of 0."""
     here = position_in(value)
-    for side in (0, 1):
-        pick = here.operand(1 - side)
-        if pick.op in _PICKS and not pick.value.output and not pick.range.nan and (row := _picked_from(pick)):
-            x = here.operand(side)
+    if value.dtype == torch.bool:
+        sides = [(here.operand(0), here.operand(1))] if here.is_plain(value.op) else []
+        holds = ONE if value.op in ("aten::eq", "aten::ge", "aten::le") else ZERO
+    else:
+        sides, holds = list(pairs(here, "sub")), ZERO.plus(nan=value.range.nan)
+    for x, pick in (*sides, *(side[::-1] for side in sides)):
+        if not (pick.range.nan and value.dtype == torch.bool) and (row := _picked_from(pick)):
             along = x.along(row)
-            if (along or x.key == row.key) and here.is_plain(value.op):
-                dims = [dim for dim, size in along if isinstance(dim, int) and value.shape[dim] == size]
-                if len(dims) == len(along) and set(dims).isdisjoint(pick.at):  # whole dimensions, and not slices
-                    holds = ONE if value.op in ("aten::eq", "aten::ge", "aten::le") else ZERO
-                    yield Some(frozenset(dims), 1, (meet(value.range, holds),), value.number)
+            dims = [dim for dim, size in along if isinstance(dim, int) and value.shape[dim] == size]
+            is_whole = len(dims) == len(along) and set(dims).isdisjoint(leaves(pick.at))  # and not slices
+            if (along or x.key == row.key) and is_whole:
+                yield Some(frozenset(dims), 1, (meet(value.range, holds),), value.number)
 
 
 def _picked_from(pick: Element) -> Element | None:
-    value = pick.value
-    if len(value.operands()) > 1 or not value.args[0].shape or not is_single(pick.at):
-        return None
-    if value.op not in ("aten::topk", "aten::sort", "aten::kthvalue"):
-        return pick.reduced()
-    source = value.args[0]
-    dim = value.argument(_PICKS[value.op], "dim", -1) % len(source.shape)
-    index = pick.at if len(pick.at) == len(source.shape) else (*pick.at[:dim], None, *pick.at[dim:])
-    is_one_rank = not isinstance(index[dim], int | tuple)
-    return element(source, replaced(index, dim, EVERY if source.shape[dim] > 1 else None)) if is_one_rank else None
+    if pick.op in ("aten::topk", "aten::sort", "aten::kthvalue"):
+        return (ranked_in(pick) or [None])[0]
+    return pick.row() if any(is_extreme(pick, which) for which in ("max", "min", "median")) else None
 
 
 _SEEDS: dict[str, Callable[[Value], Iterator[Some]]] = {
     **dict.fromkeys(("aten::_softmax", "aten::_log_softmax"), _top_share),
-    **dict.fromkeys((f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")), _tie),
+    **dict.fromkeys((f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge", "sub", "add")), _tie),
     "aten::scatter": _scattered,
 }

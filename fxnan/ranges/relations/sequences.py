@@ -1,23 +1,50 @@
-"""Tensors whose elements are in order along a dimension: sorted ones, and running sums of terms of one sign."""
+"""The order of elements by their positions: in sorted rows, running sums, constants and the corners of boxes."""
 
 from collections.abc import Hashable
 
 import torch
 
-from fxnan.ranges.range import Range
+from fxnan.ranges.range import INF, Range
 from fxnan.ranges.relations.elements import Element
 from fxnan.ranges.relations.forms import form
-from fxnan.ranges.relations.symbols import At, replaced
+from fxnan.ranges.relations.symbols import At, Drawn, replaced
 from fxnan.ranges.value import Value
 
 
-def in_sequence(a: Element, b: Element) -> bool:
-    """Whether `a <= b` by their positions in one such tensor."""
-    if (found := _neighbours(a, b)) is None:
-        return False
-    dim, ascends = found
-    first, second = (a, b) if ascends else (b, a)
-    return _is_not_later(first.at[dim], second.at[dim], a.value.shape[dim])
+def known_gap(a: Element, b: Element) -> float:
+    """Bound `a - b` from below, for two elements of one row."""
+    value = a.value
+    if value.number != b.value.number or value.node is None:
+        return -INF
+    if (found := _neighbours(a, b)) is not None:
+        dim, ascends = found
+        first, second = (b, a) if ascends else (a, b)
+        return 0.0 if _is_not_later(first.at[dim], second.at[dim], value.shape[dim]) else -INF
+    (dim, i, j), *others = ((dim, i, j) for dim, (i, j) in enumerate(zip(a.at, b.at, strict=True)) if i != j)
+    if others or not (isinstance(i, At) and isinstance(j, At)):
+        return -INF
+    if value.constant is not None and value.range.is_finite and value.dtype.itemsize <= 4:
+        exact = value.constant.cpu().double()
+        gap = float((exact.select(dim, i.position) - exact.select(dim, j.position)).min())
+        return gap - abs(gap) * 2.0**-52
+    return (value.gaps or {}).get((i.position, j.position), -INF) if dim == len(value.shape) - 1 else -INF
+
+
+def in_same_order(a: Element, b: Element, level: int) -> tuple[Element, Element] | None:
+    """If one op that keeps order made both, return its operands. Terms of sums are added in the same order."""
+    if (a.op, a.value.dtype) != (b.op, b.value.dtype) or not a.value.dtype.is_floating_point:
+        return None
+    if a.op in ("aten::floor", "aten::ceil") or form(a).op == form(b).op == "sqrt":
+        return a.operand(0), b.operand(0)
+    if a.op not in ("aten::sum", "aten::mean") or (a.value.args[1:], a.value.kwargs) != (
+        b.value.args[1:],
+        b.value.kwargs,
+    ):
+        return None
+    rows = a.row(traced=False), b.row(traced=False)
+    symbols = [Drawn(level, turn, size) for turn, size in enumerate(rows[0].open_sizes)]
+    is_alike = a.at == b.at and rows[0].value.shape == rows[1].value.shape
+    return (rows[0].filled(symbols), rows[1].filled(symbols)) if is_alike else None
 
 
 def under_triangle(difference: Element, mask: Value, holds: bool, known: Range, shape: tuple[int, ...]) -> Range:

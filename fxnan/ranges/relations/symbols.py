@@ -21,10 +21,11 @@ class At:
 
 @dataclass(frozen=True, slots=True)
 class Picked:
-    """The position that an element of an integer tensor holds."""
+    """The position that an element of an integer `holder` holds; or, without one, that of the extreme of a row."""
 
     number: int
     at: Index
+    holder: Value | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,15 @@ class Kept:
     row: Hashable
     dim: int
     mask: Value = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    """A position drawn at random from `size`, over which a form is averaged. Different symbols are independent."""
+
+    level: int
+    turn: int
+    size: int
 
 
 def at(position: int, size: int) -> Hashable:

@@ -1,15 +1,15 @@
 """A second look at the operands of an op that seems able to fail, with the algebra that is too slow for every op."""
 
+import torch
+
 from fxnan.ranges.evaluate import finish
-from fxnan.ranges.floats import format_of
-from fxnan.ranges.range import INF, Range, meet
+from fxnan.ranges.range import Range, meet
 from fxnan.ranges.registry import RULES
-from fxnan.ranges.relations.elements import Element, position_in
-from fxnan.ranges.relations.forms import pairs
-from fxnan.ranges.relations.intervals import Intervals
-from fxnan.ranges.relations.order import at_most, floors
+from fxnan.ranges.relations.elements import position_in
+from fxnan.ranges.relations.elementwise import Elementwise
+from fxnan.ranges.relations.kinship import Kinship
 from fxnan.ranges.relations.pointwise import results_of
-from fxnan.ranges.relations.polynomials import polynomial_range
+from fxnan.ranges.relations.questions import closer_range, ratio
 from fxnan.ranges.value import Value
 
 _DEPTH = 10
@@ -21,48 +21,44 @@ class Tightener:
     def __init__(self) -> None:
         self._depths: dict[Value, int] = {}
         self._narrowed: set[Value] = set()
+        self._kinship = Kinship()
 
     def tighten(self, operands: list[Value]) -> bool:
         """Whether any of them is narrower than its rule made it."""
-        intervals = Intervals()
+        elementwise = Elementwise(closely=True)
         for each in operands:
-            self._visit(each, _DEPTH, intervals)
+            self._visit(each, _DEPTH, elementwise)
         return not self._narrowed.isdisjoint(operands)
 
     def leave(self, value: Value) -> None:
         """Its range is wider than its rule's on purpose."""
         self._depths[value] = _DEPTH
 
-    def _visit(self, value: Value, depth: int, intervals: Intervals) -> None:
-        is_open = value.op in RULES and value.constant is None and value.dtype.is_floating_point and value.numel
-        if not is_open or depth <= self._depths.get(value, 0):
+    def quotient(self, value: Value, exact: Range) -> Range:
+        """A part over its whole is bounded, and is 0/0 rather than infinite where the whole is 0."""
+        bound, vanishes = ratio(position_in(value), self._kinship)
+        result = exact.with_finite(meet(exact, bound))
+        if not vanishes or value.op != "aten::div":
+            return result
+        passed_on = value.args[0].range.inf
+        return result._replace(pos_inf=result.pos_inf & passed_on, neg_inf=result.neg_inf & passed_on)
+
+    def _visit(self, value: Value, depth: int, elementwise: Elementwise) -> None:
+        is_open = value.op in RULES and value.constant is None and not value.dtype.is_complex and value.numel
+        if not is_open or depth <= self._depths.get(value, 0) or value.range.only is not None:
             return
         is_first, self._depths[value] = value not in self._depths, depth
         operands, before = value.operands(), value.range
         for each in operands:
-            self._visit(each, depth - 1, intervals)
+            self._visit(each, depth - 1, elementwise)
         if not value.output and not self._narrowed.isdisjoint(operands):
             _narrow(value, finish(results_of(RULES[value.op], value)[0] or value.range, value))
-        if is_first:
-            here = position_in(value)
-            _narrow(value, polynomial_range(here).within(low=_least_with_complement(here)))
-            _narrow(value, intervals.range_of(value))
+        if is_first and value.dtype != torch.bool and not value.range.is_empty:
+            _narrow(value, closer_range(position_in(value), self._kinship))
+            _narrow(value, elementwise.range_of(value))
         if value.range != before:
             self._narrowed.add(value)
 
 
 def _narrow(value: Value, fact: Range) -> None:
     value.range = value.range.with_finite(meet(value.range, fact))
-
-
-def _least_with_complement(total: Element) -> float:
-    """`p + (c - r)` with r at most p is at least c, and so is a sum of larger terms, as in Jaccard's union."""
-    least = -INF
-    for first, second in pairs(total, "add") if total.range.low <= 0 else ():
-        for rest in floors(second):
-            for whole, part in pairs(rest, "sub"):
-                if whole.range.least > 0 and not rest.range.is_empty and at_most(part, first):
-                    coarsest = max(format_of(each.value.dtype).ulp for each in (rest, total))
-                    rounding = coarsest * (rest.range.magnitude + 2 * whole.range.low)
-                    least = max(least, whole.range.low - rounding - format_of(rest.value.dtype).least)
-    return least

@@ -8,6 +8,8 @@ PERMUTATIONS = {"aten::permute", "aten::transpose", "aten::t"}
 SAME_VALUES = RESHAPES | PERMUTATIONS
 SELECTIONS = {"aten::select", "aten::unbind"}
 SLICES = {"aten::slice", "aten::split", "aten::split_with_sizes"}
+SHUFFLES = {"aten::flip", "aten::roll", "aten::repeat", "aten::unfold"}
+SHUFFLES |= {f"aten::{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)}
 JOINS = {"aten::cat", "aten::stack"}
 
 

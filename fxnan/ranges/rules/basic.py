@@ -29,7 +29,6 @@ from fxnan.ranges.range import (
     passed_on,
 )
 from fxnan.ranges.registry import aten, pointwise, prims, rule
-from fxnan.ranges.relations.averages import between_ends
 from fxnan.ranges.value import Value
 
 _DIVISOR = Domain(kinds.ZERO_DENOMINATOR, poles={0: INF}, operand=1)
@@ -91,8 +90,10 @@ def lerp(a: Range, b: Range, weight: Range) -> Range:
     result = loosened(join(from_a, from_b))
     if weight.least < 0 or weight.greatest > 1:
         return result
-    hull = between_ends(a, b, a.dtype)
-    return result.within(hull.low, hull.high)
+    hull, limits = join(a, b), format_of(a.dtype)
+    margin = 4 * limits.ulp * hull.magnitude + limits.least
+    result = result.within(max(hull.low - margin, 0.0 if hull.low >= 0 else -INF), hull.high + margin)
+    return result.within(high=1.0) if hull.high <= 1 else result  # rounded, `t + (1 - t)` is still at most 1
 
 
 @pointwise(aten.div, prims.div, domain=_DIVISOR)

@@ -12,9 +12,7 @@ from fxnan.ranges.evaluate import from_operands
 from fxnan.ranges.floats import compute_dtype, format_of
 from fxnan.ranges.range import ZERO, Range, between, exactly, join, passed_on
 from fxnan.ranges.registry import aten, rule
-from fxnan.ranges.relations.averages import mix
-from fxnan.ranges.relations.lengths import length_bound
-from fxnan.ranges.relations.matrices import is_sum_of_squares
+from fxnan.ranges.rules.reductions import floor_of_sum
 from fxnan.ranges.value import Value
 
 _BICUBIC = 2
@@ -50,20 +48,13 @@ def _with_known_factor(out: Value, result: Range, known: torch.Tensor, dim: int,
 def matmul(out: Value, a: Value, b: Value, *args: Any) -> Range:
     count = a.shape[-1]
     result = _dot(out, a.range, b.range, count)
-    if is_sum_of_squares(out, a, b):
-        result = result.within(low=0.0)
-    mixed = mix(a, {len(a.shape) - 1}, ranges.in_tf32(b.range) if out.factor_error else b.range, out.factor_error)
-    result = result.within(mixed.low, mixed.high)
     for known, other, dim in ((a, b, -1), (b, a, -2 if len(b.shape) > 1 else -1)):
         if known.constant is not None:
             result = _with_known_factor(out, result, known.constant, dim, other.range)
-    rows, columns = length_bound(a, -1), length_bound(b, -2 if len(b.shape) > 1 else -1)
-    if rows is None or columns is None:
-        return result
-    bound = loosened(
-        exactly(rows * columns * (1 + out.factor_error) ** 2)._replace(dtype=out.dtype), count
-    ).high  # Cauchy-Schwarz
-    return result.within(-bound, bound)
+        if min(a.range.least, b.range.least) >= 0 and count and other.range.low > 0 and not known.range.is_empty:
+            term = _dot(out, known.range.within(low=floor_of_sum(known, dim)), other.range, 1)
+            result = result if term.is_empty else result.within(low=term.low)
+    return result
 
 
 @rule(aten.addmm, aten.baddbmm, aten.addmv)

@@ -84,10 +84,10 @@ def _picked(x: Value, labels: Value) -> Range:
 def _some_label_counts(labels: Value, ignore_index: int) -> bool:
     if not labels.numel or not labels.range.holds(ignore_index):
         return bool(labels.numel)
-    everywhere = set(range(len(labels.shape)))
     if any(not any(case.holds(ignore_index) for case in fact.cases) for fact in labels.some):
         return True
-    return elementwise.each_row_has(labels, everywhere, lambda low, high: (low > ignore_index) | (high < ignore_index))
+    low, high = elementwise.bounds(labels)
+    return bool(((low > ignore_index) | (high < ignore_index)).any())
 
 
 @rule(aten.nll_loss_backward, aten.nll_loss2d_backward)

@@ -10,7 +10,7 @@ from fxnan.graph.aliases import Layout, after_write
 from fxnan.ranges import arithmetic as ranges
 from fxnan.ranges.range import EMPTY, NOBODY, ZERO, Range, between, exactly, fault, join
 from fxnan.ranges.registry import aten, rule
-from fxnan.ranges.relations.conditions import given
+from fxnan.ranges.relations.cases import given, kept_by
 from fxnan.ranges.relations.elements import element, position_in
 from fxnan.ranges.relations.matrices import diagonal_of
 from fxnan.ranges.value import Value
@@ -49,6 +49,9 @@ def same_elements(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
 @rule(aten.index, aten._unsafe_index, aten.index_select)
 def indexed(out: Value, x: Value, *args: Any) -> Range:
     """`x[x > 0]` is positive."""
+    mask, *others = args[0] if isinstance(args[0], list | tuple) else [None]
+    if mask is not None and mask.dtype == torch.bool and not others and x.numel:
+        return kept_by(mask, x)
     result, picked = x.range, element(out)
     for condition in picked.conditions():
         result = given(picked, condition, True, result)
@@ -68,8 +71,8 @@ def diagonal(out: Value, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
     return diagonal_of(x) if offset == 0 and {dim1 % rank, dim2 % rank} == {rank - 2, rank - 1} else x.range
 
 
-@rule(aten.tril, aten.triu, aten.select_backward, aten.slice_backward, aten.diag_embed, moves=True)
-@rule(aten.diagonal_backward, aten.im2col, aten.max_unpool2d, aten.max_unpool3d, aten.masked_scatter_backward)
+@rule(aten.tril, aten.triu, aten.select_backward, aten.slice_backward, aten.diag_embed, aten.im2col, moves=True)
+@rule(aten.diagonal_backward, aten.max_unpool2d, aten.max_unpool3d, aten.masked_scatter_backward)
 def with_zeros(out: Value, x: Value, *args: Any, **kwargs: Any) -> Range:
     return join(x.range, ZERO)
 

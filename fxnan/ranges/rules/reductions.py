@@ -13,9 +13,7 @@ from fxnan.ranges.floats import compute_dtype, format_of
 from fxnan.ranges.range import EMPTY, NOBODY, ONE, Range, between, exactly, fault, join, stored
 from fxnan.ranges.registry import aten, prims, rule
 from fxnan.ranges.relations import elementwise
-from fxnan.ranges.relations.averages import weighted_sum
 from fxnan.ranges.relations.elements import reduced_dims
-from fxnan.ranges.relations.order import row_peak
 from fxnan.ranges.relations.rows import some_in_each
 from fxnan.ranges.rules.movement import positions
 from fxnan.ranges.rules.transcendental import pow_
@@ -39,14 +37,14 @@ def _terms(out: Value, x: Value) -> Range:
     return x.range if out.dtype.is_floating_point else stored(x.range, torch.int64)
 
 
-def _floor_of_sum(x: Value, dim: Any) -> float:
+def floor_of_sum(x: Value, dim: Any) -> float:
     """A sum of terms that are not negative is at least its largest term."""
     dims = reduced_dims(x, dim)
     if x.range.least < 0 or not x.numel:
         return -math.inf
-    peak = max(row_peak(x, dims), _special_peak(x, dims))
-    if x.patterned and not peak and elementwise.each_row_has(x, dims, lambda low, _: low > 0):
-        peak = max(x.range.tiny, elementwise.least_positive(x))
+    peak = max(x.range.least, _special_peak(x, dims))
+    if x.patterned and not peak and 0 < (floor := elementwise.row_floor(x, dims)) < math.inf:
+        peak = max(x.range.tiny, floor)
     if x.range.tiny >= 1:  # whole numbers add up exactly, as far as a count can matter
         peak = max([peak, *(min(f.count, 256) for f in some_in_each(x, dims) if not any(c.zero for c in f.cases))])
     return peak
@@ -60,10 +58,10 @@ def _special_peak(x: Value, dims: set[int]) -> float:
 @rule(aten.sum, prims.sum)
 def sum_(out: Value, x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> Range:
     result = ranges.total(_terms(out, x), count(x, dim))
-    if out.dtype == x.dtype and out.dtype.is_floating_point:
-        mixed = weighted_sum(x, reduced_dims(x, dim))
-        result = result.within(mixed.low, mixed.high)
-    floor = _floor_of_sum(x, dim)
+    for fact in some_in_each(x, reduced_dims(x, dim)) if x.range.least >= 0 else ():
+        if all(case.only == 0 for case in fact.cases):  # these terms add nothing
+            result = result.within(high=max(ranges.total(_terms(out, x), max(count(x, dim) - fact.count, 0)).high, 0.0))
+    floor = floor_of_sum(x, dim)
     return result.within(low=floor if out.dtype.is_floating_point or floor < 0 else math.floor(floor))
 
 
