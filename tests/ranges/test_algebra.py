@@ -230,3 +230,15 @@ def test_no_point_of_a_box_is_below_the_bound_of_a_form(terms, ends):
     bound = box.least(form)
     for point in itertools.product(*(range(int(min(pair)), int(max(pair)) + 1) for pair in ends)):
         assert bound <= sum(factor * math.prod(point[atom] for atom in monomial) for monomial, factor in form.items())
+
+
+def test_a_polynomial_of_huge_degree_is_given_up_on_and_still_bounded():
+    def iterated(x):
+        y = x
+        for _ in range(8):
+            y = 1.5 * y - 0.5 * y * y * y * y * y + 0.1 * (y * x - x * x * y)
+        return (y - x).sqrt()
+
+    x = torch.tensor([0.25, 0.5])
+    assert alarms(fxnan.analyze(iterated, x, ranges={"x": (0, 1)}, confirm=False))
+    assert not violations(iterated, (x,), {"x": (0, 1)})

@@ -22,7 +22,7 @@ from fxnan.ranges.relations.kinship import Kinship
 from fxnan.ranges.relations.linear import Box, Linear, Monomial, without
 from fxnan.ranges.relations.sequences import in_same_order, known_gap
 
-_STEPS = 96  # the work that one question may take, which is the only limit on the search
+_STEPS, _MOST_TERMS, _HIGHEST_DEGREE = 96, 12, 6  # these bound the work of one question
 _SERIALS = 2**20
 _INFINITE, _ZERO = Decimal("Infinity"), Decimal(0)
 Signed = tuple[int, int]  # an atom after its factor, which is 1 or 2 with a sign
@@ -176,7 +176,7 @@ class _Elimination:
     def _rearranged(self, form: Linear, x: int, level: int) -> Iterator[Linear]:
         """Yield forms that are no higher, in which a term with `x` is set against another term."""
         for monomial, other in itertools.permutations(form, 2):
-            if x not in monomial or len(other) != len(monomial):
+            if x not in monomial or len(other) != len(monomial) or self._question.steps <= 0:
                 continue
             rest, here = without(monomial, x), self._elements[x].at
             for y in sorted(set(other) - set(monomial), key=lambda y: self._elements[y].at != here):
@@ -242,7 +242,8 @@ class _Elimination:
         terms = [self._term(monomial, form[monomial], x, estimate, centre) for monomial in touched]
         kept = [(monomial, form[monomial]) for monomial in form if monomial not in touched]
         found = Linear.of((*kept, *(item for term in terms if term for item in term.items())))
-        return found if terms and None not in terms else None
+        is_small = len(found) <= _MOST_TERMS and all(len(monomial) <= _HIGHEST_DEGREE for monomial in found)
+        return found if terms and None not in terms and is_small else None
 
     def _term(self, monomial: Monomial, factor: Decimal, x: int, estimate: Estimate, centre: Linear) -> Linear | None:
         times = monomial.count(x) // estimate.power
