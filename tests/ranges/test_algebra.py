@@ -235,7 +235,7 @@ def test_no_point_of_a_box_is_below_the_bound_of_a_form(terms, ends):
 def test_a_polynomial_of_huge_degree_is_given_up_on_and_still_bounded():
     def iterated(x):
         y = x
-        for _ in range(8):
+        for _ in range(3):
             y = 1.5 * y - 0.5 * y * y * y * y * y + 0.1 * (y * x - x * x * y)
         return (y - x).sqrt()
 

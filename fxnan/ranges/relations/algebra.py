@@ -22,7 +22,7 @@ from fxnan.ranges.relations.kinship import Kinship
 from fxnan.ranges.relations.linear import Box, Linear, Monomial, without
 from fxnan.ranges.relations.sequences import in_same_order, known_gap
 
-_STEPS, _MOST_TERMS, _HIGHEST_DEGREE = 96, 12, 6  # these bound the work of one question
+_STEPS, _MOST_TERMS, _HIGHEST_DEGREE = 160, 12, 6  # these bound the work of one question
 _SERIALS = 2**20
 _INFINITE, _ZERO = Decimal("Infinity"), Decimal(0)
 Signed = tuple[int, int]  # an atom after its factor, which is 1 or 2 with a sign

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 
-from fxnan.graph.step import info
 from fxnan.ranges.arithmetic import loosened, mul
 from fxnan.ranges.evaluate import CASTS
 from fxnan.ranges.floats import compute_dtype, format_of, nearest
@@ -39,7 +38,7 @@ def closer_range(x: Element, kinship: Kinship) -> Range:
             result = meet(result, join(EMPTY, *(case.range_at(x) for case in cases)))
     if (total := sums.as_sum(x)) and x.value.dtype.is_floating_point and total.power == 1:
         result = meet(result, _weighted(x, total, kinship))
-    return meet(result, ratio(x, kinship)[0])
+    return result
 
 
 def _arithmetic(x: Element, kinship: Kinship, case: Given | None = None) -> Range:
@@ -66,14 +65,13 @@ def _quotient(x: Element) -> tuple[Element, Element, int] | None:
 
 def ratio(x: Element, kinship: Kinship) -> tuple[Range, bool]:
     """Bound a part over its whole, and say whether the part is 0 wherever the whole is."""
-    is_gradient = x.value.node is not None and info(x.value.node).phase == "backward"  # which is assumed to fit
-    if is_gradient or (found := _quotient(x)) is None or not kinship.share_a_source(found[0].value, found[1].value):
+    if (found := _quotient(x)) is None or not kinship.share_a_source(found[0].value, found[1].value):
         return REALS, False
     part, whole, root = found
-    ends = [(INF, False), (INF, False)]
-    for i, (sign, reach) in enumerate(((-1, -part.range.low), (1, part.range.high))) if root == 1 else ():
-        ends[i] = _multiple(sign, [part], [whole], kinship) if reach > 0 else (0.0, True)
-    (low, vanishes), (high, vanishes_too) = ends
+    high, vanishes = _multiple(1, [part], [whole], kinship) if root == 1 else (INF, False)
+    low, vanishes_too = (0.0, True) if part.range.low >= 0 else (INF, False)
+    if low and high < INF:
+        low, vanishes_too = _multiple(-1, [part], [whole], kinship)
     if max(low, high) > 2 and (root == 2 or any(form(y).op in _ROOTS or y.op.endswith("norm") for y in cone(whole))):
         size = math.sqrt(_multiple(1, [part, part], [whole] * (3 - root), kinship)[0])
         low, high = min(low, size), min(high, size)

@@ -2,6 +2,7 @@
 
 import torch
 
+from fxnan.graph.step import info
 from fxnan.ranges.evaluate import finish
 from fxnan.ranges.range import Range, meet
 from fxnan.ranges.registry import RULES
@@ -22,6 +23,7 @@ class Tightener:
         self._depths: dict[Value, int] = {}
         self._narrowed: set[Value] = set()
         self._kinship = Kinship()
+        self._divided: set[Value] = set()
 
     def tighten(self, operands: list[Value]) -> bool:
         """Whether any of them is narrower than its rule made it."""
@@ -36,6 +38,9 @@ class Tightener:
 
     def quotient(self, value: Value, exact: Range) -> Range:
         """A part over its whole is bounded, and is 0/0 rather than infinite where the whole is 0."""
+        if value in self._divided or _is_gradient(value):
+            return exact
+        self._divided.add(value)
         bound, vanishes = ratio(position_in(value), self._kinship)
         result = exact.with_finite(meet(exact, bound))
         if not vanishes or value.op != "aten::div":
@@ -54,10 +59,16 @@ class Tightener:
         if not value.output and not self._narrowed.isdisjoint(operands):
             _narrow(value, finish(results_of(RULES[value.op], value)[0] or value.range, value))
         if is_first and value.dtype != torch.bool and not value.range.is_empty:
-            _narrow(value, closer_range(position_in(value), self._kinship))
+            if not _is_gradient(value):
+                _narrow(value, self.quotient(value, closer_range(position_in(value), self._kinship)))
             _narrow(value, elementwise.range_of(value))
         if value.range != before:
             self._narrowed.add(value)
+
+
+def _is_gradient(value: Value) -> bool:
+    """A gradient fails at a forward value, and is otherwise assumed to fit, so the algebra has nothing to add."""
+    return value.node is not None and info(value.node).phase == "backward"
 
 
 def _narrow(value: Value, fact: Range) -> None:
