@@ -20,6 +20,8 @@ from fxnan.witness.space import Variable
 from fxnan.witness.survey import Job, Survey
 
 Interval = tuple[float, float]
+_NODES_A_STEP = 3
+"""A step of the algebra takes about as long as so many nodes."""
 _LEAST_SHARE = 0.1
 """Of the example's values, zeros aside, that must lie in a range for it to be offered."""
 
@@ -50,7 +52,8 @@ def _inputs_behind(suspect: Suspect, job: Job) -> Iterator[Variable]:
 class _Prover:
     def __init__(self, job: Job, found: Survey, most_nodes: int) -> None:
         self._job, self._found = job, found
-        self._passes = most_nodes // sum(len(path.step.graph.nodes) for path in found.paths)
+        self._nodes = sum(len(path.step.graph.nodes) for path in found.paths)
+        self._passes = most_nodes // self._nodes
         self._left: dict[tuple[Variable, Interval], set[OpLine]] = {}
 
     def condition(self, spot: OpLine, variable: Variable) -> str | None:
@@ -103,9 +106,11 @@ class _Prover:
             ends = (nearest(n, variable.start.dtype) if variable.is_continuous else n for n in interval)
             narrow = variable.given.range.within(*ends)
             inputs = {**self._job.inputs, variable.name: replace(variable.given, range=narrow, declared=True)}
-            steps = (path.step for path in self._found.paths)
-            faults = (escaping_faults(step, analyse_step(step, inputs, trains=self._job.trains)) for step in steps)
-            self._left[variable, interval] = {OpLine.of(fault) for each in faults for fault in each}
+            left = self._left[variable, interval] = set()
+            for step in (path.step for path in self._found.paths):
+                ranges = analyse_step(step, inputs, trains=self._job.trains)
+                left.update(map(OpLine.of, escaping_faults(step, ranges)))
+                self._passes -= _NODES_A_STEP * ranges.tightener.kinship.steps // self._nodes
         return self._left[variable, interval] <= self._found.suspects.keys() - {spot}
 
     def _survives(self, spot: OpLine, variable: Variable, number: float) -> bool:

@@ -39,6 +39,7 @@ class Ranges:
     """Float16 results that were assumed to stay finite."""
     path: Branches = field(default_factory=Branches)
     """What the branches that the step took say about its values."""
+    tightener: Tightener = field(default_factory=Tightener)
 
 
 def interpret(graph: fx.Graph, sources: Mapping[fx.Node, Value]) -> Ranges:
@@ -58,7 +59,7 @@ class Interpreter:
         self.ranges = Ranges()
         self._numbers: dict[Hashable, int] = {}
         self._folded: dict[int, list[Any] | None] = {}
-        self._tightener = Tightener()
+        self._tightener = self.ranges.tightener
 
     def add_source(self, node: fx.Node, value: Value) -> None:
         value.node, value.number = node, self._number(node)

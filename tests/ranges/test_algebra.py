@@ -242,3 +242,15 @@ def test_a_polynomial_of_huge_degree_is_given_up_on_and_still_bounded():
     x = torch.tensor([0.25, 0.5])
     assert alarms(fxnan.analyze(iterated, x, ranges={"x": (0, 1)}, confirm=False))
     assert not violations(iterated, (x,), {"x": (0, 1)})
+
+
+@pytest.mark.parametrize(("whole", "is_safe"), [(1, True), (1.01, False)])
+def test_a_bound_is_carried_through_a_long_chain_of_blends(whole, is_safe):
+    def composed(layers, alphas):
+        image = layers[0]
+        for layer, alpha in zip(layers, alphas, strict=True):
+            image = alpha * layer + (whole - alpha) * image
+        return F.binary_cross_entropy(image, torch.ones(3))
+
+    example, ranges = (torch.rand(12, 3) / 2, torch.rand(12, 3)), {"layers": (0, 1), "alphas": (0, 1)}
+    assert bool(alarms(fxnan.analyze(composed, example, ranges=ranges, confirm=False))) != is_safe

@@ -95,6 +95,7 @@ class _Elimination:
         if plain >= goal or self._question.steps <= 0 or not (related := self._related(form)):
             return plain
         self._question.steps -= 1
+        self._question.kinship.steps += 1
         linked = {atom for monomial in form if not related.isdisjoint(monomial) for atom in monomial}
         core = Linear({monomial: factor for monomial, factor in form.items() if not linked.isdisjoint(monomial)})
         rest = self._box.least(Linear({monomial: form[monomial] for monomial in form if monomial not in core}))
@@ -145,7 +146,10 @@ class _Elimination:
             if self._next({x[1], y[1]}) == y[1]:
                 best = self._opened(form, y[1], best, goal, level + 1)
             elif best < goal:
+                has_more = a.op == "aten::mul" and a.range.magnitude <= 1  # a share has exact estimates as well
+                self._question.steps -= (kept := self._question.steps // 3 * has_more)
                 unrounded = self._unrounded(x, y, goal, level + 1)
+                self._question.steps += kept
                 best = max(best, -_INFINITE if unrounded is None else unrounded)
                 is_exact = unrounded is not None and unrounded < 0  # with rounding it would be no higher
                 best = self._opened(form, x[1], best, goal, level + 1, is_exact)

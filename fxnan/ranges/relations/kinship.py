@@ -13,6 +13,8 @@ _OPEN -= {"aten::exp", "aten::rsqrt", "aten::reciprocal"}
 class Kinship:
     def __init__(self) -> None:
         self._sources: dict[int, frozenset[int]] = {-1: frozenset()}
+        self.steps = 0
+        """The algebra has taken so many steps on related values."""
 
     def share_a_source(self, a: Value, b: Value) -> bool:
         return not self._sources_of(a).isdisjoint(self._sources_of(b))

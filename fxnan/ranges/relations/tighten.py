@@ -11,9 +11,10 @@ from fxnan.ranges.relations.elementwise import Elementwise
 from fxnan.ranges.relations.kinship import Kinship
 from fxnan.ranges.relations.pointwise import results_of
 from fxnan.ranges.relations.questions import closer_range, ratio
-from fxnan.ranges.value import Value
+from fxnan.ranges.value import Basis, Value
 
-_DEPTH = 10
+_DEPTH, _STRIDE = 200, 20
+"""An op takes a stride of the depth, except a view or a pointwise op with real bounds, whose chains can be long."""
 
 
 class Tightener:
@@ -22,7 +23,7 @@ class Tightener:
     def __init__(self) -> None:
         self._depths: dict[Value, int] = {}
         self._narrowed: set[Value] = set()
-        self._kinship = Kinship()
+        self.kinship = Kinship()
         self._divided: set[Value] = set()
 
     def tighten(self, operands: list[Value]) -> bool:
@@ -41,7 +42,7 @@ class Tightener:
         if value in self._divided or _is_gradient(value):
             return exact
         self._divided.add(value)
-        bound, vanishes = ratio(position_in(value), self._kinship)
+        bound, vanishes = ratio(position_in(value), self.kinship)
         result = exact.with_finite(meet(exact, bound))
         if not vanishes or value.op != "aten::div":
             return result
@@ -50,17 +51,19 @@ class Tightener:
 
     def _visit(self, value: Value, depth: int, elementwise: Elementwise) -> None:
         is_open = value.op in RULES and value.constant is None and not value.dtype.is_complex and value.numel
-        if not is_open or depth <= self._depths.get(value, 0) or value.range.only is not None:
+        if not is_open or depth < self._depths.get(value, 1 - _STRIDE) + _STRIDE or value.range.only is not None:
             return
         is_first, self._depths[value] = value not in self._depths, depth
         operands, before = value.operands(), value.range
+        rule = RULES[value.op]
+        is_light = rule.moves or (rule.pointwise and not rule.saturates and value.basis != Basis.ASSUMED)
         for each in operands:
-            self._visit(each, depth - 1, elementwise)
+            self._visit(each, depth - (1 if is_light else _STRIDE), elementwise)
         if not value.output and not self._narrowed.isdisjoint(operands):
-            _narrow(value, finish(results_of(RULES[value.op], value)[0] or value.range, value))
+            _narrow(value, finish(results_of(rule, value)[0] or value.range, value))
         if is_first and value.dtype != torch.bool and not value.range.is_empty:
             if not _is_gradient(value):
-                _narrow(value, self.quotient(value, closer_range(position_in(value), self._kinship)))
+                _narrow(value, self.quotient(value, closer_range(position_in(value), self.kinship)))
             _narrow(value, elementwise.range_of(value))
         if value.range != before:
             self._narrowed.add(value)
