@@ -51,7 +51,7 @@ a * 0.3 - a
 torch.where(a > b, a - b, 1.0); torch.where(a == b, 1.0, b - a); a - a.sort(1).values[:, -1:]; a - a.topk(1, 0).values
 a.log_softmax(1).exp() @ b; b @ a.softmax(0); (a / a.sum(1, keepdim=True)) @ b; F.normalize(a) @ F.normalize(b).T
 F.avg_pool1d((a * a)[None], 3, 1, 1)[0] - F.avg_pool1d(a[None], 3, 1, 1)[0] ** 2; a.flip(0) - b.flip(0); a + b - a * b
-a.index_put((b > 0,), torch.minimum(a, b)[b > 0]) - a; a.gather(1, a.argmax(1, keepdim=True)) - a; a.add(b, alpha=-1)
+a.index_put((b > 0,), a.amin().detach()) - a; a.gather(1, a.argmax(1, keepdim=True)) - a; a.add(b, alpha=-1)
 (-a.relu()).exp() + (a - a.relu()).exp(); torch.cat([a[:2], b[2:]]) - torch.cat([b[:2], a[2:]]); 4 - m.sum(1) + a
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split(";")]

@@ -161,7 +161,8 @@ def _splits(x: Element, kinship: Kinship) -> Iterator[list[Given]]:
     shared = [each for each in elements if uses[each.key] > 1 and each.value.dtype.is_floating_point]
     if not shared or not x.range.low <= 0 < x.range.high:
         return
-    top = next((each for each in elements if len(list(_contenders(each))) > 1 and not each.range.nan), None)
+    tops = (each for each in elements if len(list(_contenders(each))) > 1 and not each.range.nan)
+    top = max(tops, key=lambda each: each.value.number, default=None)
     if top is not None and x.range.low == 0 and any(each.op == "aten::exp" for each in elements):
         yield [_case_of(top, contender, facts, kinship) for contender, facts in _contenders(top)]
     later = (each for each in elements if each.value.number > shared[0].value.number)

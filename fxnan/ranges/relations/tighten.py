@@ -6,7 +6,7 @@ from fxnan.graph.step import info
 from fxnan.ranges.evaluate import finish
 from fxnan.ranges.range import Range, meet
 from fxnan.ranges.registry import RULES
-from fxnan.ranges.relations.elements import position_in
+from fxnan.ranges.relations.elements import element, position_in
 from fxnan.ranges.relations.elementwise import Elementwise
 from fxnan.ranges.relations.kinship import Kinship
 from fxnan.ranges.relations.pointwise import results_of
@@ -70,8 +70,9 @@ class Tightener:
 
 
 def _is_gradient(value: Value) -> bool:
-    """A gradient fails at a forward value, and is otherwise assumed to fit, so the algebra has nothing to add."""
-    return value.node is not None and info(value.node).phase == "backward"
+    """A gradient fails at what it computes from forward values, and is otherwise assumed to fit."""
+    nodes = (element(operand).value.node for operand in value.operands() if operand.numel)
+    return any(node is not None and info(node).phase == "backward" for node in nodes)
 
 
 def _narrow(value: Value, fact: Range) -> None:
